@@ -1,0 +1,179 @@
+"""The files that hold tensors: torch.save's two containers, and safetensors.
+
+Opening one reads its index only, and checks that every tensor lies inside the file.
+"""
+
+import io
+import json
+import math
+import struct
+import zipfile
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from mpu_compat.stored import CheckpointError, Region, Storage, StoredTensor, is_count
+from mpu_compat.unpickle import STORAGE_TYPES, Foreign, Unpickler
+
+MAX_INDEX_BYTES = 256 << 20
+MAX_COMPRESSION = 200  # weights barely compress; a zip bomb does, a thousandfold
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_SAFETENSORS_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+_DAMAGE = (
+    *(ValueError, LookupError, TypeError, AttributeError, OverflowError, RuntimeError),
+    *(EOFError, OSError, struct.error, zipfile.BadZipFile, zlib.error),
+)
+
+
+@dataclass(frozen=True)
+class Container:
+    kind: str
+    value: Any  # plain data, with StoredTensor and Foreign in it
+    imports: frozenset[str]
+
+
+def impostor(head: bytes) -> str | None:
+    """What a failed download left under the wanted name, judging by its first bytes."""
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return "is empty. Download it again"
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository"
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<body")):
+        return "is an HTML page, not the file itself. Download it again, in a browser"
+    return None
+
+
+def open_container(region: Region) -> Container:
+    with region.open() as file:
+        head = file.read(512)
+    if problem := impostor(head):
+        raise CheckpointError(f"{region.name} {problem}.")
+    try:
+        if head.startswith(b"PK"):
+            return _open_zip(region)
+        if _LEGACY_MAGIC in head[:32]:
+            return _open_legacy(region)
+        if head[8:9] == b"{":
+            return _open_safetensors(region)
+    except CheckpointError:
+        raise
+    except _DAMAGE as error:
+        raise CheckpointError(
+            f"{region.name} is cut short or damaged ({str(error)[:200]}). Download or copy it again."
+        ) from None
+    kind = "a GGUF file, for llama.cpp" if head.startswith(b"GGUF") else "not a checkpoint"
+    raise CheckpointError(
+        f"{region.name} is {kind}. Give a file written by torch.save or safetensors; "
+        "unpack an archive first."
+    )
+
+
+class _Storages(dict[str, Storage]):
+    def load(self, reference: Any) -> Any:
+        if reference[0] != "storage":  # old files carry the source text of pickled modules
+            return reference[1] if isinstance(reference[1], Foreign) else None
+        _, kind, key, _, count, *view = reference
+        if not isinstance(key, str) or not is_count(count) or any(view):
+            raise ValueError("a storage is malformed")
+        dtype = torch.uint8 if kind.name.endswith("UntypedStorage") else STORAGE_TYPES.get(kind.name)
+        if dtype is None:
+            raise ValueError(f"{kind.name} is not supported")
+        return self.setdefault(key, Storage(dtype, count))
+
+
+def _open_legacy(region: Region) -> Container:
+    storages = _Storages()
+    unpickler = Unpickler(storages.load)
+    with region.part(0, min(region.size, MAX_INDEX_BYTES)).open() as file:
+        _, _, system, value, keys = (unpickler.load(file) for _ in range(5))
+        at = file.tell()
+    if not system["little_endian"]:
+        raise ValueError("big-endian files are not supported")
+    if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(storages):
+        raise ValueError("its list of storages does not match its tensors")
+    with region.open() as file:
+        for key in keys:
+            storage = storages[key]
+            storage.region = region.part(at + 8, storage.count * storage.dtype.itemsize)
+            file.seek(at)
+            if int.from_bytes(file.read(8), "little") != storage.count:
+                raise ValueError("a storage has the wrong size")
+            at += 8 + storage.region.size
+    return Container("torch.save, before 1.6", value, frozenset(unpickler.imports))
+
+
+def _open_zip(region: Region) -> Container:
+    storages = _Storages()
+    unpickler = Unpickler(storages.load)
+    with region.open() as file, zipfile.ZipFile(file) as archive:
+        entries = {entry.filename: entry for entry in archive.infolist()}
+        top = next((n[:-8] for n in entries if n.rpartition("/")[2] == "data.pkl"), None)
+        if top is None:
+            raise CheckpointError(f"{region.name} is a zip archive of other files. Unpack it first.")
+        if sum(e.file_size for e in entries.values()) > MAX_COMPRESSION * region.size:
+            raise ValueError(f"it claims to unpack to over {MAX_COMPRESSION} times its size")
+        for entry in entries.values():
+            if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
+                raise ValueError("it is encrypted, or compressed in a way that torch cannot read")
+
+        def small(name: str) -> bytes:
+            if entries[name].file_size > MAX_INDEX_BYTES:
+                raise ValueError(f"its index is past the limit of {MAX_INDEX_BYTES >> 20} MiB")
+            with archive.open(name) as member:
+                return member.read(entries[name].file_size)
+
+        if f"{top}byteorder" in entries and small(f"{top}byteorder") != b"little":
+            raise ValueError("big-endian files are not supported")
+        value = unpickler.load(io.BytesIO(small(f"{top}data.pkl")))
+        for key, storage in storages.items():
+            entry = entries[f"{top}data/{key}"]
+            size = storage.count * storage.dtype.itemsize
+            if entry.file_size < size:
+                raise ValueError("a storage has the wrong size")
+            if entry.compress_type:
+                storage.region = replace(region, member=entry.filename)
+                continue
+            file.seek(entry.header_offset)
+            signature, name_size, extra_size = struct.unpack("<4s22xHH", file.read(30))
+            if signature != b"PK\x03\x04":
+                raise ValueError("an entry is not where the index says")
+            storage.region = region.part(entry.header_offset + 30 + name_size + extra_size, size)
+    return Container("torch.save, zip", value, frozenset(unpickler.imports))
+
+
+def _open_safetensors(region: Region) -> Container:
+    """The library maps the file, which counts as memory in use and locks it on Windows."""
+    with region.open() as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        if header_size > MAX_INDEX_BYTES:
+            raise ValueError(f"its index is past the limit of {MAX_INDEX_BYTES >> 20} MiB")
+        header = json.loads(file.read(header_size))
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        dtype, shape = _SAFETENSORS_TYPES[entry["dtype"]], tuple(entry["shape"])
+        begin, end = entry["data_offsets"]
+        if len(shape) > 16 or not all(map(is_count, (begin, end, *shape))):
+            raise ValueError(f"{name} is malformed")
+        if end - begin != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"{name} has the wrong size")
+        storage = Storage(dtype, math.prod(shape), region.part(8 + header_size + begin, end - begin))
+        stride = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        tensors[name] = StoredTensor(storage, 0, shape, stride)
+    return Container("safetensors", tensors, frozenset())

@@ -1,0 +1,101 @@
+"""Megatron's parallel layers, each holding the whole of its weight."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Init = Callable[[Tensor], object]
+_CAST_AT_ONCE = 1 << 22  # weights; bounds the temporary copy of a large matrix
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in the type of `x`, so that a weight may be stored in a narrower one."""
+    if bias is not None:
+        bias = bias.to(x.dtype)
+    if weight.dtype == x.dtype:
+        return F.linear(x, weight, bias)
+    bands = weight.split(max(1, _CAST_AT_ONCE // weight.shape[1]))
+    parts = [F.linear(x, band.to(x.dtype)) for band in bands]
+    product = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+    return product if bias is None else product + bias
+
+
+def _parameter(rows: int, columns: int, init_method: Init) -> nn.Parameter:
+    weight = nn.Parameter(torch.empty(rows, columns))
+    if not weight.is_meta:  # initialising there would only cost a slow import
+        init_method(weight)
+    vars(weight)["model_parallel"] = True  # old training code sorts parameters by this mark
+    return weight
+
+
+class _Linear(nn.Module):
+    bias: nn.Parameter | None
+
+    def __init__(
+        self, input_size: int, output_size: int, bias: bool, init_method: Init, keep_master: bool
+    ) -> None:
+        super().__init__()
+        self.input_size = self.input_size_per_partition = input_size
+        self.output_size = self.output_size_per_partition = output_size
+        self.weight = _parameter(output_size, input_size, init_method)
+        self.register_parameter("bias", nn.Parameter(torch.zeros(output_size)) if bias else None)
+        self.master_weight = self.weight.detach().clone() if keep_master else None
+
+    def forward(self, input_: Tensor) -> Tensor:
+        return linear(input_, self.weight, self.bias)
+
+
+class ColumnParallelLinear(_Linear):
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        gather_output: bool = True,
+        init_method: Init = nn.init.xavier_normal_,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+    ) -> None:
+        super().__init__(input_size, output_size, bias, init_method, keep_master_weight_for_test)
+        self.gather_output = gather_output
+
+
+class RowParallelLinear(_Linear):
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        input_is_parallel: bool = False,
+        init_method: Init = nn.init.xavier_normal_,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+    ) -> None:
+        super().__init__(input_size, output_size, bias, init_method, keep_master_weight_for_test)
+        self.input_is_parallel = input_is_parallel
+
+
+class VocabParallelEmbedding(nn.Module):
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, init_method: Init = nn.init.xavier_normal_
+    ) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.vocab_start_index, self.vocab_end_index = 0, num_embeddings
+        self.weight = _parameter(num_embeddings, embedding_dim, init_method)
+
+    def forward(self, input_: Tensor) -> Tensor:
+        return F.embedding(input_, self.weight)
+
+
+class ParallelEmbedding(VocabParallelEmbedding):
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        init_method: Init = nn.init.xavier_normal_,
+        keep_master_weight_for_test: bool = False,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, init_method)

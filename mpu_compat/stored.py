@@ -1,0 +1,167 @@
+"""Tensors that are still in their file. No file stays open between reads."""
+
+import io
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_READ_AT_ONCE = 16 << 20
+
+
+class CheckpointError(ValueError):
+    """A file is damaged, or is not what it should be."""
+
+
+class Window(io.RawIOBase):
+    """Part of a file. A read never asks for more than the part holds, whatever a header claims."""
+
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+        self._file, self._start, self._size = file, start, size
+        self.seek(0)
+
+    def seekable(self) -> bool:
+        return True
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        at = offset + (0, self.tell() if whence == 1 else 0, self._size)[whence]
+        if at < 0:
+            raise OSError("a position before the start of the file")
+        self._at: int = min(at, self._size)
+        self._file.seek(self._start + self._at)
+        return self._at
+
+    def _take(self, read: Any, size: int | None) -> bytes:
+        left = self._size - self._at
+        data: bytes = read(left if size is None or size < 0 else min(size, left))
+        self._at += len(data)
+        return data
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._take(self._file.read, size)
+
+    def readline(self, size: int | None = -1) -> bytes:
+        return self._take(self._file.readline, size)
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._file.readinto(buffer[: self._size - self._at])  # type: ignore[attr-defined]
+        self._at += count
+        return count
+
+
+@dataclass(frozen=True)
+class Region:
+    """A run of bytes in a file; with `member`, that compressed entry of the zip which lies there."""
+
+    path: Path
+    start: int
+    size: int
+    name: str  # for messages
+    member: str | None = None
+
+    @classmethod
+    def whole(cls, path: Path) -> "Region":
+        return cls(path, 0, path.stat().st_size, str(path))
+
+    def part(self, start: int, size: int) -> "Region":
+        if start < 0 or size < 0 or start + size > self.size:
+            raise CheckpointError(
+                f"{self.name} is cut short or damaged: it has {self.size:,} bytes, and its contents "
+                "go on past that. Download or copy it again."
+            )
+        return replace(self, start=self.start + start, size=size)
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        with self.path.open("rb") as file:
+            window: Any = Window(file, self.start, self.size)
+            if self.member is None:
+                yield window
+            else:
+                with zipfile.ZipFile(window) as archive, archive.open(self.member) as entry:
+                    yield entry
+
+
+@dataclass
+class Storage:
+    dtype: torch.dtype
+    count: int
+    region: Region | None = None  # known only once the whole pickle has been read
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Memory from numpy, which asks for huge pages, starting on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return torch.empty(shape, dtype=dtype)
+    raw = np.empty(size + 64, dtype=np.uint8)
+    skip = -raw.ctypes.data % 64
+    return torch.from_numpy(raw[skip : skip + size]).view(dtype).view(shape)
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 48
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    storage: Storage
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not (
+            isinstance(self.storage, Storage)
+            and len(self.shape) == len(self.stride) <= 16
+            and all(map(is_count, (self.offset, *self.shape, *self.stride)))
+            and self.offset + self._span() <= self.storage.count
+        ):
+            raise ValueError("a tensor lies outside its storage")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.storage.dtype
+
+    def _span(self) -> int:
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride))
+
+    def same_data(self, other: "StoredTensor") -> bool:
+        return vars(self) == vars(other)
+
+    def read(self) -> Tensor:
+        region, span = self.storage.region, self._span()
+        assert region is not None
+        if math.prod(self.shape) > max(span, 1 << 16):
+            raise CheckpointError(f"{region.name} has a tensor larger than the data behind it.")
+        flat = aligned_empty((span,), self.dtype)
+        if span:
+            buffer = flat.view(torch.uint8).numpy().data
+            try:
+                with region.open() as file:
+                    file.seek(self.offset * self.dtype.itemsize)
+                    for at in range(0, len(buffer), _READ_AT_ONCE):
+                        part = buffer[at : at + _READ_AT_ONCE]
+                        if file.readinto(part) != len(part):
+                            raise EOFError("it ends too early")
+            except (EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
+                raise CheckpointError(
+                    f"{region.name} is damaged ({error}). Download or copy it again."
+                ) from None
+        return flat.as_strided(self.shape, self.stride, 0).contiguous()
