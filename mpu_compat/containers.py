@@ -91,7 +91,9 @@ class _Storages(dict[str, Storage]):
         _, kind, key, _, count, *view = reference
         if not isinstance(key, str) or not is_count(count) or any(view):
             raise ValueError("a storage is malformed")
-        dtype = torch.uint8 if kind.name.endswith("UntypedStorage") else STORAGE_TYPES.get(kind.name)
+        dtype = (
+            torch.uint8 if kind.name.endswith("UntypedStorage") else STORAGE_TYPES.get(kind.name)
+        )
         if dtype is None:
             raise ValueError(f"{kind.name} is not supported")
         return self.setdefault(key, Storage(dtype, count))
@@ -125,7 +127,9 @@ def _open_zip(region: Region) -> Container:
         entries = {entry.filename: entry for entry in archive.infolist()}
         top = next((n[:-8] for n in entries if n.rpartition("/")[2] == "data.pkl"), None)
         if top is None:
-            raise CheckpointError(f"{region.name} is a zip archive of other files. Unpack it first.")
+            raise CheckpointError(
+                f"{region.name} is a zip archive of other files. Unpack it first."
+            )
         if sum(e.file_size for e in entries.values()) > MAX_COMPRESSION * region.size:
             raise ValueError(f"it claims to unpack to over {MAX_COMPRESSION} times its size")
         for entry in entries.values():
@@ -173,7 +177,9 @@ def _open_safetensors(region: Region) -> Container:
             raise ValueError(f"{name} is malformed")
         if end - begin != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"{name} has the wrong size")
-        storage = Storage(dtype, math.prod(shape), region.part(8 + header_size + begin, end - begin))
+        storage = Storage(
+            dtype, math.prod(shape), region.part(8 + header_size + begin, end - begin)
+        )
         stride = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
         tensors[name] = StoredTensor(storage, 0, shape, stride)
     return Container("safetensors", tensors, frozenset())

@@ -1,0 +1,40 @@
+"""Text in, text out.
+
+    import model
+    m = model.load("openai-community/gpt2")
+    print(m.generate("Once upon a time", max_new_tokens=40)[0].text)
+
+Importing this package imports nothing heavy, so that `--help` works even where torch does not.
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from model.errors import ModelError
+
+if TYPE_CHECKING:
+    from model.engine import Model
+    from model.settings import Settings
+
+__all__ = ["ModelError", "Settings", "load"]
+
+
+def load(
+    source: str | os.PathLike[str],
+    tokenizer: str | os.PathLike[str] | None = None,
+    num_attention_heads: int | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> "Model":
+    """Open a checkpoint file, a folder or a Hugging Face hub id."""
+    from model.loading import prepare
+
+    return prepare(source, tokenizer, num_attention_heads, device, precision)()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Settings":
+        from model.settings import Settings
+
+        return Settings
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,243 @@
+"""The CPU kernels: one compiled function that runs a table of operations on several threads.
+
+An operation is cut into tasks. A thread takes those of its own share first and then anyone's, so
+it never waits for a thread that the system has not scheduled, only for a task already begun.
+Each number is computed in one fixed order: threads, batching and caching do not change a bit.
+"""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import carray, njit
+
+from model.backends import simd
+from model.backends.simd import (
+    FLOAT32,
+    ITEM_BYTES,
+    atomic_next,
+    atomic_read,
+    float_from_bits,
+    float_pointer,
+    mix,
+    relax,
+    tile,
+)
+
+# An operation is a row of FIELDS integers: its code, then the arguments of its function below.
+# Every buffer is given by its address, and holds one row of float32 for each token.
+MATMUL, ADD_AND_NORM, REMEMBER, ATTEND = range(4)
+FIELDS = 12
+LINEAR, GELU_TANH, GELU_EXACT = range(3)
+
+_WIDE = 6 if simd.LANES == 16 else 3  # as many sums as fit in the registers
+_tile1, _tile2, _tile4 = tile(1, 6), tile(2, 6), tile(4, _WIDE)
+_GROUP = 6
+_TASK_OUTPUTS = 48
+_AHEAD_BYTES = 2048
+_SPINS_BEFORE_GIVING_WAY = 2000
+
+f32 = np.float32
+_compiled: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_summing: Any = njit(error_model="numpy", fastmath={"reassoc"}, no_cpython_wrapper=True)
+
+
+@_compiled
+def _floats(address: int, start: int, count: int) -> Any:
+    return carray(float_pointer(address + 4 * start), count)
+
+
+@_compiled
+def _exp(x: Any) -> Any:
+    """exp, to float32 accuracy, in a form that vectorises."""
+    x = f32(-87) if x < f32(-87) else f32(87) if x > f32(87) else x
+    n = np.floor(x * f32(1.4426950408889634) + f32(0.5))
+    r = x - n * f32(0.693359375) + n * f32(2.12194440e-4)  # ln 2 in two parts
+    series = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
+    return series * float_from_bits(np.int32((np.int32(n) + 127) << 23))
+
+
+@_compiled
+def _gelu_tanh(x: Any) -> Any:
+    return x / (f32(1) + _exp(f32(-1.5957691216057308) * (x + f32(0.044715) * x * x * x)))
+
+
+@_compiled
+def _gelu_exact(x: Any) -> Any:
+    """With erfc from Abramowitz and Stegun, 7.1.26."""
+    z = abs(x) * f32(0.7071067811865476)
+    t = f32(1) / (f32(1) + f32(0.3275911) * z)
+    series = f32(1.421413741) + t * (f32(-1.453152027) + t * f32(1.061405429))
+    tail = f32(0.5) * t * (f32(0.254829592) + t * (f32(-0.284496736) + t * series)) * _exp(-z * z)
+    return x * (f32(1) - tail if x > 0 else tail)
+
+
+@_summing
+def _dot(a: Any, b: Any) -> Any:
+    total = f32(0)
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total
+
+
+@_summing
+def _sum(a: Any) -> Any:
+    total = f32(0)
+    for i in range(len(a)):
+        total += a[i]
+    return total
+
+
+@_compiled
+def _dots(
+    kind: int, x: int, tokens: int, weights: int, outputs: int, size: int, out: int, stride: int
+) -> None:
+    """out[t, o] = x[t] . weights[o]. A group of weight rows is read from memory once."""
+    row_bytes = size * ITEM_BYTES[kind]
+    for o in range(0, outputs, _GROUP):
+        w, last = weights + o * row_bytes, outputs - 1 - o
+        ahead = w + max(_GROUP * row_bytes, _AHEAD_BYTES)
+        for t in range(0, tokens, 4):
+            xt, left, at = x + 4 * t * size, tokens - t, out + 4 * (t * stride + o)
+            if left == 1:
+                _tile1(kind, (xt, 0, w, last, size, at, stride, ahead))
+            elif left == 2:
+                _tile2(kind, (xt, 1, w, last, size, at, stride, ahead))
+            else:
+                for i in range(0, min(_GROUP, last + 1), _WIDE):
+                    skip = i * row_bytes
+                    _tile4(
+                        kind,
+                        (xt, left - 1, w + skip, last - i, size, at + 4 * i, stride, ahead + skip),
+                    )
+
+
+@_compiled
+def _matmul(op: Any, task: int, tokens: int) -> None:
+    _, x, out, size, outputs, kind, weights, scale, bias, activation, _, _ = op
+    first = task * _TASK_OUTPUTS
+    count = min(_TASK_OUTPUTS, outputs - first)
+    rows = weights + first * size * ITEM_BYTES[kind]
+    _dots(kind, x, tokens, rows, count, size, out + 4 * first, outputs)
+    scales, biases = _floats(scale, first, count), _floats(bias, first, count)
+    for t in range(tokens):
+        y = _floats(out, t * outputs + first, count)
+        if scale:
+            for i in range(count):
+                y[i] *= scales[i]
+        if bias:
+            for i in range(count):
+                y[i] += biases[i]
+        if activation == GELU_TANH:
+            for i in range(count):
+                y[i] = _gelu_tanh(y[i])
+        elif activation == GELU_EXACT:
+            for i in range(count):
+                y[i] = _gelu_exact(y[i])
+
+
+@_compiled
+def _add_and_norm(op: Any, t: int) -> None:
+    """x += change, if there is one; out = LayerNorm(x)."""
+    _, x_at, out, width, change_at, gain_at, bias_at, eps_bits, _, _, _, _ = op
+    x, y = _floats(x_at, t * width, width), _floats(out, t * width, width)
+    gain, bias = _floats(gain_at, 0, width), _floats(bias_at, 0, width)
+    if change_at:
+        change = _floats(change_at, t * width, width)
+        for i in range(width):
+            x[i] += change[i]
+    mean = _sum(x) / f32(width)
+    for i in range(width):
+        y[i] = x[i] - mean
+    shrink = f32(1) / np.sqrt(_dot(y, y) / f32(width) + float_from_bits(np.int32(eps_bits)))
+    for i in range(width):
+        y[i] = y[i] * shrink * gain[i] + bias[i]
+
+
+@_compiled
+def _remember(op: Any, t: int, row: int, position: int) -> None:
+    """Copy a token's key and value into the cache."""
+    _, mixed, _, heads, size, keys, values, context, _, _, _, _ = op
+    for head in range(heads):
+        slot = ((row * heads + head) * context + position) * size
+        key, value = _floats(keys, slot, size), _floats(values, slot, size)
+        new_key = _floats(mixed, ((3 * t + 1) * heads + head) * size, size)
+        new_value = _floats(mixed, ((3 * t + 2) * heads + head) * size, size)
+        for i in range(size):
+            key[i], value[i] = new_key[i], new_value[i]
+
+
+@_compiled
+def _attend(op: Any, t: int, head: int, row: int, position: int, scratch: int) -> None:
+    _, mixed, out, heads, size, keys, values, context, window, stripe, patterns, _ = op
+    seen, slab = position + 1, (row * heads + head) * context * size
+    query = mixed + 4 * (3 * t * heads + head) * size
+    _dots(np.int64(FLOAT32), query, np.int64(1), keys + 4 * slab, seen, size, scratch, seen)
+    shares = _floats(scratch, 0, seen)
+    if window:
+        for s in range(position - position % window):
+            if (window - 1 - s % window) // stripe != head % patterns:
+                shares[s] = -np.inf
+    top, scale = shares[0], f32(1 / np.sqrt(size))
+    for s in range(seen):
+        top = max(top, shares[s])
+    for s in range(seen):
+        gap = (shares[s] - top) * scale
+        shares[s] = f32(0) if gap < f32(-60) else _exp(gap)  # else denormals slow the sums down
+    mix((scratch, seen, values + 4 * slab, size, out + 4 * (t * heads + head) * size))
+    y, shrink = _floats(out, (t * heads + head) * size, size), f32(1) / _sum(shares)
+    for i in range(size):
+        y[i] *= shrink
+
+
+def _compile(simd_version: int) -> Any:
+    """numba's cache watches only this file, but a closure's values are part of its key."""
+
+    def run(program: Any, places: Any, counters: Any, me: int, scratch: Any) -> None:
+        """`places` is [tokens, 2]: cache row and position. `counters` is [threads + 1, ops] zeros."""
+        tokens, threads = len(places), len(counters) - 1
+        if simd_version < 0:
+            return  # never: the mention alone puts it in the closure
+        for index in range(len(program)):
+            p = program[index]
+            op = (p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10], p[11])
+            code, tasks = op[0], tokens
+            if code == MATMUL:
+                tasks = (op[4] + _TASK_OUTPUTS - 1) // _TASK_OUTPUTS
+            elif code == ATTEND:
+                tasks = tokens * op[3]
+            done = counters[threads].ctypes.data + 8 * index
+            for turn in range(threads):
+                share = (me + turn) % threads
+                first, end = tasks * share // threads, tasks * (share + 1) // threads
+                taken = counters[share].ctypes.data + 8 * index
+                while first + atomic_read(taken) < end:
+                    task = first + atomic_next(taken)
+                    if task >= end:
+                        break
+                    if code == MATMUL:
+                        _matmul(op, task, tokens)
+                    elif code == ADD_AND_NORM:
+                        _add_and_norm(op, task)
+                    elif code == REMEMBER:
+                        _remember(op, task, places[task, 0], places[task, 1])
+                    else:
+                        head, t = divmod(task, tokens)
+                        at = np.int64(scratch.ctypes.data)
+                        _attend(op, t, head, places[t, 0], places[t, 1], at)
+                    atomic_next(done)
+            spins = 0
+            while atomic_read(done) < tasks:
+                spins += 1
+                relax(spins > _SPINS_BEFORE_GIVING_WAY)
+
+    signature = "void(int64[:, ::1], int64[:, ::1], int64[:, ::1], int64, float32[::1])"
+    try:
+        return njit(signature, nogil=True, cache=True, error_model="numpy")(run)
+    except (RuntimeError, OSError, EOFError):  # no folder to cache in, or a damaged cache
+        return njit(signature, nogil=True, error_model="numpy")(run)
+
+
+run = _compile(zlib.crc32(Path(simd.__file__).read_bytes()))

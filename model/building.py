@@ -1,0 +1,83 @@
+"""From a GPT checkpoint to a network in memory, one weight at a time."""
+
+import torch
+from torch import Tensor, nn
+
+from model import report
+from model.checkpoints.record import Checkpoint
+from model.config import GPTConfig
+from model.gpt import GPT
+from model.int8 import Int8Linear
+from model.placement import Plan
+from mpu_compat.stored import aligned_empty
+
+_CALIBRATION_TOKENS = 64
+
+
+def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`, unless its values would overflow there."""
+    if tensor.dtype == dtype:
+        return tensor
+    if dtype == torch.float16 and tensor.numel():
+        low, high = tensor.aminmax()
+        if max(-low.item(), high.item()) > torch.finfo(dtype).max:
+            return tensor.float()
+    return aligned_empty(tuple(tensor.shape), dtype).copy_(tensor)
+
+
+def build_gpt(checkpoint: Checkpoint, plan: Plan) -> GPT:
+    assert isinstance(checkpoint.config, GPTConfig)
+    with torch.device("meta"):
+        network = GPT(checkpoint.config)
+    int8 = plan.storage == torch.int8
+    weights = dict(checkpoint.weights)
+    stored_head = weights.pop("head.weight", None)
+
+    def place(tensor: Tensor) -> nn.Parameter:
+        half = tensor.dtype if tensor.dtype.itemsize == 2 else torch.float16
+        dtype = plan.arithmetic if tensor.dim() == 1 else half if int8 else plan.storage
+        return nn.Parameter(narrowed(tensor, dtype).to(plan.device), requires_grad=False)
+
+    for done, name in enumerate(sorted(weights)):  # so that a layer's bias precedes its weight
+        report.progress("Loading weights", done + 1, len(weights))
+        path, _, kind = name.rpartition(".")
+        layer, tensor = network.get_submodule(path), weights[name].read()
+        if int8 and tensor.dim() == 2 and path.startswith("transformer."):
+            network.set_submodule(
+                path, Int8Linear(tensor, layer.get_parameter("bias")).to(plan.device)
+            )
+        else:
+            setattr(layer, kind, place(tensor))
+    del tensor
+
+    head = network.word_embeddings.weight
+    if stored_head and not torch.equal(own := place(stored_head.read()), head):
+        head = own
+    network.head.weight = head
+    if int8:
+        _quantise_head(network, head, plan.arithmetic)
+    return network.eval()
+
+
+def _quantise_head(network: GPT, head: Tensor, arithmetic: torch.dtype) -> None:
+    """A few of the hidden state's dimensions are huge, and would multiply the rounding errors.
+
+    So the final LayerNorm is changed to give (h - mean) / spread, and the head to undo that: the
+    mean goes through the exact weights into a bias, and the columns that vary most get the most of
+    each row's 8 bits.
+    """
+    config, norm = network.config, network.transformer.final_layernorm
+    count = min(_CALIBRATION_TOKENS, config.context)
+    tokens = torch.randint(config.vocab, (1, count), generator=torch.Generator().manual_seed(0))
+    cache = torch.zeros(network.new_cache_shape(1, count), dtype=arithmetic, device=head.device)
+    positions = torch.arange(count, device=head.device)[None]
+    hidden = network(tokens.to(head.device), positions, cache, count)[0].float().nan_to_num(0, 0, 0)
+    mean, spread = hidden.mean(dim=0), hidden.std(dim=0, correction=0)
+    spread = (spread / spread.median().clamp_min(1e-6)).clamp_min(1) ** POWER
+    bias = torch.cat([band.float() @ mean for band in head.split(1024)])
+    network.head = Int8Linear(head, bias, spread.cpu()).to(head.device)
+    norm.weight.data = (norm.weight / spread).to(arithmetic)
+    norm.bias.data = ((norm.bias - mean) / spread).to(arithmetic)
+
+
+POWER = 0.5

@@ -1,0 +1,117 @@
+"""fairseq's `lightconv_lm`, with lightweight or dynamic convolutions."""
+
+import math
+import re
+from typing import Any
+
+from model.checkpoints.options import Options, as_options, count, shown
+from model.checkpoints.record import (
+    Checkpoint,
+    Tensors,
+    Weight,
+    check_weights,
+    count_layers,
+    matrix_shape,
+    refuse_features,
+)
+from model.config import RECURRENT_CONTEXT, ConvConfig, Shapes, with_biases
+from model.errors import ModelError, Unsupported
+
+_FEATURES = {
+    r"^encoder\.": "an encoder: it is a translation model",
+    r"self_attn|convolutions\.": "a fairseq architecture other than lightconv_lm",
+    r"embed_tokens\.embeddings\.": "adaptive input embeddings (adaptive_input)",
+    r"char_embeddings": "character embeddings",
+    r"project_(in|out)_dim": "input or output projections (project_in_dim, project_out_dim)",
+}
+_NOT_WEIGHTS = re.compile(r"(version|_float_tensor)$")
+
+
+def recognises(tensors: Tensors) -> bool:
+    return any(name.startswith("decoder.embed_tokens.") for name in tensors)
+
+
+def read(root: Options, tensors: Tensors) -> Checkpoint:
+    sections = as_options(root.get("cfg"))
+    options = as_options(root.get("args"))
+    options = options or as_options(sections.get("task")) | as_options(sections.get("model"))
+    for switch in ("adaptive_input", "tie_adaptive_weights", "character_embeddings"):
+        if options.get(switch):
+            raise Unsupported(f"fairseq's option {switch}")
+    refuse_features(tensors, _FEATURES)
+    weights = {
+        name.removeprefix("decoder."): Weight.of(tensor)
+        for name, tensor in tensors.items()
+        if not _NOT_WEIGHTS.search(name)
+    }
+    if not any(".conv." in name for name in weights):
+        raise Unsupported(f"the fairseq architecture {shown(options.get('arch'))}")
+    heads = count(options, "decoder_attention_heads")
+    vocab, width = matrix_shape(weights, "embed_tokens.weight")
+    if not heads or width % heads:
+        raise ModelError("The checkpoint lacks its settings. Give the file that fairseq saved.")
+
+    glu = matrix_shape(weights, "layers.0.linear1.weight")[0] == 2 * width
+    inner = matrix_shape(weights, "layers.0.fc1.weight")[0]
+    shapes: Shapes = {"embed_tokens.weight": (vocab, width)}
+    kernels = []
+    for layer in range(count_layers(weights, r"layers\.(\d+)\.")):
+        at = f"layers.{layer}."
+        if fixed := weights.get(f"{at}conv.weight"):  # [heads, 1, K], or [heads, K] from CUDA
+            kernels.append(max(1, math.prod(fixed.shape) // heads))
+            flat = (heads, kernels[-1])
+            shapes[f"{at}conv.weight"] = flat if len(fixed.shape) == 2 else (heads, 1, kernels[-1])
+        else:
+            kernels.append(
+                max(1, matrix_shape(weights, f"{at}conv.weight_linear.weight")[0] // heads)
+            )
+            shapes[f"{at}conv.weight_linear.weight"] = (heads * kernels[-1], width)
+        parts: Shapes = {
+            "conv_layer_norm": (width,),
+            "linear1": ((1 + glu) * width, width),
+            "linear2": (width, width),
+            "final_layer_norm": (width,),
+            "fc1": (inner, width),
+            "fc2": (width, inner),
+        }
+        shapes |= with_biases({at + name: shape for name, shape in parts.items()})
+
+    context = RECURRENT_CONTEXT
+    if learned := "embed_positions.weight" in weights:
+        places = matrix_shape(weights, "embed_positions.weight")[0]
+        shapes["embed_positions.weight"], context = (max(places, 4), width), places - 2
+    shapes |= _output_shapes(weights, options, vocab, width)
+    check_weights(weights, shapes)
+    if "embed_out" in weights:
+        weights["embed_out.weight"] = weights.pop("embed_out")
+    config = ConvConfig(
+        width=width,
+        heads=heads,
+        context=context,
+        vocab=vocab,
+        kernels=tuple(kernels),
+        glu=glu,
+        softmax=_is_on(options.get("weight_softmax", True)),
+        sinusoidal=not learned and not options.get("no_token_positional_embeddings"),
+        start=0 if options.get("add_bos_token") else 2,
+    )
+    kind = "lightweight" if "layers.0.conv.weight" in weights else "dynamic"
+    return Checkpoint(f"fairseq lightconv_lm, {kind}", config, weights)
+
+
+def _is_on(value: Any) -> bool:
+    return value.lower() in ("true", "1") if isinstance(value, str) else bool(value)
+
+
+def _output_shapes(weights: dict[str, Weight], options: Options, vocab: int, width: int) -> Shapes:
+    if "adaptive_softmax.head.weight" not in weights:
+        tied = options.get("share_decoder_input_output_embed")
+        return {} if tied else {"embed_out": (vocab, width)}
+    bands = count_layers(weights, r"adaptive_softmax\.tail\.(\d+)\.")
+    shapes: Shapes = {}
+    for band in range(bands):
+        words, narrow = matrix_shape(weights, f"adaptive_softmax.tail.{band}.2.weight")
+        shapes[f"adaptive_softmax.tail.{band}.0.weight"] = (narrow, width)
+        shapes[f"adaptive_softmax.tail.{band}.2.weight"] = (words, narrow)
+        vocab -= words
+    return shapes | {"adaptive_softmax.head.weight": (vocab + bands, width)}

@@ -1,0 +1,123 @@
+"""What every reader produces: one config, and weights that are read only when asked for."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model.config import Config, GPTConfig, Shapes
+from model.errors import ModelError, Unsupported
+from mpu_compat.stored import StoredTensor, aligned_empty
+
+Tensors = dict[str, StoredTensor]
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, tensor: StoredTensor) -> "Weight":
+        return cls(tensor.shape, tensor.dtype, tensor.read)
+
+    def then(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> "Weight":
+        """A rearrangement: `change` returns a view, which is copied out in order."""
+
+        def read() -> Tensor:
+            view = change(self.read())
+            return aligned_empty(tuple(view.shape), view.dtype).copy_(view).view(shape)
+
+        return Weight(shape, self.dtype, read)
+
+    def transposed(self) -> "Weight":
+        return self.then(Tensor.t, self.shape[::-1])
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    layout: str
+    config: Config
+    weights: dict[str, Weight]
+    heads_from: str = "stored in the checkpoint"
+    tensor_shards: int = 1
+    pipeline_stages: int = 1
+    qkv_by_head: bool = False  # rows are [heads, 3, size], to be sorted once heads are known
+    megatron: bool = False
+    end_ids: tuple[int, ...] = ()  # as its config claims, which is often wrong
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights.values())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of most of the weights."""
+        counts: Counter[torch.dtype] = Counter()
+        for weight in self.weights.values():
+            counts[weight.dtype] += math.prod(weight.shape)
+        return counts.most_common(1)[0][0]
+
+    def memory(self, storage: torch.dtype) -> int:
+        """Bytes of weights once loaded. Under int8 the embeddings stay, in two bytes each."""
+        tables = 2 * self.config.vocab * self.config.width if storage == torch.int8 else 0
+        return self.parameters * storage.itemsize + tables
+
+    def with_heads(self, heads: int, origin: str) -> "Checkpoint":
+        assert isinstance(self.config, GPTConfig)
+        weights = dict(self.weights)
+        for name, weight in self.weights.items():
+            if self.qkv_by_head and "query_key_value" in name:
+                weights[name] = weight.then(
+                    lambda rows: rows.unflatten(0, (heads, 3, -1)).transpose(0, 1), weight.shape
+                )
+        config = replace(self.config, heads=heads)
+        return replace(self, config=config, weights=weights, heads_from=origin, qkv_by_head=False)
+
+
+def some(names: Any) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - 3} more" if len(ordered) > 3 else ""
+    return ", ".join(name[:120] for name in ordered[:3]) + more
+
+
+def refuse_features(names: Any, features: dict[str, str]) -> None:
+    """`features` maps a pattern of weight names to what such a weight reveals."""
+    for pattern, feature in features.items():
+        if any(re.search(pattern, name) for name in names):
+            raise Unsupported(feature)
+
+
+def matrix_shape(weights: Tensors | dict[str, Weight], name: str) -> tuple[int, int]:
+    if name not in weights:
+        raise ModelError(f"The checkpoint lacks the weight {name}. Give a complete one.")
+    shape = weights[name].shape
+    if len(shape) != 2 or 0 in shape:
+        raise ModelError(f"The weight {name} has the shape {list(shape)}: the file is damaged.")
+    return shape[0], shape[1]
+
+
+def count_layers(names: Any, pattern: str) -> int:
+    return len({found[1] for name in names if (found := re.match(pattern, name))})
+
+
+def check_weights(weights: dict[str, Weight], shapes: Shapes) -> None:
+    """Every weight is accounted for, in both directions."""
+    if extra := weights.keys() - shapes.keys():
+        raise Unsupported(f"weights that this kind of network does not have ({some(extra)})")
+    if missing := shapes.keys() - weights.keys():
+        if all(name.endswith(".bias") for name in missing) and len(missing) > 1:
+            raise Unsupported(f"layers without biases (it lacks {some(missing)})")
+        raise ModelError(f"The checkpoint lacks the weights {some(missing)}. Give a complete one.")
+    for name, weight in weights.items():
+        if weight.shape != shapes[name]:
+            raise Unsupported(f"a {name} of shape {list(weight.shape)}, not {list(shapes[name])}")
+        if not weight.dtype.is_floating_point or weight.dtype.itemsize == 1:
+            raise Unsupported(f"quantised weights ({name} is {weight.dtype})")

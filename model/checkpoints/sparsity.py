@@ -1,0 +1,90 @@
+"""Block-sparse attention, which the weights do not reveal: it is in the DeepSpeed config."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from model.checkpoints.locate import Source
+from model.checkpoints.options import Options, as_options, count, read_json, read_text, shown
+from model.config import GPTConfig, Sparsity
+from model.errors import ModelError, Unsupported
+
+_RUGPT3_XL = (24, 2048, 2048, 50264)  # layers, width, context, embedding rows
+_RUGPT3_XL_SPARSITY = {
+    "block": 16,
+    "num_local_blocks": 8,
+    "different_layout_per_head": True,
+    "num_different_global_patterns": 8,
+}
+
+
+def _configs(source: Source) -> dict[Path, Options]:
+    """The `sparse_attention` sections of the nearest DeepSpeed configs, empty where dense."""
+    for folder in source.nearby():
+        found = {}
+        for path in sorted(folder.glob("*.json")):
+            try:
+                text = read_text(path) if path.stat().st_size < 1 << 18 else ""
+            except (ModelError, OSError):
+                if re.search("deepspeed|ds_config", path.name):
+                    raise
+                continue
+            if re.search(
+                '"(sparse_attention|zero_optimization|train_[a-z_]*batch_size\\w*)"', text
+            ):
+                found[path] = as_options(read_json(path).get("sparse_attention"))
+        if found:
+            return found
+        if folder != source.folder and not re.search(r"\d|release", folder.name):
+            break  # past the checkpoint's root, a config may be another model's
+    return {}
+
+
+def find_sparsity(
+    source: Source, config: GPTConfig, markers: list[str], deepspeed: bool, notes: list[str]
+) -> GPTConfig:
+    """`markers` are the names of the layouts that later DeepSpeed saves in each sparse layer."""
+    found = _configs(source)
+    if found:
+        origin, section = next(iter(found.items()))
+        if any(other != section for other in found.values()):
+            raise ModelError(
+                f"The DeepSpeed configs in {origin.parent} disagree on sparse attention. "
+                "Leave only the one that the model was trained with."
+            )
+        reason = f"as {origin.name} says"
+    elif deepspeed and (config.layers, config.width, config.context, config.vocab) == _RUGPT3_XL:
+        section = _RUGPT3_XL_SPARSITY
+        reason = "as published for ruGPT-3 XL, since no DeepSpeed config lies beside it"
+    else:
+        section = {}
+    if not section or section.get("mode") == "dense":
+        if markers:
+            raise ModelError(
+                "This checkpoint was trained with sparse attention. "
+                f"Put its DeepSpeed config (deepspeed_config.json) in {source.folder}."
+            )
+        return config
+
+    if section.get("mode", "fixed") != "fixed":
+        raise Unsupported(f"sparse attention in the mode {shown(section['mode'])}")
+    if section.get("horizontal_global_attention"):
+        raise Unsupported("sparse attention with horizontal global blocks")
+    block = count(section, "block") or 16
+    window = block * (count(section, "num_local_blocks") or 4)
+    stripe = block * (count(section, "num_global_blocks") or 1)
+    per_head = section.get("different_layout_per_head")
+    patterns = (count(section, "num_different_global_patterns") or 1) if per_head else 1
+    if window % stripe or patterns * stripe > window or window > 1 << 30:
+        raise Unsupported("sparse attention whose global blocks do not fit its window")
+
+    every = range(config.layers)
+    modes = {"alternating": every[::2], "all": every, "top_bottom": every[: config.layers // 2]}
+    mode = section.get("sparse_mode", "alternating")  # a launch option, so it is rarely stored
+    if not isinstance(mode, str) or mode not in modes:
+        raise ModelError(f"sparse_mode cannot be {shown(mode)}. Use one of {', '.join(modes)}.")
+    marked = {int(found[1]) for name in markers if (found := re.search(r"\.(\d+)\.", name))}
+    layers = frozenset(marked or modes[mode])
+    which = "the marked layers" if marked else f"layers: {mode}"
+    notes.append(f"Using block-sparse attention ({which}), {reason}.")
+    return replace(config, sparsity=Sparsity(window, stripe, patterns, layers))

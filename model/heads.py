@@ -1,0 +1,106 @@
+"""The number of attention heads, which many checkpoints do not store.
+
+A wrong count loads cleanly and writes nonsense, so its origin is always reported.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from model import placement, report
+from model.building import build_gpt
+from model.checkpoints.record import Checkpoint
+from model.config import GPTConfig
+from model.errors import ModelError
+
+PUBLISHED = {  # (layers, width): heads
+    (12, 768): 12,
+    (24, 1024): 16,
+    (24, 1536): 16,
+    (24, 2048): 16,
+    (32, 2560): 32,
+    (36, 1280): 20,
+    (40, 5120): 40,
+    (48, 1600): 25,
+}
+_PROBE_LENGTH, _PROBE_ROWS = 24, 3
+
+
+def candidates(checkpoint: Checkpoint) -> list[int]:
+    width, shards = checkpoint.config.width, checkpoint.tensor_shards
+    return [n for n in range(shards, max(shards, width // 4) + 1, shards) if width % n == 0]
+
+
+def from_records(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
+    """Settle the count without reading a weight, where that is possible; else it stays 0."""
+    config = checkpoint.config
+    if not isinstance(config, GPTConfig):
+        return checkpoint
+    if given is not None:
+        heads, origin = given, "given by --num-attention-heads"
+        if config.heads and config.heads != given:
+            origin += f", although the checkpoint stores {config.heads}"
+    elif config.heads:
+        heads, origin = config.heads, checkpoint.heads_from
+    elif heads := PUBLISHED.get((config.layers, config.width), 0):
+        origin = f"as in the published models of {config.layers} layers by {config.width}"
+    else:
+        return checkpoint
+    if (
+        type(heads) is not int
+        or heads < 1
+        or config.width % heads
+        or heads % checkpoint.tensor_shards
+    ):
+        raise ModelError(
+            f"{heads!r} attention heads ({origin}) do not fit a width of {config.width}. Give "
+            f"--num-attention-heads one of {', '.join(map(str, candidates(checkpoint)))}."
+        )
+    return checkpoint.with_heads(heads, origin)
+
+
+def settle(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
+    checkpoint = from_records(checkpoint, given)
+    if not isinstance(checkpoint.config, GPTConfig) or checkpoint.config.heads:
+        return checkpoint
+    losses = probe(checkpoint)
+    (best, heads), (second, _) = sorted(
+        [*((v, n) for n, v in losses.items()), *[(math.inf, 0)] * 2]
+    )[:2]
+    # The winner must really copy, far better than chance, and leave the others well behind.
+    if best < math.log(checkpoint.config.vocab) / 4 and second > max(1.5 * best, best + 0.3):
+        origin = (
+            f"measured: loss {best:.2f} on repeated ids, against {second:.2f} for the next best"
+        )
+        return checkpoint.with_heads(heads, origin)
+    raise ModelError(
+        "This checkpoint does not store its number of attention heads, and measuring it was not "
+        f"decisive. Give --num-attention-heads one of {', '.join(map(str, losses))}; "
+        "the script that trained the model has the number."
+    )
+
+
+def probe(checkpoint: Checkpoint) -> dict[int, float]:
+    """For each count, the loss on the second copy of random ids: only the right one copies them."""
+    config, counts = checkpoint.config, candidates(checkpoint)
+    precision = placement.NAMES.get(checkpoint.dtype, "fp32")
+    network = build_gpt(checkpoint, placement.plan(checkpoint, None, precision))
+    length = max(1, min(_PROBE_LENGTH, config.context // 2))
+    generator = torch.Generator().manual_seed(0)
+    common = max(1, config.vocab // 2)  # the rarest ids, and padding, were hardly trained
+    ids = torch.randint(common, (_PROBE_ROWS, length), generator=generator).repeat(1, 2)
+    positions = torch.arange(2 * length - 1).expand(_PROBE_ROWS, -1)
+    scored = max(1, length - 1)  # the second copy's first token cannot be foreseen
+    losses = {}
+    for done, heads in enumerate(counts):
+        report.progress("Measuring the head count", done + 1, len(counts))
+        if checkpoint.qkv_by_head:
+            for name, weight in checkpoint.with_heads(heads, "").weights.items():
+                if "query_key_value" in name:
+                    network.get_parameter(name).copy_(weight.read())
+        cache = torch.zeros(network.new_cache_shape(_PROBE_ROWS, positions.shape[1], heads))
+        logits = network.head(network(ids[:, :-1], positions, cache, scored))
+        loss = F.cross_entropy(logits.flatten(0, 1), ids[:, -scored:].flatten()).item()
+        losses[heads] = loss if math.isfinite(loss) else math.inf
+    return losses

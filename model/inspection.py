@@ -1,0 +1,82 @@
+"""What can be said of a checkpoint without reading its weights."""
+
+import os
+from typing import Any
+
+import torch
+
+from model import checkpoints, heads
+from model.checkpoints.locate import Source
+from model.checkpoints.record import Checkpoint
+from model.config import GPTConfig
+from model.errors import ModelError, file_faults
+from model.placement import NAMES, TYPES
+from model.tokenization import find_tokenizer
+from model.tokenization.base import Tokenizer
+from mpu_compat.containers import Container
+from mpu_compat.unpickle import is_understood
+
+FORMAT_VERSION = 1
+
+
+def describe(
+    source: Source,
+    files: list[list[Container]],
+    checkpoint: Checkpoint | None,
+    tokenizer: Tokenizer | None,
+) -> dict[str, Any]:
+    imports = sorted({name for stage in files for file in stage for name in file.imports})
+    facts: dict[str, Any] = {
+        "version": FORMAT_VERSION,
+        "files": [region.name for stage in source.stages for region in stage],
+        "container": files[0][0].kind,
+        "imports": [{"name": name, "ignored": not is_understood(name)} for name in imports],
+        "problems": [],
+    }
+    if checkpoint:
+        config = checkpoint.config
+        unknown = isinstance(config, GPTConfig) and not config.heads
+        choices = ", ".join(map(str, heads.candidates(checkpoint))) if unknown else ""
+        facts |= {
+            "layout": checkpoint.layout,
+            "layers": config.layers,
+            "width": config.width,
+            "heads": config.heads or None,
+            "heads_from": f"not stored; loading measures it among {choices}"
+            if unknown
+            else checkpoint.heads_from,
+            "context": config.context,
+            "embedding_rows": config.vocab,
+            "parameters": checkpoint.parameters,
+            "tensor_shards": checkpoint.tensor_shards,
+            "pipeline_stages": checkpoint.pipeline_stages,
+            "precision": NAMES.get(checkpoint.dtype, str(checkpoint.dtype)),
+            "memory": {name: checkpoint.memory(dtype) for name, dtype in TYPES.items()},
+            "cache_per_sample": config.cache_values * torch.float32.itemsize,
+            "notes": checkpoint.notes,
+        }
+    if tokenizer:
+        ends = list(tokenizer.end_ids)
+        facts["tokenizer"] = {"name": tokenizer.name, "size": tokenizer.size, "end_ids": ends}
+    return facts
+
+
+def inspect(
+    name: str | os.PathLike[str],
+    tokenizer: str | None = None,
+    num_attention_heads: int | None = None,
+) -> dict[str, Any]:
+    """Goes as far as it can: whatever would stop the model from running is listed as a problem."""
+    with file_faults():
+        source = checkpoints.find(name, vocabulary=tokenizer is None)
+        files = checkpoints.open_files(source)
+    checkpoint, vocabulary, problems = None, None, []
+    try:
+        with file_faults():
+            checkpoint = checkpoints.interpret(source, files)
+            checkpoint = heads.from_records(checkpoint, num_attention_heads)
+            vocabulary = find_tokenizer(source, checkpoint, tokenizer)
+    except ModelError as error:
+        problems.append(str(error))
+    facts = describe(source, files, checkpoint, vocabulary)
+    return facts | {"model": os.fspath(name), "problems": problems}

@@ -1,0 +1,39 @@
+"""Weights as 8-bit integers with one scale per row. Activations are never quantised."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpu_compat.stored import aligned_empty
+
+_BAND = 1 << 20  # weights converted at once
+
+
+class Int8Linear(nn.Module):
+    weight: Tensor
+    scale: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, columns: Tensor | None = None) -> None:
+        """Quantise `weight`, after multiplying its columns by `columns` if that is given."""
+        super().__init__()
+        self._band_rows = max(1, _BAND // weight.shape[1])
+        whole, scale = aligned_empty(tuple(weight.shape), torch.int8), torch.empty(len(weight))
+        for band, band_whole, band_scale in self._bands(weight.detach(), whole, scale):
+            band = band.cpu().float() if columns is None else band.cpu().float() * columns
+            band_scale.copy_(band.abs().amax(dim=1).clamp_min(1e-20) / 127)
+            band_whole.copy_((band / band_scale[:, None]).round_())
+        self.register_buffer("weight", whole)
+        self.register_buffer("scale", scale)
+        self.register_buffer("bias", bias)
+
+    def _bands(self, *tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
+        return zip(*(tensor.split(self._band_rows) for tensor in tensors))
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [
+            F.linear(x, band.to(x.dtype).mul_(scale[:, None]))
+            for band, scale in self._bands(self.weight, self.scale)
+        ]
+        product = torch.cat(parts, dim=-1)
+        return product if self.bias is None else product + self.bias.to(x.dtype)

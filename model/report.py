@@ -1,0 +1,41 @@
+"""Notices and progress for whoever is listening; with no listener, notices are logged."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+
+class Listener(Protocol):
+    def notice(self, message: str) -> None: ...
+
+    def progress(self, label: str, done: int, total: int) -> None: ...
+
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def current() -> Listener | None:
+    return _listener.get()
+
+
+def notice(message: str) -> None:
+    if listener := current():
+        listener.notice(message)
+    else:
+        logging.getLogger("solotron").warning(message)
+
+
+def progress(label: str, done: int, total: int) -> None:
+    if listener := current():
+        listener.progress(label, done, total)

@@ -1,0 +1,103 @@
+"""Tokens to the text that continues a prompt, released only once it can no longer change."""
+
+from model import tidy
+from model.tokenization.base import Tokenizer
+
+_CONTEXT_TOKENS = 16
+_BROKEN = "\ufffd"  # how half a character decodes
+
+
+def beyond(known: str, text: str) -> str:
+    """What `text` adds to `known`, even if decoding has since removed some of its spaces."""
+    if text.startswith(known):
+        return text[len(known) :]
+    marks = len("".join(known.split()))
+    at = 0
+    while marks and at < len(text):
+        marks -= not text[at].isspace()
+        at += 1
+    trailing = known[len(known.rstrip()) :]
+    while trailing and text[at : at + 1] == trailing[0]:
+        trailing, at = trailing[1:], at + 1
+    return text[at:]
+
+
+class Continuation:
+    """Feed it tokens; the strings that it returns join up to `text`.
+
+    Decoding does not always reproduce a prompt, so new text is the difference between two
+    decodings of the last few tokens, and the user's own text plays no part but for its last spaces.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: str,
+        prompt_ids: list[int],
+        stops: tuple[str, ...] = (),
+        tidied: bool = False,
+    ) -> None:
+        self._tokenizer, self._stops, self._tidied = tokenizer, stops, tidied
+        self._anchor(prompt_ids)
+        if not prompt.endswith(_BROKEN):
+            self._known = self._known.rstrip(_BROKEN)
+        # White space that the user typed and the network did not see is not written twice.
+        self._typed_spaces = len(prompt) - len(prompt.rstrip(" "))
+        if prompt[-1:].isspace() and not self._known[-1:].isspace():
+            self._typed_spaces = max(1, self._typed_spaces)
+        self._held = ""  # may be the beginning of a stop string
+        self._released: list[str] = []
+        self.stopped = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self._released)
+
+    def _anchor(self, ids: list[int]) -> None:
+        for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):  # begin on a whole character
+            self._window = ids[-count:]
+            self._known = self._tokenizer.decode(self._window)
+            if not self._known.startswith(_BROKEN):
+                break
+        self._known = self._polish(self._known)
+
+    def _polish(self, text: str) -> str:
+        return tidy.tidy(text) if self._tidied else text
+
+    def preview(self, token: int) -> str:
+        """The text that `token` would add."""
+        return beyond(self._known, self._tokenizer.decode([*self._window, token]))
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window)
+        waiting = max(self._tokenizer.unsettled(text), tidy.unsettled(text) if self._tidied else 0)
+        piece = self._release(text[: len(text) - waiting], final=False)
+        if not waiting and len(self._window) > 2 * _CONTEXT_TOKENS:
+            self._anchor(self._window)
+        return piece
+
+    def finish(self) -> str:
+        """Whatever was held back, less a character that was cut short."""
+        if self.stopped:
+            return ""
+        return self._release(self._tokenizer.decode(self._window).rstrip(_BROKEN), final=True)
+
+    def _release(self, settled: str, final: bool) -> str:
+        settled = self._polish(settled)
+        if fresh := beyond(self._known, settled):
+            self._known = settled
+        while self._typed_spaces and fresh:
+            self._typed_spaces = self._typed_spaces - 1 if fresh[0] == " " else 0
+            fresh = fresh.removeprefix(" ")
+
+        text = self._held + fresh
+        cut = len(text)
+        if hits := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            cut, self.stopped = min(hits), True
+        elif not final and self._stops:
+            begun = (at for at in range(cut) if any(s.startswith(text[at:]) for s in self._stops))
+            cut = next(begun, cut)
+        self._held = text[cut:]
+        self._released.append(text[:cut])
+        return text[:cut]

@@ -1,0 +1,149 @@
+"""Tokenizers that the `tokenizers` library runs: `tokenizer.json`, and GPT-2's pair of files."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from model.checkpoints.options import Options, as_options, read_json, read_text
+from model.errors import ModelError
+from model.tokenization.base import write_json
+
+_END = "<|endoftext|>"
+_ROLES = (
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "pad_token",
+    "mask_token",
+    "sep_token",
+    "cls_token",
+)
+
+
+class StandardTokenizer:
+    banned_ids: tuple[int, ...] = ()
+
+    def __init__(
+        self, name: str, core: Any, declared: Options, rows: int, claimed: tuple[int, ...]
+    ) -> None:
+        """`declared` is the tokenizer's config, and `claimed` the end ids in the model's."""
+        core.no_truncation()
+        core.no_padding()
+        self.name, self._core = name, core
+        self._roles = {role: p for role in _ROLES if (p := _piece(declared.get(role)))}
+        self._roles = {r: p for r, p in self._roles.items() if core.token_to_id(p) is not None}
+        extra = declared.get("additional_special_tokens")
+        special = [
+            _END,
+            *self._roles.values(),
+            *map(_piece, extra if isinstance(extra, list) else []),
+        ]
+        added = {token.content for token in core.get_added_tokens_decoder().values()}
+        core.add_special_tokens(
+            [p for p in special if p and p not in added and core.token_to_id(p) is not None]
+        )
+        core.encode_special_tokens = bool(declared.get("split_special_tokens"))
+        self.size = core.get_vocab_size()
+
+        # Many configs carry GPT-2's id 50256 over to a vocabulary where it is an ordinary word.
+        marks = [core.id_to_token(i) or "" for i in claimed if 0 <= i < rows]
+        ends = [self._roles.get("eos_token"), *(m for m in marks if re.fullmatch(r"<.+>|\[.+]", m))]
+        self.end_ids = self._ids([*ends, _END, None if any(ends) else "</s>"])
+        starts = self._ids([self._roles.get("bos_token"), "<s>"]) or self.end_ids
+        self.start_id = (starts or self.encode("\n") or [0])[0]
+
+    def _ids(self, pieces: list[str | None]) -> tuple[int, ...]:
+        ids = (self._core.token_to_id(piece) for piece in pieces if piece)
+        return tuple(dict.fromkeys(token for token in ids if token is not None))
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._core.encode(text).ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._core.decode(ids, skip_special_tokens=False))
+
+    def unsettled(self, text: str) -> int:
+        return len(text) - len(text.rstrip("\ufffd"))
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_text(self._core.to_str(), encoding="utf-8")
+        # Naming a piece makes transformers cut it out of text, so name only those that we cut out.
+        special = {token.content for token in self._core.get_added_tokens_decoder().values()}
+        fallback = {role: _END for role in _ROLES[:3] if _END in special}
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "split_special_tokens": self._core.encode_special_tokens,
+        }
+        write_json(folder / "tokenizer_config.json", config | fallback | self._roles)
+
+
+def _piece(value: Any) -> str | None:
+    value = value.get("content") if isinstance(value, dict) else value
+    return value if isinstance(value, str) else None
+
+
+def _declared(folder: Path) -> Options:
+    files = (folder / name for name in ("special_tokens_map.json", "tokenizer_config.json"))
+    return {k: v for path in files if path.is_file() for k, v in read_json(path).items() if v}
+
+
+def from_json(path: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
+    try:
+        description = read_json(path)
+        description["added_tokens"] = [  # one past the last row could not be looked up
+            token for token in description.get("added_tokens", []) if token["id"] < rows
+        ]
+        core = tokenizers.Tokenizer.from_str(json.dumps(description))
+    except ModelError:
+        raise
+    except Exception as error:  # the library raises plain Exception
+        raise ModelError(
+            f"{path} is not a usable tokenizer ({error}). Download it again."
+        ) from None
+    return StandardTokenizer(path.name, core, _declared(path.parent), rows, claimed)
+
+
+def from_pair(vocab: Path, merges: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
+    ids, declared = read_json(vocab), _declared(vocab.parent)
+    lines = read_text(merges).splitlines()
+    pairs = [
+        tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")
+    ]
+    if not all(type(i) is int for i in ids.values()) or sorted(ids.values()) != [*range(len(ids))]:
+        raise ModelError(f"{vocab} does not number its pieces from 0 on. Download it again.")
+    if not all(len(pair) == 2 and {*pair, "".join(pair)} <= ids.keys() for pair in pairs):
+        raise ModelError(f"{merges} does not go with {vocab.name}. Download both again.")
+    core = tokenizers.Tokenizer(models.BPE(ids, pairs))  # type: ignore[arg-type]
+    spaced = bool(declared.get("add_prefix_space"))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
+    core.decoder = decoders.ByteLevel()
+
+    listed = vocab.with_name("added_tokens.json")
+    added = {str(i): piece for piece, i in read_json(listed).items()} if listed.is_file() else {}
+    added |= as_options(declared.get("added_tokens_decoder"))
+    for token in sorted(int(key) for key in added if key.isdecimal()):
+        piece = _piece(added.get(str(token)))
+        if piece and token < rows and (token == core.get_vocab_size() or ids.get(piece) == token):
+            core.add_tokens([piece])
+    return StandardTokenizer(f"byte-level BPE, {vocab.name}", core, declared, rows, claimed)
+
+
+def through_transformers(path: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
+    """For the models that transformers runs, whose tokenizer classes adjust `tokenizer.json`."""
+    from transformers import AutoTokenizer
+
+    plain = from_json(path, rows, claimed)
+    try:
+        core = AutoTokenizer.from_pretrained(
+            path.parent, trust_remote_code=False, local_files_only=True
+        ).backend_tokenizer
+    except Exception:  # a class of the repository's own, or one that needs another package
+        return plain
+    if core.get_vocab_size() > rows:
+        return plain
+    return StandardTokenizer(path.name, core, _declared(path.parent), rows, claimed)

@@ -1,0 +1,139 @@
+"""YouTokenToMe vocabularies, with the text rules of ruGPT2 or of ru_transformers around them."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import regex
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+from model.errors import ModelError
+from model.tokenization.base import write_json
+from mpu_compat.yttm import BPE
+from mpu_compat.yttm_file import WORD_START
+
+_END, _NEWLINE = "<|endoftext|>", "<|n|>"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Patterns are run by `regex` here and by Oniguruma once exported, so they suit both."""
+
+    name: str
+    file_name: str
+    before: tuple[tuple[str, str], ...]  # replacements before encoding
+    runs: str | None  # what is encoded on its own
+    after: tuple[tuple[str, str], ...]  # replacements after decoding
+    unsettled: str  # an end of text that may yet become one of the `after` patterns
+
+
+RUGPT2 = Rules(
+    name="ruGPT2",
+    file_name="vocab.bpe",
+    before=(),
+    runs=r" ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    after=(
+        (r" (?=[.?!,])", ""),
+        (r" ' ", "'"),
+        (r" (?=n't|'m)", ""),
+        (r" do not", " don't"),
+        (r" (?='s|'ve|'re)", ""),
+    ),
+    unsettled=r"(?:(?<= do) no?|(?: |')[ ']*(?:n'?|v|r)?)+$",
+)
+_W = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\u200c\u200d"  # `regex`'s \w, which Oniguruma's is not
+RU_TRANSFORMERS = Rules(
+    name="ru_transformers",
+    file_name="encoder.model",
+    before=((rf"(?<=[^{_W}\s])(?=[{_W}])", " "), (r"\n", f" {_NEWLINE} ")),
+    runs=None,
+    after=(
+        (r" ?<\|n\|> ?", "\n"),
+        (rf"(?<=[\n(]|[^{_W}][«\"]) (?=[{_W}])", ""),
+        (rf"(?<=[{_W}]-) (?=[{_W}])", ""),
+    ),
+    unsettled=r" *(?:<(?:\|(?:n\|?)?)?)?$",
+)
+
+
+class YouTokenToMe:
+    banned_ids: tuple[int, ...] = ()
+
+    def __init__(self, path: Path, rows: int, megatron: bool) -> None:
+        try:
+            self._bpe = BPE(path, n_threads=1)
+        except ValueError as error:
+            raise ModelError(str(error)) from None
+        vocabulary = self._bpe.vocabulary
+        self._path, self.size = path, self._bpe.vocab_size()
+        marked = WORD_START + _NEWLINE in vocabulary.pieces or path.name == "encoder.model"
+        plain_gpt2 = marked or (path.suffix == ".model" and not megatron)
+        self._rules = rules = RU_TRANSFORMERS if plain_gpt2 else RUGPT2
+        self._after = [(regex.compile(pattern), new) for pattern, new in rules.after]
+        self.name = f"YouTokenToMe with {rules.name}'s rules, {path.name}"
+        # ruGPT2 ends a text with the first padding row, and never with <EOS>.
+        self.end_ids = (self.size,) if rules is RUGPT2 and self.size < rows else ()
+        word_start = vocabulary.characters[WORD_START]
+        self.start_id = (self.end_ids or self.encode("\n") or [word_start])[-1]
+
+    def encode(self, text: str) -> list[int]:
+        for pattern, new in self._rules.before:
+            text = regex.sub(pattern, new, text)
+        runs = regex.findall(self._rules.runs, text) if self._rules.runs else [text]
+        return [token for run in self._bpe.encode(runs) for token in run]
+
+    def decode(self, ids: list[int]) -> str:
+        unk = self._bpe.vocabulary.unk
+        text = self._bpe.decode([[token if token < self.size else unk for token in ids]])[0]
+        for pattern, new in self._after:
+            text = pattern.sub(new, text)
+        return text
+
+    def unsettled(self, text: str) -> int:
+        found = regex.search(self._rules.unsettled, text[-12:].replace("\n", "."))
+        return len(found[0]) if found else 0
+
+    def save(self, folder: Path) -> None:
+        vocabulary, rules = self._bpe.vocabulary, self._rules
+        pieces = vocabulary.pieces + [_END] * len(self.end_ids)
+        if vocabulary.characters[WORD_START] == 0 or len(set(pieces)) < len(pieces):
+            raise ModelError(
+                f"{self._path.name} repeats a piece or gives id 0 to the word marker, and a Hugging "
+                "Face tokenizer cannot do the same. Use this model with `generate` instead."
+            )
+        merges = [(pieces[left], pieces[right]) for left, right, _ in vocabulary.rules]
+        ids = {piece: token for token, piece in enumerate(pieces)}
+        core = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="<UNK>", fuse_unk=True))
+        core.normalizer = normalizers.Sequence(
+            [normalizers.Replace(Regex(pattern), new) for pattern, new in rules.before]
+        )
+        core.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                *([pre_tokenizers.Split(Regex(rules.runs), "isolated")] if rules.runs else []),
+                pre_tokenizers.Split(Regex(f"[ \t\n\v\f\r{WORD_START}]+"), "removed"),
+                pre_tokenizers.Metaspace(WORD_START, prepend_scheme="always"),
+            ]
+        )
+        core.decoder = decoders.Sequence(
+            [
+                decoders.Replace(WORD_START, " "),
+                decoders.Fuse(),
+                decoders.Strip(" ", 1, 0),
+                *(decoders.Replace(Regex(pattern), new) for pattern, new in rules.after),
+            ]
+        )
+        (folder / "tokenizer.json").write_text(core.to_str(), encoding="utf-8")
+        end = _END if self.end_ids else "<EOS>" if vocabulary.eos >= 0 else "<UNK>"
+        write_json(
+            folder / "tokenizer_config.json",
+            {
+                "tokenizer_class": "PreTrainedTokenizerFast",
+                "clean_up_tokenization_spaces": False,
+                "split_special_tokens": True,  # their names in a text are ordinary text
+                "unk_token": "<UNK>",
+                "bos_token": end,
+                "eos_token": end,
+            },
+        )
+        shutil.copyfile(self._path, folder / rules.file_name)  # what Solotron itself prefers
