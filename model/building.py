@@ -62,9 +62,10 @@ def build_gpt(checkpoint: Checkpoint, plan: Plan) -> GPT:
 def _quantise_head(network: GPT, head: Tensor, arithmetic: torch.dtype) -> None:
     """A few of the hidden state's dimensions are huge, and would multiply the rounding errors.
 
-    So the final LayerNorm is changed to give (h - mean) / spread, and the head to undo that: the
-    mean goes through the exact weights into a bias, and the columns that vary most get the most of
-    each row's 8 bits.
+    So only what must be rounded is. The mean hidden state goes through the exact weights into a
+    bias, and the mean row of the weights stays exact too. The final LayerNorm is changed to divide
+    each dimension by as much as its column is multiplied, so that the columns which matter most
+    get the most of each row's 8 bits.
     """
     config, norm = network.config, network.transformer.final_layernorm
     count = min(_CALIBRATION_TOKENS, config.context)
@@ -72,12 +73,16 @@ def _quantise_head(network: GPT, head: Tensor, arithmetic: torch.dtype) -> None:
     cache = torch.zeros(network.new_cache_shape(1, count), dtype=arithmetic, device=head.device)
     positions = torch.arange(count, device=head.device)[None]
     hidden = network(tokens.to(head.device), positions, cache, count)[0].float().nan_to_num(0, 0, 0)
-    mean, spread = hidden.mean(dim=0), hidden.std(dim=0, correction=0)
-    spread = (spread / spread.median().clamp_min(1e-6)).clamp_min(1) ** POWER
+    mean, some_rows = hidden.mean(dim=0), head[:: max(1, config.vocab // 1024)].float()
+    centre = some_rows.mean(dim=0)
+    gain = ((hidden.std(dim=0, correction=0) + 1e-6) / (some_rows.std(dim=0) + 1e-6)).sqrt()
+    # No column may grow far past the typical one, or it alone would set every row's scale.
+    room = (some_rows.std(dim=0).median() + 1e-6) / (some_rows.std(dim=0) + 1e-6)
+    gain = torch.minimum(gain / gain.median(), 2 * room).clamp(1, 1000)
+
     bias = torch.cat([band.float() @ mean for band in head.split(1024)])
-    network.head = Int8Linear(head, bias, spread.cpu()).to(head.device)
-    norm.weight.data = (norm.weight / spread).to(arithmetic)
-    norm.bias.data = ((norm.bias - mean) / spread).to(arithmetic)
-
-
-POWER = 0.5
+    on_cpu = centre.cpu(), gain.cpu()
+    network.head = Int8Linear(head, bias, lambda band: (band - on_cpu[0]) * on_cpu[1]).to(head.device)
+    network.head_centre = centre * gain
+    norm.weight.data = (norm.weight / gain).to(arithmetic)
+    norm.bias.data = ((norm.bias - mean) / gain).to(arithmetic)

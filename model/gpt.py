@@ -83,6 +83,7 @@ class GPT(nn.Module):
         self.position_embeddings = VocabParallelEmbedding(config.context, config.width)
         self.transformer = Transformer(config)
         self.head: nn.Module = ColumnParallelLinear(config.width, config.vocab, bias=False)
+        self.head_centre: Tensor | None = None  # a row that was taken out of all the head's rows
 
     def new_cache_shape(self, rows: int, slots: int, heads: int | None = None) -> tuple[int, ...]:
         heads = heads or self.config.heads

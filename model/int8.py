@@ -1,5 +1,7 @@
 """Weights as 8-bit integers with one scale per row. Activations are never quantised."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,13 +16,15 @@ class Int8Linear(nn.Module):
     scale: Tensor
     bias: Tensor | None
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, columns: Tensor | None = None) -> None:
-        """Quantise `weight`, after multiplying its columns by `columns` if that is given."""
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, change: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """Quantise `weight`, after passing each band of its rows through `change`."""
         super().__init__()
         self._band_rows = max(1, _BAND // weight.shape[1])
         whole, scale = aligned_empty(tuple(weight.shape), torch.int8), torch.empty(len(weight))
         for band, band_whole, band_scale in self._bands(weight.detach(), whole, scale):
-            band = band.cpu().float() if columns is None else band.cpu().float() * columns
+            band = change(band.cpu().float()) if change else band.cpu().float()
             band_scale.copy_(band.abs().amax(dim=1).clamp_min(1e-20) / 127)
             band_whole.copy_((band / band_scale[:, None]).round_())
         self.register_buffer("weight", whole)

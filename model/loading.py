@@ -107,7 +107,7 @@ def make_backend(checkpoint: Checkpoint, plan: Plan) -> Backend:
     if not isinstance(config, GPTConfig):
         from model.backends.huggingface import TransformersReader
 
-        reader = TransformersReader(checkpoint, plan, kernels and kernels.KernelLinear)
+        reader = TransformersReader(checkpoint, plan, kernels)
         return RowByRow(reader, config.context, plan.max_rows)
 
     network = build_gpt(checkpoint, plan)

@@ -26,7 +26,7 @@ def real_package() -> Any:
     """The compiled youtokentome, or None."""
     try:
         package = importlib.import_module("youtokentome")
-        return None if package.BPE is BPE else package
+        return package.hidden if package.BPE is BPE else package  # `install()` hides it
     except Exception:  # absent, or built for another Python
         return None
 

@@ -1,49 +1,29 @@
 """The GPT network on the CPU kernels. Long prompts go to torch, whose BLAS is made for them."""
 
-import queue
-import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from model.backends import kernels, simd
+from model.backends import crew, kernels, simd
 from model.backends.eager import Eager
 from model.gpt import GPT, Block
 from mpu_compat.stored import aligned_empty
 
 MAX_KERNEL_TOKENS = 64
-_MAX_THREADS = 16
-_MIN_SHARED_WORK = 200_000  # multiplications; below this, waking a helper costs more than it saves
 _KINDS = {
     torch.float32: simd.FLOAT32,
     torch.float16: simd.FLOAT16,
     torch.bfloat16: simd.BFLOAT16,
     torch.int8: simd.INT8,
 }
-_inboxes: list["queue.SimpleQueue[tuple[Any, ...]]"] = []
 
 
-def _help(inbox: "queue.SimpleQueue[tuple[Any, ...]]") -> None:
-    while True:
-        kernels.run(*inbox.get())  # one that comes late finds every task taken, and touches nothing
-
-
-def _run(program: NDArray[np.int64], places: NDArray[np.int64], work: int, longest: int) -> None:
-    threads = min(torch.get_num_threads(), _MAX_THREADS) if work > _MIN_SHARED_WORK else 1
-    while len(_inboxes) < threads - 1:
-        inbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        threading.Thread(target=_help, args=(inbox,), name="kernels", daemon=True).start()
-        _inboxes.append(inbox)
-    counters = np.zeros((threads + 1, len(program) + 8), np.int64)  # shares on separate cache lines
-    scratch = np.empty((threads, longest), np.float32)
-    try:
-        for helper in range(1, threads):
-            _inboxes[helper - 1].put((program, places, counters, helper, scratch[helper]))
-    finally:  # even after Ctrl-C: the buffers must outlive the tasks
-        kernels.run(program, places, counters, 0, scratch[0])
+def cores_for(tokens: int) -> AbstractContextManager[None]:
+    """For a network that mixes `KernelLinear` with torch's own operations."""
+    return crew.taking_all_cores() if tokens <= MAX_KERNEL_TOKENS else nullcontext()
 
 
 def _operation(*fields: Tensor | int | None) -> list[int]:
@@ -76,7 +56,7 @@ class KernelLinear(nn.Module):
         x, out = x.contiguous(), x.new_empty((*x.shape[:-1], self._outputs))
         program = self._program.copy()
         program[0, 1:3] = x.data_ptr(), out.data_ptr()
-        _run(program, np.empty((tokens, 2), np.int64), tokens * self._size * self._outputs, 1)
+        crew.run(program, np.empty((tokens, 2), np.int64), tokens * self._size * self._outputs, 1)
         return out
 
 
@@ -138,7 +118,7 @@ class Kernels(Eager):
             count, columns = len(part), torch.from_numpy(part)
             # The lookups also prove that every id and position is in range.
             self._x[:count] = self.network.embed(columns[:, 2], columns[:, 1], torch.float32)
-            _run(
+            crew.run(
                 self._program, part[:, :2].copy(), count * self._x.shape[1] ** 2 * 12, self.context
             )
             hidden.append(self._normed.numpy()[:count][part[:, 3] == 1])
@@ -146,4 +126,6 @@ class Kernels(Eager):
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(hidden)
+        if (centre := self.network.head_centre) is not None:  # in numpy: torch would wake threads
+            logits.numpy()[...] += (hidden.numpy() * centre.numpy()).sum(axis=-1, keepdims=True)
         return logits

@@ -93,4 +93,6 @@ class Eager:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.network.head(hidden).float()
+        if (centre := self.network.head_centre) is not None:
+            logits += (hidden.float() @ centre)[..., None]
         return logits

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -114,23 +114,23 @@ def _store_narrow(network: Any, plan: Plan, fast: Callable[[nn.Module], nn.Modul
 class TransformersReader:
     name = "transformers"
 
-    def __init__(
-        self, checkpoint: Checkpoint, plan: Plan, fast: Callable[[nn.Module], nn.Module] | None
-    ) -> None:
-        """`fast` wraps a linear layer in the CPU kernels."""
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, kernels: Any) -> None:
+        """`kernels` is the CPU kernels' module, where they can be used."""
+        self._cores_for = kernels.cores_for if kernels else nullcontext
         self._device, self._arithmetic = plan.device, plan.arithmetic
         stored = checkpoint.dtype if checkpoint.dtype.itemsize == 2 else torch.float16
         dtype = stored if plan.storage == torch.int8 else plan.storage
         self._adopt(_build(checkpoint, dtype))
-        if fast or plan.storage != plan.arithmetic:
+        if kernels or plan.storage != plan.arithmetic:
             try:
-                _store_narrow(self._network, plan, fast or (lambda layer: layer))
+                _store_narrow(self._network, plan, kernels.KernelLinear if kernels else lambda x: x)
                 self._network.to(plan.device)
                 self.read(self.read(None, [0, 0], 1)[1], [0], 1)
-                self.name += " on CPU kernels" if fast else ""
+                self.name += " on CPU kernels" if kernels else ""
                 return
             except (AttributeError, RuntimeError, TypeError):  # it reaches into its layers' weights
                 del self._network
+                self._cores_for = nullcontext
                 report.notice(f"This kind of model keeps its weights in {plan.arithmetic}.")
                 self._adopt(_build(checkpoint, plan.arithmetic))
         self._network.to(plan.device)
@@ -169,4 +169,5 @@ class TransformersReader:
         if self._trims:
             arguments["logits_to_keep"] = last
         ids = torch.tensor([tokens]).to(self._device, non_blocking=True)
-        return self._network(input_ids=ids, **arguments)
+        with self._cores_for(len(tokens)):
+            return self._network(input_ids=ids, **arguments)

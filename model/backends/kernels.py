@@ -7,6 +7,7 @@ Each number is computed in one fixed order: threads, batching and caching do not
 
 import zlib
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from model.backends import simd
 from model.backends.simd import (
     FLOAT32,
     ITEM_BYTES,
-    atomic_next,
+    atomic_add,
     atomic_read,
     float_from_bits,
     float_pointer,
+    integer_pointer,
     mix,
     relax,
     tile,
@@ -36,7 +38,9 @@ _tile1, _tile2, _tile4 = tile(1, 6), tile(2, 6), tile(4, _WIDE)
 _GROUP = 6
 _TASK_OUTPUTS = 48
 _AHEAD_BYTES = 2048
+_CACHE_LINE = 8  # integers
 _SPINS_BEFORE_GIVING_WAY = 2000
+_YIELDS_BEFORE_SLEEPING = 4000  # a few milliseconds: longer than the gap between two tokens
 
 f32 = np.float32
 _compiled: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -192,51 +196,98 @@ def _attend(op: Any, t: int, head: int, row: int, position: int, scratch: int) -
         y[i] *= shrink
 
 
+@_compiled
+def _do(op: Any, task: int, places: Any, scratch: int) -> None:
+    if op[0] == MATMUL:
+        _matmul(op, task, len(places))
+    elif op[0] == ADD_AND_NORM:
+        _add_and_norm(op, task)
+    elif op[0] == REMEMBER:
+        _remember(op, task, places[task, 0], places[task, 1])
+    else:
+        head, t = divmod(task, len(places))
+        _attend(op, t, head, places[t, 0], places[t, 1], scratch)
+
+
+@_compiled
+def _work(job: int, me: int) -> None:
+    """Take part in a job until all of it is done. See `new_job` for its layout."""
+    ops, tokens, threads, longest = carray(integer_pointer(job), 4)
+    program = carray(integer_pointer(job + 8 * 4), (ops, FIELDS))
+    places = carray(integer_pointer(job + 8 * (4 + program.size)), (tokens, 2))
+    counters = job + 8 * (4 + program.size + places.size + _CACHE_LINE)
+    scratch = np.empty(longest, np.float32)
+    for index in range(ops):
+        p = program[index]
+        op = (p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10], p[11])
+        tasks = tokens
+        if op[0] == MATMUL:
+            tasks = (op[4] + _TASK_OUTPUTS - 1) // _TASK_OUTPUTS
+        elif op[0] == ATTEND:
+            tasks = tokens * op[3]
+        finished = 0
+        for turn in range(threads):
+            share = (me + turn) % threads
+            first, end = tasks * share // threads, tasks * (share + 1) // threads
+            taken = counters + 8 * (share * (ops + _CACHE_LINE) + index)
+            while first + atomic_read(taken) < end:
+                task = first + atomic_add((taken, 1))
+                if task < end:
+                    _do(op, task, places, np.int64(scratch.ctypes.data))
+                    finished += 1
+        done = counters + 8 * (threads * (ops + _CACHE_LINE) + index)
+        atomic_add((done, finished))
+        spins = 0
+        while atomic_read(done) < tasks:
+            spins += 1
+            relax(spins > _SPINS_BEFORE_GIVING_WAY)
+    scratch[:] = 0  # a last use, so that it is not freed while only its address is held
+
+
+def new_job(program: Any, places: Any, threads: int, longest: int) -> Any:
+    """Four sizes, the operations, each token's cache row and position, then zeroed counters.
+
+    For each operation there is a count of the tasks taken from each thread's share, and one of
+    the tasks done. `longest` is the most positions that a token can attend to.
+    """
+    sizes = (len(program), len(places), threads, longest)
+    counters = np.zeros((threads + 2) * (len(program) + _CACHE_LINE), np.int64)
+    return np.concatenate((sizes, program, places, counters), axis=None)
+
+
 def _compile(simd_version: int) -> Any:
     """numba's cache watches only this file, but a closure's values are part of its key."""
 
-    def run(program: Any, places: Any, counters: Any, me: int, scratch: Any) -> None:
-        """`places` is [tokens, 2]: cache row and position. `counters` is [threads + 1, ops] zeros."""
-        tokens, threads = len(places), len(counters) - 1
+    def run(mailbox: Any, job: Any, me: int) -> None:
+        """Thread 0 posts `job` and does it. Any other helps with posted jobs until they pause.
+
+        The mailbox holds the latest job's address, and how many helpers are looking at any job.
+        """
         if simd_version < 0:
             return  # never: the mention alone puts it in the closure
-        for index in range(len(program)):
-            p = program[index]
-            op = (p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10], p[11])
-            code, tasks = op[0], tokens
-            if code == MATMUL:
-                tasks = (op[4] + _TASK_OUTPUTS - 1) // _TASK_OUTPUTS
-            elif code == ATTEND:
-                tasks = tokens * op[3]
-            done = counters[threads].ctypes.data + 8 * index
-            for turn in range(threads):
-                share = (me + turn) % threads
-                first, end = tasks * share // threads, tasks * (share + 1) // threads
-                taken = counters[share].ctypes.data + 8 * index
-                while first + atomic_read(taken) < end:
-                    task = first + atomic_next(taken)
-                    if task >= end:
-                        break
-                    if code == MATMUL:
-                        _matmul(op, task, tokens)
-                    elif code == ADD_AND_NORM:
-                        _add_and_norm(op, task)
-                    elif code == REMEMBER:
-                        _remember(op, task, places[task, 0], places[task, 1])
-                    else:
-                        head, t = divmod(task, tokens)
-                        at = np.int64(scratch.ctypes.data)
-                        _attend(op, t, head, places[t, 0], places[t, 1], at)
-                    atomic_next(done)
-            spins = 0
-            while atomic_read(done) < tasks:
-                spins += 1
-                relax(spins > _SPINS_BEFORE_GIVING_WAY)
+        posted = np.int64(mailbox.ctypes.data)
+        visitors, latest, idle = posted + 8, 0, 0
+        if me == 0:
+            latest = np.int64(job.ctypes.data)
+            if job[2] > 1:
+                atomic_add((posted, latest - atomic_read(posted)))
+            _work(latest, me)
+        while me and idle < _SPINS_BEFORE_GIVING_WAY + _YIELDS_BEFORE_SLEEPING:
+            idle += 1
+            if atomic_read(posted) == latest:
+                relax(idle > _SPINS_BEFORE_GIVING_WAY)
+                continue
+            atomic_add((visitors, 1))
+            latest = atomic_read(posted)
+            if me < atomic_read(latest + 8 * 2):
+                _work(latest, me)
+                idle = 0
+            atomic_add((visitors, -1))
 
-    signature = "void(int64[:, ::1], int64[:, ::1], int64[:, ::1], int64, float32[::1])"
+    signature = "void(int64[::1], int64[::1], int64)"
     try:
         return njit(signature, nogil=True, cache=True, error_model="numpy")(run)
-    except (RuntimeError, OSError, EOFError):  # no folder to cache in, or a damaged cache
+    except (RuntimeError, OSError, EOFError, UnpicklingError):  # nowhere to cache, or a damaged one
         return njit(signature, nogil=True, error_model="numpy")(run)
 
 

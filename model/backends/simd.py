@@ -139,6 +139,12 @@ def _unary(result: Any, argument: Any, emit: Any) -> Any:
     return intrinsic(typed)
 
 
+def _atomic_add(b: Any, arguments: Any) -> Any:
+    """Returns the value before the addition."""
+    address, amount = cgutils.unpack_tuple(b, arguments)
+    return b.atomic_rmw("add", _at(b, address, _I64), amount, "seq_cst")
+
+
 def _relax(b: Any, give_way: Any) -> None:
     with b.if_else(give_way) as (then, otherwise):
         with then:
@@ -151,10 +157,9 @@ def _relax(b: Any, give_way: Any) -> None:
 float_pointer = _unary(types.CPointer(types.float32), types.int64, lambda b, a: _at(b, a, _F32))
 float_from_bits = _unary(types.float32, types.int32, lambda b, bits: b.bitcast(bits, _F32))
 atomic_read = _unary(
-    types.int64, types.int64, lambda b, a: b.load_atomic(_at(b, a, _I64), "acquire", 8)
+    types.int64, types.int64, lambda b, a: b.load_atomic(_at(b, a, _I64), "seq_cst", 8)
 )
-atomic_next = _unary(
-    types.int64, types.int64, lambda b, a: b.atomic_rmw("add", _at(b, a, _I64), _I64(1), "acq_rel")
-)
+atomic_add = _unary(types.int64, types.UniTuple(types.int64, 2), _atomic_add)
+integer_pointer = _unary(types.CPointer(types.int64), types.int64, lambda b, a: _at(b, a, _I64))
 relax = _unary(types.void, types.boolean, _relax)
 mix = _unary(types.void, types.UniTuple(types.int64, 5), _emit_mix)

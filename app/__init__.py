@@ -1,0 +1,1 @@
+"""All that talks to a person: the commands, the server and the page."""

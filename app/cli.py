@@ -1,0 +1,145 @@
+"""Dispatch, exit codes, and the short commands."""
+
+import argparse
+import gc
+import json
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Any
+
+import model
+from app import console, doctor, facts, files, generate, options
+from model import ModelError, report
+
+if TYPE_CHECKING:
+    from model.engine import Model
+
+
+class BrokenInstall(Exception):
+    pass
+
+
+def run(arguments: list[str]) -> int:
+    console.use_utf8()
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    reporter = console.Reporter()
+    try:
+        with report.listening(reporter):
+            try:
+                args = options.parse(arguments)
+                return _COMMANDS[args.command](args)
+            finally:
+                reporter.close()
+    except (ModelError, BrokenInstall) as error:
+        console.tell(f"Error: {error}")
+        return 2 if isinstance(error, ModelError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _need_torch() -> None:
+    gc.disable()  # collections while torch makes its objects take a tenth of the start-up
+    try:
+        fault = doctor.torch_import_fault()
+    finally:
+        gc.freeze()
+        gc.enable()
+    if fault:
+        raise BrokenInstall(f"{fault.problem} To fix that, run:\n  {fault.fix}")
+
+
+def _load(args: argparse.Namespace) -> "Model":
+    _need_torch()
+    return model.load(
+        args.model, args.tokenizer, args.num_attention_heads, args.device, args.precision
+    )
+
+
+def _print_json(value: dict[str, Any]) -> None:
+    console.show(json.dumps(value, ensure_ascii=False) + "\n")
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    _need_torch()
+    from model.inspection import inspect
+
+    found = inspect(args.model, args.tokenizer, args.num_attention_heads)
+    if args.json:
+        _print_json(found)
+    else:
+        console.show(facts.aligned(facts.table(found)))
+    return 0
+
+
+def _convert(args: argparse.Namespace) -> int:
+    _need_torch()
+    from model.export import convert
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    try:
+        done = convert(args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    heads = f" with {done.config.heads} heads ({done.heads_from})" if done.config.heads else ""
+    console.tell(f"Wrote {args.output}{heads}.")
+    return 0
+
+
+def _perplexity(args: argparse.Namespace) -> int:
+    texts = [files.read_file(path, args.encoding) for path in args.files]
+    loaded = _load(args)
+    from model.scoring import Score
+
+    console.tell(facts.headline(loaded.facts))
+    for path, text in zip(args.files, texts):
+        if len(loaded.encode(text[:1000])) < 2 and len(loaded.encode(text)) < 2:
+            raise ModelError(f"{path} is too short to score. Give two tokens or more.")
+
+    def show(name: str | None, score: Score) -> None:
+        if args.json:
+            _print_json({"file": name, **vars(score), "context": loaded.context, "version": 1})
+        else:
+            console.show(
+                f"{name or 'All files'}: loss {score.loss:.5f}, perplexity {score.perplexity:.3f} "
+                f"({score.tokens} tokens; window {loaded.context}, stride {score.stride})\n"
+            )
+
+    scores = []
+    for path, text in zip(args.files, texts):
+        scores.append(loaded.score(text, args.stride))
+        show(str(path), scores[-1])
+    if len(scores) > 1:
+        total, tokens = sum(s.loss * s.tokens for s in scores), sum(s.tokens for s in scores)
+        show(None, Score.of(total, tokens, scores[0].stride))
+    return 0
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    found = doctor.examine()
+    if args.json:
+        _print_json(found)
+    else:
+        console.show(facts.aligned(doctor.table(found)))
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> int:
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    from app.server import serve
+
+    return serve(args)
+
+
+_COMMANDS = {
+    None: _serve,
+    "generate": lambda args: generate.run(args, lambda: _load(args)),
+    "inspect": _inspect,
+    "convert": _convert,
+    "perplexity": _perplexity,
+    "doctor": _doctor,
+}

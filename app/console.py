@@ -1,0 +1,78 @@
+"""The terminal: text to stdout, and notices, progress and errors to stderr."""
+
+import io
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def use_utf8() -> None:
+    """Pipes and files get UTF-8 whatever the code page. A console has its own way."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+
+
+def show(text: str) -> None:
+    """Neither a model nor a checkpoint gets to send a terminal commands."""
+    sys.stdout.write(_CONTROL.sub("", text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+def tell(message: str) -> None:
+    tqdm.write(_CONTROL.sub("", message), file=sys.stderr)
+
+
+class Reporter:
+    """Listens to the model package."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def notice(self, message: str) -> None:
+        tell(f"Note: {message}")
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if self._bar is None or self._bar.desc != label:
+            self.close()
+            delay = 1 if label.startswith(("Loading", "Measuring")) else 0  # often over at once
+            interval = 0.1 if sys.stderr.isatty() else 5
+            self._bar = tqdm(
+                desc=label, total=total, delay=delay, mininterval=interval, unit="", file=sys.stderr
+            )
+        self._bar.update(done - self._bar.n)
+        if done >= total:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+@contextmanager
+def gentle_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that what was written can be kept."""
+    asked = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    names = [name for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+    main = threading.current_thread() is threading.main_thread()
+    before = {n: signal.signal(getattr(signal, n), handle) for n in names if main}
+    try:
+        yield asked
+    finally:
+        for name, handler in before.items():
+            signal.signal(getattr(signal, name), handler)

@@ -1,0 +1,164 @@
+"""What is on this machine, what will be used as a result, and the command that mends each fault.
+
+It must work when torch does not import, so torch is imported only inside functions.
+"""
+
+import importlib
+import platform
+import sys
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import psutil
+
+from app.facts import size
+from model import cards
+from mpu_compat.apex_kind import apex_kind
+from mpu_compat.yttm import real_package
+
+FORMAT_VERSION = 1
+_APEXES = {
+    "absent": "not installed, and not needed",
+    "unrelated": "an unrelated web toolkit of the same name; never imported",
+    "python-only": "NVIDIA's, without its compiled module; not used",
+    "compiled": "NVIDIA's, compiled",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    problem: str
+    fix: str  # one command
+
+
+def _install_torch(*flags: str) -> str:
+    build = cards.build_for(cards.best_card())
+    return cards.pip_command("install", *flags, *cards.pip_arguments(build))
+
+
+def torch_import_fault() -> Fault | None:
+    try:
+        importlib.import_module("torch")
+    except Exception as error:
+        cause = f"torch does not load ({type(error).__name__}: {str(error).strip()[:300]})."
+        if isinstance(error, OSError) or "DLL" in str(error):
+            problem = f"{cause} On Windows this means that the Visual C++ runtime is missing."
+            if sys.platform == "win32" or "dll" in str(error).lower():
+                return Fault(problem, "winget install Microsoft.VCRedist.2015+.x64")
+            cause = problem
+        return Fault(cause, _install_torch("--force-reinstall"))
+    return None
+
+
+def _examine_torch() -> dict[str, Any]:
+    import torch
+
+    from model.placement import gpu_failure
+    from mpu_compat.layer_norm import proven_fused_class
+
+    device = torch.device("cuda", 0)
+    failure = gpu_failure(device)
+    cuda = torch.version.cuda
+    return {
+        "version": str(torch.__version__),
+        "build": f"cu{cuda.replace('.', '')}" if cuda else "cpu",
+        "gpu_works": failure is None,
+        "gpu_failure": failure,
+        "apex_works": failure is None and proven_fused_class(device) is not None,
+    }
+
+
+def _kernel_fault() -> Fault | None:
+    try:
+        importlib.import_module("model.backends.cpu")
+    except Exception as error:
+        if "AVX2" in str(error):
+            return Fault(f"The fast CPU path cannot load: {error}.", "")
+        fix = cards.pip_command("install --force-reinstall numba llvmlite threadpoolctl")
+        return Fault(f"The fast CPU path cannot load ({str(error)[:200]}).", fix)
+    return None
+
+
+def _card_fault(card: cards.Card, torch: dict[str, Any]) -> Fault | None:
+    if torch["gpu_works"]:
+        return None
+    if problem := cards.card_problem(card):
+        if cards.build_for(card) == "cpu":
+            return Fault(problem, "")
+        windows = sys.platform == "win32"
+        fix = "explorer https://www.nvidia.com/drivers" if windows else "sudo ubuntu-drivers install"
+        return Fault(problem, fix)
+    wanted = cards.build_for(card)
+    problem = f"The {card.name} cannot be used: {torch['gpu_failure']}."
+    if torch["build"] == wanted:
+        return Fault(problem, _install_torch("--force-reinstall"))
+    return Fault(f"{problem} It needs the {wanted} build, not {torch['build']}.", _install_torch())
+
+
+def _apex_fault(kind: str, torch: dict[str, Any] | None) -> Fault | None:
+    problem = {
+        "unrelated": "The installed apex is not NVIDIA's. Solotron ignores it; other scripts break on it.",
+        "python-only": "apex lacks its compiled module. Solotron does not need it; other scripts break on it.",
+    }.get(kind)
+    if kind == "compiled" and torch and torch["gpu_works"] and not torch["apex_works"]:
+        problem = "apex was compiled for another torch or card. Solotron does not need it."
+    return Fault(problem, cards.pip_command("uninstall -y apex")) if problem else None
+
+
+def examine() -> dict[str, Any]:
+    card, apex, broken = cards.best_card(), apex_kind(), torch_import_fault()
+    torch = None
+    if not broken:
+        try:
+            torch = _examine_torch()
+        except Exception as error:
+            broken = Fault(f"torch is damaged ({error}).", _install_torch("--force-reinstall"))
+    slow = _kernel_fault() if torch else None
+    faults = [broken, card and torch and _card_fault(card, torch), slow, _apex_fault(apex, torch)]
+    real = real_package() is not None
+    on_gpu = torch and torch["gpu_works"]
+    return {
+        "version": FORMAT_VERSION,
+        "python": {"version": platform.python_version(), "path": sys.executable},
+        "system": platform.platform(),
+        "torch": torch,
+        "card": card and asdict(card),
+        "free_memory": psutil.virtual_memory().available,
+        "apex": apex,
+        "youtokentome": real,
+        "will_use": torch
+        and {
+            "device": "cuda" if on_gpu else "cpu",
+            "backend": "CUDA graphs" if on_gpu else "plain torch" if slow else "CPU kernels",
+            "layer_norm": "apex" if torch["apex_works"] else "torch",
+            "bpe": "youtokentome" if real else "built-in",
+        },
+        "faults": [asdict(fault) for fault in faults if isinstance(fault, Fault)],
+    }
+
+
+def table(found: dict[str, Any]) -> list[tuple[str, str]]:
+    torch, card, use = found["torch"], found["card"], found["will_use"]
+    rows = [
+        ("Python", "{version}, {path}".format(**found["python"])),
+        ("System", f"{found['system']}, {size(found['free_memory'])} of memory free"),
+        ("torch", f"{torch['version']}, the {torch['build']} build" if torch else "does not load"),
+    ]
+    if card:
+        capability, driver = (".".join(map(str, card[k] or "?")) for k in ("capability", "driver"))
+        free = f", {card['free_mib']} MiB free" if card["free_mib"] is not None else ""
+        rows.append(("Card", f"{card['name']}, capability {capability}, driver {driver}{free}"))
+    else:
+        rows.append(("Card", "nvidia-smi shows none"))
+    if torch:
+        rows.append(("GPU test", "passed" if torch["gpu_works"] else f"no: {torch['gpu_failure']}"))
+    rows += [
+        ("apex", _APEXES[found["apex"]]),
+        ("youtokentome", "installed" if found["youtokentome"] else "not installed, and not needed"),
+    ]
+    if use:
+        wording = "{device} with {backend}, {layer_norm}'s LayerNorm, the {bpe} BPE reader"
+        rows.append(("Will use", wording.format(**use)))
+    for fault in found["faults"]:
+        rows += [("Fault", fault["problem"]), ("  Fix", fault["fix"] or "none: it is the hardware")]
+    return rows if found["faults"] else [*rows, ("Faults", "none")]

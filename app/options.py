@@ -1,0 +1,122 @@
+"""The command line's grammar. Sampling flags are derived from `Settings`."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any, NoReturn
+
+from app import old_flags
+from model import ModelError
+from model.settings import DEFAULT_MODEL, PRECISIONS, Settings, parse_settings
+
+COMMANDS = {
+    "generate": "continue a text, or each line of a file",
+    "inspect": "describe a checkpoint without loading it",
+    "convert": "write a checkpoint as a standard Hugging Face folder",
+    "perplexity": "score text files",
+    "doctor": "check this machine, and say how to mend it",
+}
+_TEXT_FLAGS = ("--prompt", "--stop")
+_EPILOG = (
+    "If torch does not load, run `solotron doctor`. "
+    "On Windows the usual cause is a missing Visual C++ runtime."
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ModelError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text if os.path.exists(text) else text.strip().strip("\"'")))
+
+
+def _model_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", metavar="PATH_OR_HUB_ID", help=f"a file, folder or hub id ({DEFAULT_MODEL})")
+    add("--tokenizer", metavar="PATH_OR_HUB_ID", help="if it is not beside or above the model")
+    add("--num-attention-heads", type=int, metavar="N", help="if it cannot be found out")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--precision", default="auto", choices=PRECISIONS, help="how weights are kept in memory")
+
+
+def _sampling_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("sampling").add_argument
+    for name, field in Settings.model_fields.items():
+        options: dict[str, Any] = {"dest": name, "default": None}
+        meaning = field.description or ""
+        if field.annotation is bool:
+            options["action"] = "store_true"
+        elif name == "stop":
+            options |= {"action": "append", "metavar": "TEXT"}
+            meaning += r"; \n is a line break; may be repeated"
+        else:
+            options["metavar"] = "X" if field.annotation is float else "N"
+            meaning += "" if field.default is None else f" ({field.default})"
+        add(f"--{name.replace('_', '-')}", help=meaning[0].lower() + meaning[1:], **options)
+        if "_" in name:
+            add(f"--{name}", help=argparse.SUPPRESS, **options)
+
+
+def _encoding_flag(group: Any) -> None:
+    group.add_argument("--encoding", metavar="NAME", help="of input files, if it is not detected")
+
+
+def build_parser(command: str | None) -> Parser:
+    listing = "\n".join(f"  {name:12}{meaning}" for name, meaning in COMMANDS.items())
+    parser = Parser(
+        prog=f"solotron {command or ''}".strip(),
+        usage="%(prog)s [options]" + {None: " | COMMAND [options]", "perplexity": " FILE..."}.get(command, ""),
+        description=COMMANDS[command] if command else f"With no command, serve the web UI and the API.\n\ncommands:\n{listing}",
+        epilog=_EPILOG.replace(". On", ".\nOn"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _model_flags(parser)
+    add = parser.add_argument
+    if command is None:
+        add("--host", default=os.getenv("SOLOTRON_HOST", "127.0.0.1"), help="any but loopback needs a key")
+        add("--port", type=int, help="by default 7860, or the next free one")
+        add("--no-browser", action="store_true", help="do not open the page")
+        add("--api-key", metavar="KEY", default=os.getenv("SOLOTRON_API_KEY"), help="or set SOLOTRON_API_KEY")
+    elif command == "generate":
+        group = parser.add_argument_group("input (else piped text, or an interactive prompt)")
+        group.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+        group.add_argument("--prompt-file", type=user_path, metavar="FILE", help="one prompt")
+        group.add_argument("--input-file", type=user_path, metavar="FILE", help="a prompt on each line")
+        _encoding_flag(group)
+        _sampling_flags(parser)
+        add("--output-file", type=user_path, metavar="FILE", help="JSON lines if it ends in .jsonl")
+        add("--overwrite", action="store_true", help="replace an existing output file")
+        old_flags.add_to(parser)
+    elif command == "convert":
+        add("--output", type=user_path, required=True, metavar="DIR", help="a new or empty folder")
+    elif command == "perplexity":
+        add("files", type=user_path, nargs="+", metavar="FILE", help="texts of any length")
+        add("--stride", type=int, metavar="N", help="tokens between windows (half the context)")
+        _encoding_flag(parser)
+    if command not in (None, "convert"):
+        add("--json", action="store_true", help="print JSON, one object on each line")
+    return parser
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    command = arguments[0] if arguments and arguments[0] in COMMANDS else None
+    rest, joined = iter(arguments[bool(command) :]), []
+    for word in rest:  # Russian dialogue begins with a dash, which argparse takes for a flag
+        value = next(rest, None) if word in _TEXT_FLAGS else None
+        joined.append(word if value is None else f"{word}={value}")
+    args = build_parser(command).parse_args(joined)
+    args.command = command
+    if command == "generate":
+        old_flags.translate(args)
+    args.model = DEFAULT_MODEL if args.model is None else args.model
+    return args
+
+
+def settings_of(args: argparse.Namespace) -> Settings:
+    values = {n: v for n in Settings.model_fields if (v := getattr(args, n)) is not None}
+    if "stop" in values:
+        values["stop"] = [text.replace("\\n", "\n") for text in values["stop"]]
+    return parse_settings(values)
