@@ -47,7 +47,9 @@ def ask(*arguments: str) -> "subprocess.CompletedProcess[str]":
 
 
 def has_own_index() -> bool:
-    keys = (line.partition("=")[0] for line in ask("-m", "pip", "config", "list").stdout.splitlines())
+    keys = (
+        line.partition("=")[0] for line in ask("-m", "pip", "config", "list").stdout.splitlines()
+    )
     return any(key.endswith(("index-url", "find-links", "no-index")) for key in keys)
 
 
@@ -56,7 +58,9 @@ def choose_build() -> str:
     build = os.getenv("SOLOTRON_TORCH") or cards.build_for(card)
     if build not in cards.BUILDS:
         sys.exit(f"SOLOTRON_TORCH must be one of {', '.join(cards.BUILDS)}.")
-    say(f"{f'Found the {card.name}' if card else 'No NVIDIA card found'}: installing torch for {build}.")
+    say(
+        f"{f'Found the {card.name}' if card else 'No NVIDIA card found'}: installing torch for {build}."
+    )
     if card and (problem := cards.card_problem(card)):
         say(f"Note: {problem} Until then, models run on the CPU.")
     return build
@@ -70,7 +74,9 @@ def install_torch(build: str) -> bool:
         return True
     if pip_install("--retries", "1", *cards.pip_arguments(build)):
         return True
-    say("Note: PyTorch's index is out of reach. Using the default index, whose Linux build is larger.")
+    say(
+        "Note: PyTorch's index is out of reach. Using the default index, whose Linux build is larger."
+    )
     return pip_install(plain)
 
 
@@ -78,7 +84,9 @@ def make_venv() -> None:
     if PYTHON.exists() and ask("-m", "pip", "--version").returncode == 0:
         return
     say(f"Making {VENV}")
-    if subprocess.run([sys.executable, "-m", "venv", "--clear", str(VENV)], stdout=sys.stderr).returncode:
+    if subprocess.run(
+        [sys.executable, "-m", "venv", "--clear", str(VENV)], stdout=sys.stderr
+    ).returncode:
         sys.exit("Could not make .venv. On Debian or Ubuntu, run: sudo apt install python3-venv")
 
 

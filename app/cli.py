@@ -82,7 +82,9 @@ def _convert(args: argparse.Namespace) -> int:
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     try:
-        done = convert(args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision)
+        done = convert(
+            args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision
+        )
     finally:
         signal.signal(signal.SIGTERM, before)
     heads = f" with {done.config.heads} heads ({done.heads_from})" if done.config.heads else ""

@@ -86,7 +86,9 @@ def _card_fault(card: cards.Card, torch: dict[str, Any]) -> Fault | None:
         if cards.build_for(card) == "cpu":
             return Fault(problem, "")
         windows = sys.platform == "win32"
-        fix = "explorer https://www.nvidia.com/drivers" if windows else "sudo ubuntu-drivers install"
+        fix = (
+            "explorer https://www.nvidia.com/drivers" if windows else "sudo ubuntu-drivers install"
+        )
         return Fault(problem, fix)
     wanted = cards.build_for(card)
     problem = f"The {card.name} cannot be used: {torch['gpu_failure']}."

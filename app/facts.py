@@ -5,7 +5,9 @@ from typing import Any
 
 def size(count: float) -> str:
     unit, divisor = next(
-        pair for pair in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)) if count >= pair[1] or pair[0] == "KiB"
+        pair
+        for pair in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+        if count >= pair[1] or pair[0] == "KiB"
     )
     return f"{count / divisor:.{1 if unit == 'GiB' else 0}f} {unit}"
 
@@ -24,7 +26,9 @@ def table(facts: dict[str, Any]) -> list[tuple[str, str]]:
     if "running" in facts:
         rows.append(("Running on", _running(facts)))
     if "layout" in facts:
-        memory = ", ".join(f"{size(facts['memory'][name])} in {name}" for name in ("fp32", "fp16", "int8"))
+        memory = ", ".join(
+            f"{size(facts['memory'][name])} in {name}" for name in ("fp32", "fp16", "int8")
+        )
         rows += [
             ("Layout", facts["layout"]),
             ("Layers", str(facts["layers"])),
@@ -40,7 +44,9 @@ def table(facts: dict[str, Any]) -> list[tuple[str, str]]:
     if tokenizer := facts.get("tokenizer"):
         ends = ", ".join(map(str, tokenizer["end_ids"])) or "none"
         rows.append(("Tokenizer", f"{tokenizer['name']}; {tokenizer['size']} tokens; end: {ends}"))
-    imports = (f"{i['name']}{' (foreign, ignored)' if i['ignored'] else ''}" for i in facts["imports"])
+    imports = (
+        f"{i['name']}{' (foreign, ignored)' if i['ignored'] else ''}" for i in facts["imports"]
+    )
     rows += [
         ("Container", facts["container"]),
         ("Files", "\n".join(facts["files"])),

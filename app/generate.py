@@ -39,7 +39,9 @@ def read_prompts(args: argparse.Namespace) -> list[str] | None:
         return None
     if text := files.read_stream(sys.stdin.buffer, "the piped text", args.encoding).rstrip("\n"):
         return [text]
-    raise ModelError('There is no prompt. Give --prompt "some text", or --prompt "" to begin from nothing.')
+    raise ModelError(
+        'There is no prompt. Give --prompt "some text", or --prompt "" to begin from nothing.'
+    )
 
 
 def run(args: argparse.Namespace, load: Callable[[], "Model"]) -> int:

@@ -67,8 +67,11 @@ def build_parser(command: str | None) -> Parser:
     listing = "\n".join(f"  {name:12}{meaning}" for name, meaning in COMMANDS.items())
     parser = Parser(
         prog=f"solotron {command or ''}".strip(),
-        usage="%(prog)s [options]" + {None: " | COMMAND [options]", "perplexity": " FILE..."}.get(command, ""),
-        description=COMMANDS[command] if command else f"With no command, serve the web UI and the API.\n\ncommands:\n{listing}",
+        usage="%(prog)s [options]"
+        + {None: " | COMMAND [options]", "perplexity": " FILE..."}.get(command, ""),
+        description=COMMANDS[command]
+        if command
+        else f"With no command, serve the web UI and the API.\n\ncommands:\n{listing}",
         epilog=_EPILOG.replace(". On", ".\nOn"),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -76,15 +79,26 @@ def build_parser(command: str | None) -> Parser:
     _model_flags(parser)
     add = parser.add_argument
     if command is None:
-        add("--host", default=os.getenv("SOLOTRON_HOST", "127.0.0.1"), help="any but loopback needs a key")
+        add(
+            "--host",
+            default=os.getenv("SOLOTRON_HOST", "127.0.0.1"),
+            help="any but loopback needs a key",
+        )
         add("--port", type=int, help="by default 7860, or the next free one")
         add("--no-browser", action="store_true", help="do not open the page")
-        add("--api-key", metavar="KEY", default=os.getenv("SOLOTRON_API_KEY"), help="or set SOLOTRON_API_KEY")
+        add(
+            "--api-key",
+            metavar="KEY",
+            default=os.getenv("SOLOTRON_API_KEY"),
+            help="or set SOLOTRON_API_KEY",
+        )
     elif command == "generate":
         group = parser.add_argument_group("input (else piped text, or an interactive prompt)")
         group.add_argument("--prompt", metavar="TEXT", help="the text to continue")
         group.add_argument("--prompt-file", type=user_path, metavar="FILE", help="one prompt")
-        group.add_argument("--input-file", type=user_path, metavar="FILE", help="a prompt on each line")
+        group.add_argument(
+            "--input-file", type=user_path, metavar="FILE", help="a prompt on each line"
+        )
         _encoding_flag(group)
         _sampling_flags(parser)
         add("--output-file", type=user_path, metavar="FILE", help="JSON lines if it ends in .jsonl")

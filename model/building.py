@@ -82,7 +82,9 @@ def _quantise_head(network: GPT, head: Tensor, arithmetic: torch.dtype) -> None:
 
     bias = torch.cat([band.float() @ mean for band in head.split(1024)])
     on_cpu = centre.cpu(), gain.cpu()
-    network.head = Int8Linear(head, bias, lambda band: (band - on_cpu[0]) * on_cpu[1]).to(head.device)
+    network.head = Int8Linear(head, bias, lambda band: (band - on_cpu[0]) * on_cpu[1]).to(
+        head.device
+    )
     network.head_centre = centre * gain
     norm.weight.data = (norm.weight / gain).to(arithmetic)
     norm.bias.data = ((norm.bias - mean) / gain).to(arithmetic)

@@ -17,6 +17,7 @@ from model.text import Continuation
 from model.tokenization.base import Tokenizer
 
 FinishReason = Literal["eos", "stop", "length", "cancelled"]
+END_PIECE = "<|endoftext|>"
 PENALTY_WINDOW = 4096  # keeps a token's cost flat for networks with no context limit
 
 
@@ -97,7 +98,9 @@ class _Row:
         pieces: tuple[str, ...] = ()
         if choice.logprob is not None:
             tokens = (choice.token, *(token for token, _ in choice.alternatives))
-            pieces = tuple(map(self._text.preview, tokens))
+            pieces = tuple(
+                END_PIECE if t in self._end_ids else self._text.preview(t) for t in tokens
+            )
         self._array[len(self.ids)] = choice.token
         self.ids.append(choice.token)
         ended = choice.token in self._end_ids

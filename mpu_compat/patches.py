@@ -49,7 +49,11 @@ class _OnlyReplica(nn.Module):
 
 def _one_process() -> None:
     def init_process_group(
-        backend: Any = None, init_method: Any = None, timeout: Any = None, world_size: int = 1, **_: Any
+        backend: Any = None,
+        init_method: Any = None,
+        timeout: Any = None,
+        world_size: int = 1,
+        **_: Any,
     ) -> None:
         if world_size > 1:
             raise ValueError(ONE_PROCESS)
@@ -88,7 +92,14 @@ class _CudaMeansCpu(TorchFunctionMode):
 
 def _no_gpu() -> None:
     kinds = ("Long", "Int", "Byte", "Bool", "Float", "Half", "Double")
-    idle = ("set_device", "synchronize", "empty_cache", "set_rng_state", "manual_seed", "manual_seed_all")
+    idle = (
+        "set_device",
+        "synchronize",
+        "empty_cache",
+        "set_rng_state",
+        "manual_seed",
+        "manual_seed_all",
+    )
     counters = ("memory_allocated", "max_memory_allocated", "memory_cached", "max_memory_cached")
     _patch(
         torch.cuda,
@@ -117,7 +128,12 @@ def _utf8_text() -> None:
     plain_open = io.open
 
     def utf8_open(
-        file: Any, mode: str = "r", buffering: int = -1, encoding: Any = None, *args: Any, **kwargs: Any
+        file: Any,
+        mode: str = "r",
+        buffering: int = -1,
+        encoding: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if "b" not in mode and encoding in (None, "locale"):
             encoding = "utf-8-sig" if mode in ("r", "rt") else "utf-8"

@@ -53,11 +53,15 @@ def _build(value: Any, realise: Any) -> Any:
         case list() | tuple():
             return type(value)(map(realise, value))
         case Foreign(name="argparse.Namespace", state=dict(state)):
-            return argparse.Namespace(**{k: realise(v) for k, v in state.items() if isinstance(k, str)})
+            return argparse.Namespace(
+                **{k: realise(v) for k, v in state.items() if isinstance(k, str)}
+            )
         case Foreign(name="_codecs.encode", args=(str(text), "latin1")):
             return text.encode("latin-1", errors="replace")
         # numpy's random state: a flat array of plain numbers
-        case Foreign(state=(_, (int(),), Foreign(name="numpy.dtype", args=(str(kind), *_)), _, raw)):
+        case Foreign(
+            state=(_, (int(),), Foreign(name="numpy.dtype", args=(str(kind), *_)), _, raw)
+        ):
             if kind in ("u4", "i4", "i8", "f4", "f8") and isinstance(data := realise(raw), bytes):
                 return np.frombuffer(data, kind, len(data) // int(kind[1])).copy()
     return value

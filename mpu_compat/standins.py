@@ -55,7 +55,9 @@ class _Finder:
     ) -> ModuleSpec | None:
         contents = self._contents_of(name)
         loader: Any = self
-        return ModuleSpec(name, loader, loader_state=contents, is_package=True) if contents else None
+        return (
+            ModuleSpec(name, loader, loader_state=contents, is_package=True) if contents else None
+        )
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -73,7 +75,11 @@ def _fp16(on_gpu: bool) -> dict[str, Any]:
     class FP16_Module(fp16.FP16_Module):
         _dtype = torch.float16 if on_gpu else torch.float32  # most CPUs only emulate float16
 
-    return {"FP16_Module": FP16_Module, "fp32_to_fp16": fp16.fp32_to_fp16, "fp16_to_fp32": fp16.fp16_to_fp32}
+    return {
+        "FP16_Module": FP16_Module,
+        "fp32_to_fp16": fp16.fp32_to_fp16,
+        "fp16_to_fp32": fp16.fp16_to_fp32,
+    }
 
 
 def _gpt2_tokenizer() -> dict[str, Any]:
@@ -95,7 +101,11 @@ def _replacements(on_gpu: bool) -> dict[str, Contents]:
     """What is used in place of the checkout's or the environment's own."""
     real_yttm = yttm.real_package()
     modules: dict[str, Contents] = {
-        "youtokentome": lambda: {"BPE": yttm.BPE, "OutputType": yttm.OutputType, "hidden": real_yttm},
+        "youtokentome": lambda: {
+            "BPE": yttm.BPE,
+            "OutputType": yttm.OutputType,
+            "hidden": real_yttm,
+        },
         "transformers.tokenization_gpt2": _gpt2_tokenizer,
         "torch._six": lambda: {
             "inf": math.inf,
@@ -108,11 +118,16 @@ def _replacements(on_gpu: bool) -> dict[str, Contents]:
     half = _fp16(on_gpu)
     for parent in ("", "src."):
         modules |= {f"{parent}mpu{part}": _mpu for part in ("", *(f".{p}" for p in _MPU_PARTS))}
-        modules |= {f"{parent}fp16{p}": half.copy for p in ("", ".fp16", ".fp16util", ".loss_scaler")}
+        modules |= {
+            f"{parent}fp16{p}": half.copy for p in ("", ".fp16", ".fp16util", ".loss_scaler")
+        }
     if not (on_gpu and proven_fused_class(torch.device("cuda", torch.cuda.current_device()))):
         norm = {"FusedLayerNorm": LayerNorm}
         modules |= {"apex": dict, "apex.optimizers": dict, "apex.amp": dict}
-        modules |= {"apex.normalization": norm.copy, "apex.normalization.fused_layer_norm": norm.copy}
+        modules |= {
+            "apex.normalization": norm.copy,
+            "apex.normalization.fused_layer_norm": norm.copy,
+        }
     if importlib.util.find_spec("tensorboard") is None:
         modules["torch.utils.tensorboard"] = dict
     return modules
@@ -126,9 +141,18 @@ def _for_missing(name: str) -> Contents | None:
     while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
     libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
-    if frame.f_code.co_filename.startswith(libraries) or "site-packages" in frame.f_code.co_filename:
+    if (
+        frame.f_code.co_filename.startswith(libraries)
+        or "site-packages" in frame.f_code.co_filename
+    ):
         return None
-    six = {"PY2": False, "PY3": True, "string_types": (str,), "text_type": str, "binary_type": bytes}
+    six = {
+        "PY2": False,
+        "PY3": True,
+        "string_types": (str,),
+        "text_type": str,
+        "binary_type": bytes,
+    }
     return six.copy if name == "six" else dict
 
 

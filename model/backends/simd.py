@@ -85,9 +85,14 @@ def _emit_tile(b: Any, kind: int, tokens: int, outputs: int, args: Any) -> None:
             for line in range(0, lanes * stride, 64):  # rows are too short for the hardware's guess
                 target = _at(b, b.add(b.add(ahead, b.mul(k, _I64(stride))), _I64(line)), _I32)
                 _call(b, "llvm.prefetch.p0", ir.VoidType(), target, _I32(0), _I32(3), _I32(1))
-            w = [_load(b, row, k, kind, lanes) for row in ws]
-            v = [_load(b, row, k, FLOAT32, lanes) for row in xs]
-            for (t, o), total in zip(pairs, sums):
+            # Each operand is loaded just before its first use, or the registers would not suffice.
+            w, v = {}, {}
+            for t, o in pairs if tokens > outputs else sorted(pairs, key=lambda pair: pair[1]):
+                if t not in v:
+                    v[t] = _load(b, xs[t], k, FLOAT32, lanes)
+                if o not in w:
+                    w[o] = _load(b, ws[o], k, kind, lanes)
+                total = sums[t * outputs + o]
                 fused = _call(b, f"llvm.fma.v{lanes}f32", v[t].type, v[t], w[o], b.load(total))
                 b.store(fused, total)
         return [b.load(total) for total in sums]

@@ -1,0 +1,107 @@
+"""Who may use the server, decided before any route sees a request."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from urllib.parse import urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.api import error_response
+
+MAX_BODY_BYTES = 40 << 20
+_TOO_LARGE = f"The request is past the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at once."
+# Gradio's other routes serve files and relay other sites.
+_GRADIO_NEEDS = re.compile(
+    r"queue/(join|data)|upload|upload_progress|heartbeat/[\w-]+|info/?|app_id"
+)
+_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
+_SIGN_IN = """<!doctype html><meta charset="utf-8"><title>Solotron</title>
+<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
+<form action="/" style="font: 16px/2 system-ui; max-width: 24em; margin: 20vh auto; padding: 1em">
+<label>Enter the key that Solotron printed at its start.<br>
+Введите ключ, который Solotron вывел при запуске.<br>
+<input name="key" type="password" autofocus></label> <button>OK</button></form>"""
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
+
+
+class Guard:
+    """With no key, only this machine's own pages and programs get in."""
+
+    def __init__(self, app: ASGIApp, key: str | None) -> None:
+        self._app, self._key = app, key
+        self._pass = hashlib.sha256(f"solotron {key}".encode(errors="replace")).hexdigest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        try:
+            answer = self._answer(Request(scope))
+        except ValueError:
+            answer = error_response(400, "The request's address or headers are malformed.")
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["Content-Security-Policy"] = _POLICY
+            await send(message)
+
+        return await (answer or self._app)(scope, receive_within_limit, send_with_policy)
+
+    def _answer(self, request: Request) -> Response | None:
+        """The response to give in the application's place, if any."""
+        headers, path = request.headers, request.scope["path"]
+        host = headers.get("host", "")
+        if self._key is None and not is_loopback(urlsplit(f"//{host}").hostname or ""):
+            return error_response(403, "This server answers only as localhost. Use 127.0.0.1.")
+        opens_page = request.method == "GET" and path in ("/", "/ru", "/ru/")
+        foreign = "origin" in headers and urlsplit(headers["origin"]).netloc != host
+        if foreign or (
+            headers.get("sec-fetch-site") in ("cross-site", "same-site") and not opens_page
+        ):
+            return error_response(403, "Pages of other sites may not use this server.")
+
+        if self._key is not None and path != "/health":
+            cookie = f"solotron_{self._pass[:6]}"  # cookies are shared by every port of a host
+            if opens_page and _same(request.query_params.get("key", ""), self._key):
+                response = RedirectResponse(path, 303)
+                response.set_cookie(cookie, self._pass, max_age=30 * 86400, httponly=True)
+                return response
+            bearer = re.sub("(?i)^bearer +", "", headers.get("authorization", ""))
+            if not (_same(bearer, self._key) or _same(request.cookies.get(cookie, ""), self._pass)):
+                if opens_page:
+                    return HTMLResponse(_SIGN_IN, 401)
+                advice = "Send the key printed at start, as `Authorization: Bearer KEY`."
+                return error_response(401, advice, code="invalid_api_key")
+
+        _, gradio, route = path.partition("/gradio_api/")
+        if gradio and not _GRADIO_NEEDS.fullmatch(route):
+            return error_response(403, "This server hands out no files.")
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return error_response(413, _TOO_LARGE)
+        return None

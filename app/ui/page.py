@@ -1,0 +1,233 @@
+"""The page's layout, built once for each language: English at /, Russian at /ru."""
+
+import html
+import json
+import re
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from fastapi import FastAPI, Request
+from starlette.responses import RedirectResponse
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from app import files
+from app.ui import controls, routes, storage
+from app.ui.batch import Batch
+from app.ui.translations import EXAMPLES, Words, preferred
+from app.worker import ModelChoice, Worker
+from model import ModelError
+from model.settings import DEFAULT_MODEL, PRECISIONS, Settings
+
+STATIC = Path(__file__).with_name("static")
+SUGGESTED = (
+    DEFAULT_MODEL,
+    "distilbert/distilgpt2",
+    *(f"ai-forever/rugpt3{size}_based_on_gpt2" for size in ("small", "medium", "large")),
+    "ai-forever/rugpt3xl",
+)
+_PRIVATE: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
+
+
+def mount(application: FastAPI, worker: Worker) -> None:
+    batches: list[Batch] = []
+    application.include_router(routes.routes(worker, batches))
+    application.mount("/ui/static", StaticFiles(directory=STATIC))
+    application.add_middleware(_FollowLanguage)
+    theme = gr.themes.Base(
+        primary_hue="indigo",
+        font=["system-ui", "sans-serif"],
+        font_mono=["ui-monospace", "monospace"],
+    )
+    for language, path in (("ru", "/ru"), ("en", "/")):
+        gr.mount_gradio_app(
+            application,
+            _build(Words(language), worker, batches),
+            path,
+            theme=theme,
+            head='<link rel="stylesheet" href="/ui/static/page.css">',
+            footer_links=[],
+            ssr_mode=False,
+            mcp_server=False,
+            enable_monitoring=False,
+            max_file_size=files.MAX_FILE_BYTES,
+        )
+
+
+class _FollowLanguage:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope["type"] == "http" and scope["path"] in ("/", "/ru"):
+            request = Request(scope)
+            wanted = request.query_params.get("lang") or preferred(
+                request.headers.get("accept-language", "")
+            )
+            if wanted == "ru" or scope["path"] == "/ru":
+                query = request.url.query
+                answer = RedirectResponse(f"/ru/?{query}" if query else "/ru/")
+        await answer(scope, receive, send)
+
+
+def _pane(name: str, markup: str, setup: dict[str, Any] | None = None) -> None:
+    """Markup that the page's script brings to life. Users' text reaches it only as text nodes."""
+    script = f"import('/ui/static/{name}.js').then(m => m.mount(element, {json.dumps(setup)}))"
+    gr.HTML(markup, js_on_load=script, apply_default_css=False, padding=False, elem_classes="pane")
+
+
+def _build(say: Words, worker: Worker, batches: list[Batch]) -> gr.Blocks:
+    other = (
+        '<a href="/?lang=en">English</a>' if say.language == "ru" else '<a href="/ru/">Русский</a>'
+    )
+    with gr.Blocks(title="Solotron", analytics_enabled=False, delete_cache=(3600, 86400)) as blocks:
+        header = (
+            f'<header class="top"><h1>Solotron</h1><span id="model-badge"></span>{other}</header>'
+        )
+        _pane("status", header, {"words": say.table, "language": say.language})
+        with gr.Tab(say("Write")):
+            widgets = _write_tab(say)
+        with gr.Tab(say("Model"), render_children=True):
+            _model_tab(say, worker, blocks)
+        with gr.Tab(say("Batch"), render_children=True):
+            _batch_tab(say, worker, batches, widgets)
+    return blocks  # type: ignore[no-any-return]
+
+
+def _write_tab(say: Words) -> list[Any]:
+    template = (STATIC / "editor.html").read_text(encoding="utf-8")
+    markup = re.sub(r"\[\[(.+?)]]", lambda found: html.escape(say(found[1])), template)
+    setup = {
+        "words": say.table,
+        "examples": EXAMPLES,
+        "defaults": controls.DEFAULTS,
+        "presets": controls.PRESETS,
+    }
+    with gr.Row():
+        with gr.Column(scale=3, min_width=320):
+            _pane("editor", markup, setup)
+        with gr.Column(scale=1, min_width=280):
+            choices = [(say(name), name) for name in controls.PRESETS]
+            preset = gr.Radio(choices, value=choices[0][1], label=say("Preset"), interactive=True)
+            made = {name: controls.widget(name, say) for name in controls.ALWAYS_SHOWN}
+            with gr.Accordion(say("All settings"), open=False):
+                made |= {n: controls.widget(n, say) for n in Settings.model_fields if n not in made}
+            refresh = gr.Button(elem_id="refresh-settings")
+    # These run in the browser alone, so the settings work while the server is busy or away.
+    widgets = [made[name] for name in controls.DEFAULTS]
+    for name, widget in made.items():
+        widget.change(
+            None, widget, preset, js=f"value => window.solotron.set('{name}', value)", **_PRIVATE
+        )
+    preset.input(None, preset, widgets, js="name => window.solotron.applyPreset(name)", **_PRIVATE)
+    refresh.click(None, None, widgets, js="() => window.solotron.values()", **_PRIVATE)
+    return widgets
+
+
+def _error(message: object) -> gr.Error:
+    return gr.Error(html.escape(str(message)), print_exception=False)  # Gradio shows it as HTML
+
+
+def _model_tab(say: Words, worker: Worker, blocks: gr.Blocks) -> None:
+    def known() -> dict[str, ModelChoice]:
+        recent = {choice.model: choice for choice in storage.recent_models()}
+        return recent | {name: ModelChoice(name) for name in SUGGESTED if name not in recent}
+
+    with gr.Row():
+        with gr.Column():
+            pick = gr.Dropdown(
+                list(SUGGESTED),
+                value=None,
+                label=say("Suggested and recent"),
+                allow_custom_value=True,
+            )
+            hint = say("A checkpoint's file or folder on the computer that runs Solotron")
+            fields: list[Any] = [gr.Textbox(label=say("Path or hub id"), info=hint, max_lines=1)]
+            with gr.Row():
+                for label in ("Tokenizer", "Attention heads"):
+                    fields.append(
+                        gr.Textbox(
+                            label=say(label), placeholder=say("Found by itself"), max_lines=1
+                        )
+                    )
+            with gr.Row():
+                devices = ["auto", "cpu", "cuda"]
+                fields.append(gr.Dropdown(devices, label=say("Device"), allow_custom_value=True))
+                fields.append(gr.Dropdown(list(PRECISIONS), label=say("Precision")))
+            button = gr.Button(say("Load"), variant="primary")
+        with gr.Column():
+            gr.HTML(
+                '<div id="model-status"></div>',
+                apply_default_css=False,
+                padding=False,
+                elem_classes="pane",
+            )
+
+    def fill(name: str | None) -> list[str]:
+        choice = known().get(name or "") or ModelChoice(name or "")
+        return ["" if value is None else str(value) for value in astuple(choice)]
+
+    def load(name: str, tokenizer: str, heads: str, device: str, precision: str) -> None:
+        heads = (heads or "").strip()
+        if heads and not re.fullmatch("[0-9]{1,6}", heads):
+            raise _error(say("Attention heads must be a whole number."))
+        try:
+            worker.load(
+                ModelChoice(
+                    (name or "").strip(),
+                    (tokenizer or "").strip() or None,
+                    int(heads) if heads else None,
+                    device,
+                    precision,
+                )
+            )
+        except ModelError as error:
+            raise _error(error) from None
+
+    pick.input(fill, pick, fields, **_PRIVATE)
+    gr.on(
+        [blocks.load, pick.focus], lambda: gr.update(choices=list(known())), None, pick, **_PRIVATE
+    )
+    gr.on([button.click, fields[0].submit], load, fields, **_PRIVATE)
+
+
+def _batch_tab(say: Words, worker: Worker, batches: list[Batch], widgets: list[Any]) -> None:
+    with gr.Row():
+        with gr.Column():
+            upload = gr.File(
+                label=say("Prompt file, one on each line"), height=170, elem_id="prompt-file"
+            )
+            hint = say("The other settings are those on the Write tab")
+            samples = gr.Slider(1, 16, 1, step=1, label=say("Samples for each prompt"), info=hint)
+            with gr.Row():
+                start, stop = (
+                    gr.Button(say("Run"), variant="primary"),
+                    gr.Button(say("Stop the batch")),
+                )
+        with gr.Column():
+            gr.HTML(
+                '<div id="batch-status"></div>',
+                apply_default_css=False,
+                padding=False,
+                elem_classes="pane",
+            )
+
+    def run(path: str | None, count: int, *values: Any) -> None:
+        if path is None:
+            raise _error(say("Choose a file first."))
+        if batches and batches[0].running:
+            raise _error(say("A batch is running. Stop it first."))
+        try:
+            settings = controls.settings_from(
+                dict(zip(controls.DEFAULTS, values), num_samples=count)
+            )
+            prompts = files.prompt_lines(files.read_file(Path(path)), Path(path).name)
+            batches[:] = [Batch(worker, prompts, settings)]
+        except ModelError as error:
+            raise _error(error) from None
+
+    start.click(run, [upload, samples, *widgets], **_PRIVATE)
+    stop.click(lambda: batches[0].stop() if batches else None, **_PRIVATE)

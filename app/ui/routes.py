@@ -1,0 +1,165 @@
+"""The routes behind the page's script. They are private to it."""
+
+import io
+import json
+import math
+from bisect import bisect_left
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+from fastapi import APIRouter, Depends, Request
+from pydantic import BaseModel, Field, ValidationError
+from starlette.responses import Response
+
+from app import facts, files
+from app.api import JobStream, json_body
+from app.completions import MAX_TOKENS
+from app.ui import drafts
+from app.ui.batch import Batch
+from app.ui.controls import MAX_COMPARED, settings_from
+from app.worker import Job, Worker
+from model import ModelError
+
+if TYPE_CHECKING:
+    from model.decoding import Update
+    from model.engine import Model
+
+Body = Annotated[Any, Depends(json_body)]
+Form = TypeVar("Form", bound=BaseModel)
+_ALTERNATIVES = 8
+_PAUSE = 0.1  # between updates: the browser's drawing competes with the model for the cores
+
+
+class Writing(BaseModel):
+    text: str
+    settings: dict[str, Any] = {}
+    samples: int = Field(1, ge=1, le=MAX_COMPARED)
+    forced: list[int] = Field([], max_length=2 * MAX_TOKENS)
+
+
+def _checked(form: type[Form], body: Any) -> Form:
+    try:
+        return form.model_validate(body)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ModelError(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}.") from None
+
+
+def _json(value: Any) -> Response:
+    return Response(
+        json.dumps(value), media_type="application/json", headers={"Cache-Control": "no-store"}
+    )
+
+
+def _event(update: "Update") -> dict[str, Any]:
+    event: dict[str, Any] = {"row": update.index, "text": update.text}
+    if choice := update.choice:
+        event["id"] = choice.token
+    if choice and choice.logprob is not None:
+        rivals = zip(choice.alternatives, update.pieces[1:])
+        event["p"] = round(math.exp(choice.logprob), 5)
+        event["rivals"] = [{"id": i, "p": round(math.exp(p), 5), "text": t} for (i, p), t in rivals]
+    if sample := update.sample:
+        event["end"] = sample.finish_reason
+    return event
+
+
+def _write(loaded: "Model", job: Job, asked: Writing, loads: int) -> Iterator[dict[str, Any]]:
+    settings = settings_from(asked.settings | {"num_samples": asked.samples})
+    forced = tuple(loaded.checked_ids(asked.forced))
+    requests = [replace(r, forced=forced) for r in loaded.requests([asked.text], settings)]
+    yield {"seeds": [str(r.seed) for r in requests], "tokens": len(requests[0].ids), "loads": loads}
+    yield from map(_event, loaded.run(requests, settings, _ALTERNATIVES, job.cancelled.is_set))
+    yield from ({"notice": notice} for notice in job.notices if "context of" not in notice)
+
+
+def _usage(loaded: "Model", text: str) -> dict[str, int]:
+    """How much of the text the model sees. `cut` is where that begins, in a browser's units."""
+    from model.decoding import window_start
+
+    tokens = len(loaded.prompt_ids(text))
+    slid = window_start(tokens, loaded.context)
+    cut = 0
+    if slid:
+        first = max(0, len(text) - 50 * loaded.context)
+        fits = lambda at: len(loaded.prompt_ids(text[at:])) <= tokens - slid  # noqa: E731
+        cut = bisect_left(range(len(text)), True, lo=first, key=fits)
+    return {"tokens": tokens, "slid": slid, "cut": len(text[:cut].encode("utf-16-le")) // 2}
+
+
+def routes(worker: Worker, batches: list[Batch]) -> APIRouter:
+    """`batches` holds the latest batch, once there is one."""
+    router = APIRouter(prefix="/ui")
+
+    @router.get("/status")
+    async def status() -> Response:
+        loaded, job = worker.model, worker.loading
+        return _json(
+            {
+                "state": worker.state,
+                "name": worker.choice and worker.choice.model,
+                "wanted": worker.wanted and worker.wanted.model,
+                "loads": worker.loads,
+                "context": loaded and loaded.context,
+                "facts": facts.table(loaded.facts) if loaded else [],
+                "stage": job and job.stage,
+                "notices": job.notices if job else [],
+                "error": str(job.error) if job and job.error else "",
+                "batch": batches[0].status() if batches else None,
+            }
+        )
+
+    @router.post("/write")
+    async def write(body: Body) -> Response:
+        asked = _checked(Writing, body)
+        job = worker.submit(lambda loaded, job: _write(loaded, job, asked, worker.loads))
+
+        async def lines() -> AsyncIterator[str]:
+            try:
+                async for events in job.follow(_PAUSE):
+                    yield json.dumps(events) + "\n"
+            except (ModelError, RuntimeError) as error:
+                yield json.dumps([{"error": str(error)}]) + "\n"
+
+        return JobStream(job, lines(), "application/x-ndjson")
+
+    @router.post("/usage")
+    def usage(body: Body) -> Response:
+        loaded = worker.model  # only its tokenizer is used, which any thread may do
+        return _json(loaded and _usage(loaded, _checked(Writing, body).text))
+
+    @router.post("/decode")
+    async def decode(request: Request) -> Response:
+        return _json(files.read_stream(io.BytesIO(await request.body()), "The file", None))
+
+    @router.get("/drafts")
+    def list_drafts() -> Response:
+        return _json(drafts.names())
+
+    @router.get("/draft")
+    def load_draft(name: str) -> Response:
+        return _json(dict(drafts.load(name)))
+
+    @router.post("/draft")
+    def save_draft(body: Body) -> Response:
+        return _json({"name": drafts.save(_checked(drafts.Draft, body)).name})
+
+    @router.delete("/draft")
+    def discard_draft(name: str) -> Response:
+        drafts.discard(name)
+        return _json(None)
+
+    @router.get("/results.{kind}")
+    def results(kind: Literal["txt", "jsonl"]) -> Response:
+        if not batches or not batches[0].path(kind).is_file():
+            raise ModelError("There are no results yet. Run a batch first.")
+        headers = {
+            "Content-Disposition": f'attachment; filename="results.{kind}"',
+            "Cache-Control": "no-store",
+        }
+        return Response(
+            batches[0].path(kind).read_bytes(), media_type="text/plain", headers=headers
+        )
+
+    return router

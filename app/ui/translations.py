@@ -1,0 +1,174 @@
+"""The page's words. English is the key; messages from the model stay in English."""
+
+from model.settings import Settings
+
+LANGUAGES = {"en": "English", "ru": "Русский"}
+EXAMPLES = (
+    "The lighthouse keeper had not spoken to anyone for three weeks when",
+    "Recipe: a soup for a rainy evening\n\nIngredients:\n",
+    "В тот вечер поезд остановился на станции, которой не было в расписании.",
+    "Учёные из Новосибирска обнаружили, что",
+)
+_SETTINGS = {  # English label, Russian label, Russian description
+    "max_new_tokens": ("Length", "Длина", "Сколько токенов писать, не больше"),
+    "min_new_tokens": (
+        "Least length",
+        "Наименьшая длина",
+        "Сколько токенов написать, прежде чем можно закончить",
+    ),
+    "temperature": (
+        "Temperature",
+        "Температура",
+        "Чем выше, тем разнообразнее; 0 — без случайности",
+    ),
+    "top_k": ("Top-k", "Top-k", "Выбирать из стольких самых вероятных токенов; 0 — выкл."),
+    "top_p": ("Top-p", "Top-p", "Выбирать из самых вероятных токенов с такой суммой; 0 — выкл."),
+    "min_p": ("Min-p", "Min-p", "Отбрасывать токены слабее этой доли от лучшего; 0 — выкл."),
+    "repetition_penalty": (
+        "Repetition penalty",
+        "Штраф за повтор",
+        "Ослаблять токены, которые есть в тексте; 1 — выкл.",
+    ),
+    "presence_penalty": (
+        "Presence penalty",
+        "Штраф за присутствие",
+        "Вычитается из логитов уже написанных токенов",
+    ),
+    "frequency_penalty": (
+        "Frequency penalty",
+        "Штраф за частоту",
+        "Вычитается за каждое появление токена",
+    ),
+    "no_repeat_ngram_size": (
+        "No repeated runs",
+        "Запрет повторов",
+        "Не повторять цепочки из стольких токенов; 0 — выкл.",
+    ),
+    "stop": ("Stop strings", "Стоп-строки", "По одной в строке; перевод строки пишется как \\n"),
+    "seed": ("Seed", "Сид", "Позволяет повторить результат; по умолчанию новый"),
+    "num_samples": (
+        "Continuations to compare",
+        "Вариантов для сравнения",
+        "Пишутся одновременно, у каждого свой сид",
+    ),
+    "greedy": ("Greedy", "Жадный выбор", "Всегда брать самый вероятный токен"),
+    "tidy_spaces": (
+        "Tidy spaces",
+        "Убирать лишние пробелы",
+        "Для ruGPT2: «кто - то» станет «кто-то»",
+    ),
+}
+_ON_THE_PAGE = {  # where a flag's description does not fit its widget
+    "stop": "One on each line; write a line break as \\n",
+    "num_samples": "Written at once, each with its own seed",
+    "greedy": "Always take the likeliest token",
+}
+RUSSIAN = {
+    "Write": "Текст",
+    "Model": "Модель",
+    "Batch": "Пакет",
+    "Generate": "Продолжить",
+    "Stop": "Стоп",
+    "Retry": "Заново",
+    "Compare": "Варианты",
+    "Undo": "Отменить",
+    "Redo": "Вернуть",
+    "Keep": "Оставить",
+    "Text": "Текст",
+    "Start a text, and the model will continue it.": "Начните текст, и модель его продолжит.",
+    "Or start from an example:": "Или начните с примера:",
+    "Draft name": "Название черновика",
+    "Drafts": "Черновики",
+    "Untitled": "Без названия",
+    "New": "Новый",
+    "Open .txt": "Открыть .txt",
+    "Download": "Скачать",
+    "Delete": "Удалить",
+    "Delete the draft {name}?": "Удалить черновик «{name}»?",
+    "Saved": "Сохранено",
+    "Saving…": "Сохраняется…",
+    "Kept in this browser only": "Сохранено только в браузере",
+    "Another tab changed this draft, so yours is now {name}.": "Черновик изменён в другой вкладке, поэтому ваш сохранён как «{name}».",
+    "Your own text after this point stays in the draft {name}.": "Ваш текст после этого места остался в черновике «{name}».",
+    "The server does not answer. Your text is kept.": "Сервер не отвечает. Текст не потерян.",
+    "Tokens": "Токены",
+    "Click a token to see what else the model considered.": "Нажмите на токен, чтобы увидеть, что ещё рассматривала модель.",
+    "Continue from here with:": "Продолжить отсюда с токена:",
+    "likely": "вероятно",
+    "unlikely": "маловероятно",
+    "{used} of {context} tokens": "Токенов: {used} из {context}",
+    "{slid} slid out": "вышло за контекст: {slid}",
+    "{speed} tokens/s": "{speed} ток./с",
+    "seed {seed}": "сид {seed}",
+    "The model ended the text": "Модель закончила текст",
+    "Reached a stop string": "Встретилась стоп-строка",
+    "Reached the length": "Достигнута заданная длина",
+    "Stopped": "Остановлено",
+    "Waiting for the model…": "Ожидание модели…",
+    "Preset": "Стиль",
+    "Balanced": "Обычный",
+    "Careful": "Осторожный",
+    "Adventurous": "Смелый",
+    "Greedy": "Жадный",
+    "All settings": "Все настройки",
+    "Suggested and recent": "Предлагаемые и недавние",
+    "Path or hub id": "Путь или имя на Hugging Face",
+    "A checkpoint's file or folder on the computer that runs Solotron": "Файл или папка чекпойнта на компьютере, где запущен Solotron",
+    "Tokenizer": "Токенизатор",
+    "Attention heads": "Головы внимания",
+    "Found by itself": "Определяется автоматически",
+    "Device": "Устройство",
+    "Precision": "Точность",
+    "Load": "Загрузить",
+    "Loading {name}…": "Загружается {name}…",
+    "Loading weights": "Чтение весов",
+    "Measuring the head count": "Определение числа голов",
+    "No model is loaded": "Модель не загружена",
+    "Attention heads must be a whole number.": "Число голов внимания должно быть целым.",
+    "Running on": "Работает на",
+    "Layout": "Формат",
+    "Layers": "Слои",
+    "Width": "Ширина",
+    "Heads": "Головы",
+    "Context": "Контекст",
+    "Embedding rows": "Строки эмбеддинга",
+    "Parameters": "Параметры",
+    "Shards": "Части",
+    "Memory": "Память",
+    "Container": "Контейнер",
+    "Files": "Файлы",
+    "Pickle imports": "Импорты в pickle",
+    "Note": "Примечание",
+    "Prompt file, one on each line": "Файл с началами текстов, по одному в строке",
+    "Samples for each prompt": "Продолжений на каждую строку",
+    "The other settings are those on the Write tab": "Остальные настройки берутся с вкладки «Текст»",
+    "Run": "Запустить",
+    "Stop the batch": "Остановить пакет",
+    "Choose a file first.": "Сначала выберите файл.",
+    "A batch is running. Stop it first.": "Пакет ещё выполняется. Сначала остановите его.",
+    "{finished} of {total} done": "Готово: {finished} из {total}",
+    "Download results": "Скачать результаты",
+    "Progress and results will appear here.": "Здесь появятся ход работы и результаты.",
+}
+
+
+class Words:
+    def __init__(self, language: str) -> None:
+        self.language = language
+        self.table = RUSSIAN if language == "ru" else {}
+
+    def __call__(self, english: str) -> str:
+        return RUSSIAN[english] if self.table else english
+
+    def setting(self, name: str) -> tuple[str, str]:
+        """Its label and its description."""
+        english, russian, meaning = _SETTINGS[name]
+        if self.table:
+            return russian, meaning
+        return english, _ON_THE_PAGE.get(name) or Settings.model_fields[name].description or ""
+
+
+def preferred(accept_language: str) -> str:
+    """Browsers list their languages best first."""
+    codes = (entry.strip()[:2].lower() for entry in accept_language.split(","))
+    return next((code for code in codes if code in LANGUAGES), "en")
