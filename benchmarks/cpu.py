@@ -1,0 +1,240 @@
+"""python -m benchmarks.cpu [--rounds N] [PART...]: Solotron and its peers on the CPU, side by side."""
+
+import argparse
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import model
+from benchmarks import peers, synthetic
+from benchmarks.timing import heading, interleaved, row
+from model import export, sampling
+
+GPT2, OTHER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, NEW, THREADS = "The old lighthouse keeper had", 128, 2
+PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+TOP_K_ONLY = {"top_k": peers.TOP_K, "top_p": 0, "temperature": 1, "no_repeat_ngram_size": 0}
+
+
+@cache
+def ours(precision: str, name: str = GPT2):
+    return model.load(name, device="cpu", precision=precision)
+
+
+def write(loaded, prompt, new: int, samples: int = 1) -> object:
+    lengths = {"max_new_tokens": new, "min_new_tokens": new}
+    return loaded.generate(prompt, num_samples=samples, **lengths, **TOP_K_ONLY)
+
+
+def memory_speed() -> float:
+    """Bytes a second, at best, when each thread reads eight places of a large array in step."""
+    from numba import njit
+
+    @njit(nogil=True)
+    def read(a):
+        total = 0
+        for i in range(a.shape[1]):
+            total += a[0, i] + a[1, i] + a[2, i] + a[3, i] + a[4, i] + a[5, i] + a[6, i] + a[7, i]
+        return total
+
+    parts = np.ones((THREADS, 8, 4_000_037), np.int64)
+    with ThreadPoolExecutor(THREADS) as pool:
+        runs = {str(i): lambda: list(pool.map(read, parts)) for i in range(5)}
+        return parts.nbytes / min(interleaved(runs, 1).values())
+
+
+def one_stream(
+    name: str, prompt: str, new: int, precisions: tuple, rounds: int, scratch: Path
+) -> None:
+    ids = ours(precisions[0], name).encode(prompt)
+    engines = {"transformers fp32": peers.with_transformers(name)}
+    if peers.installed("ctranslate2"):
+        for kind in ("float32", "int8"):
+            engines[f"CTranslate2 {kind}"] = peers.with_ctranslate2(name, kind, scratch, THREADS)
+    if peers.installed("llama_cpp", "gguf"):
+        engines["llama.cpp Q8_0"] = peers.with_llama_cpp(name, scratch, THREADS)
+    runs = {label: partial(engine, ids, new, 1) for label, engine in engines.items()}
+    runs |= {f"Solotron {p}": partial(write, ours(p, name), prompt, new) for p in precisions}
+    seconds, speed = interleaved(runs, rounds), memory_speed()
+    facts = ours(precisions[0], name).facts
+    title = (
+        f"One stream, {facts['layers']} by {facts['width']}; memory reads at {speed / 1e9:.1f} GB/s"
+    )
+    heading(title, "Engine", "Tokens/s", "Times transformers", "Memory limit")
+    for label, taken in seconds.items():
+        size = {"fp32": 4, "float32": 4, "fp16": 2}.get(label.split()[1], 1) * facts["parameters"]
+        row(
+            label,
+            f"{new / taken:.1f}",
+            f"{seconds['transformers fp32'] / taken:.2f}",
+            f"{speed / size:.0f}",
+        )
+
+
+def stream(rounds: int, scratch: Path) -> None:
+    one_stream(GPT2, PROMPT, NEW, ("fp32", "fp16", "int8"), rounds, scratch)
+    ids = ours("fp32").encode(PROSE)
+    exact = ours("fp32").logits(ids).log_softmax(-1)
+    for precision in ("fp16", "int8"):
+        kl = (exact.exp() * (exact - ours(precision).logits(ids).log_softmax(-1))).sum(-1).mean()
+        print(f"KL of {precision} from fp32 over {len(ids)} tokens of prose: {kl:.5f}")
+
+
+def large(rounds: int, scratch: Path) -> None:
+    synthetic.write_rugpt2(scratch / "large")
+    export.convert(scratch / "large", scratch / "converted")
+    one_stream(
+        str(scratch / "converted"), synthetic.prompt(5), 48, ("fp16", "int8"), rounds, scratch
+    )
+
+
+def batch(rounds: int, scratch: Path) -> None:
+    ids, lines = ours("fp32").encode(PROMPT), [f"Chapter {i}. The old" for i in range(8)]
+    runs = {"transformers fp32": partial(peers.with_transformers(GPT2), ids, NEW, 8)}
+    for precision in ("fp32", "int8"):
+        runs[f"Solotron {precision}, 8 samples"] = partial(write, ours(precision), PROMPT, NEW, 8)
+        runs[f"Solotron {precision}, 8 prompts"] = partial(write, ours(precision), lines, NEW)
+    seconds = interleaved(runs, rounds)
+    heading("Eight rows at once", "Engine", "Tokens/s in all", "Times transformers")
+    for label, taken in seconds.items():
+        row(label, f"{8 * NEW / taken:.0f}", f"{seconds['transformers fp32'] / taken:.2f}")
+
+
+def long_prompt(rounds: int, scratch: Path) -> None:
+    ids, numbers = ours("fp32").encode(PROSE * 5), itertools.count()
+    text = ours("fp32").decode(ids[:511])
+    runs = {"transformers fp32": partial(peers.with_transformers(GPT2), ids[:512], 1, 1)}
+    for p in ("fp32", "fp16", "int8"):  # a new first token each time, so that no cache helps
+        runs[f"Solotron {p}"] = lambda p=p: write(ours(p), f"{next(numbers) % 500}{text}", 1)
+    heading("A 512-token prompt", "Engine", "Milliseconds to the first token")
+    for label, taken in interleaved(runs, 2 * rounds).items():
+        row(label, f"{taken * 1e3:.0f}")
+
+    heading(
+        "A 900-token text: the first token, in token times",
+        "Precision",
+        "Continue",
+        "Retry",
+        "Edit",
+    )
+    text = ours("fp32").decode(ids[:900])
+    for p in ("fp32", "int8"):
+        times: dict[str, list[float]] = {"token": [], "continue": [], "retry": [], "edit": []}
+
+        def timed(kind: str, prompt: str, new: int = 1, p: str = p, times: dict = times) -> str:
+            began = time.perf_counter()
+            sample = write(ours(p), prompt, new)[0]
+            times[kind].append((time.perf_counter() - began) / new)
+            return prompt + sample.text
+
+        write(ours(p), text, 1)
+        for _ in range(3 * rounds):
+            timed("continue", timed("token", text, 16))
+            timed("retry", text)
+            timed("edit", text[:-20] + " and then, at last, she")
+        token, *others = map(np.median, times.values())
+        row(p, *(f"{taken / token:.1f}" for taken in others))
+
+
+def start_up(rounds: int, scratch: Path) -> None:
+    pipeline = f"import transformers as t; t.pipeline('text-generation', '{GPT2}')('Hi', max_new_tokens=1); print('.', flush=True)"
+    commands = {
+        "transformers pipeline": ["-c", pipeline],
+        "Solotron": ["-m", "app", "generate", "--prompt", "Hi", "--max-new-tokens", "1", "--json"],
+    }
+
+    def first_output(arguments: list[str]) -> None:
+        quiet = os.environ | {"HF_HUB_OFFLINE": "1"}  # spares the peer its calls to the hub
+        child = subprocess.Popen(
+            [sys.executable, *arguments],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=quiet,
+        )
+        assert child.stdout.read(1)
+        child.kill()
+
+    heading("Process start to the first token", "Engine", "Seconds")
+    for label, taken in interleaved(
+        {k: partial(first_output, v) for k, v in commands.items()}, rounds
+    ).items():
+        row(label, f"{taken:.2f}")
+
+
+def busy(rounds: int, scratch: Path) -> None:
+    heading("Beside a process that keeps one core busy", "Precision", "Share of the quiet speed")
+    for precision in ("fp32", "int8"):
+        quiet = partial(write, ours(precision), PROMPT, NEW)
+
+        def disturbed(quiet=quiet) -> None:
+            with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as hog:
+                try:
+                    quiet()
+                finally:
+                    hog.kill()
+
+        seconds = interleaved({"quiet": quiet, "busy": disturbed}, rounds)
+        row(precision, f"{seconds['quiet'] / seconds['busy']:.2f}")
+
+
+def filters(rounds: int, scratch: Path) -> None:
+    loaded = ours("int8")
+    ids = np.array(loaded.encode(PROSE))
+    logits = loaded.logits(ids)[-NEW:]
+    on = {
+        "top_p": 0.9,
+        "min_p": 0.02,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 0.1,
+        "frequency_penalty": 0.1,
+    }
+
+    def sample(settings) -> None:
+        for step in logits:
+            draw = sampling.Draw(ids, ids, sampling.repeating_ids(ids, 3), 0.5)
+            sampling.choose(step[None], [draw], settings)
+
+    runs = {f"top-k {k}": partial(sample, model.Settings(top_k=k, **on)) for k in (peers.TOP_K, 0)}
+    seconds = interleaved(runs | {"token": partial(write, loaded, PROMPT, NEW)}, rounds)
+    heading("Sampling with top-p, min-p and every penalty", "With", "Share of an int8 token's time")
+    for label in runs:
+        row(label, f"{seconds[label] / seconds['token']:.1%}")
+
+
+def other(rounds: int, scratch: Path) -> None:
+    ids = ours("auto", OTHER).encode(PROMPT)
+    kinds = {"transformers fp32": torch.float32, "transformers bf16": torch.bfloat16}
+    runs = {
+        k: partial(peers.with_transformers(OTHER, dtype), ids, 48, 1) for k, dtype in kinds.items()
+    }
+    runs["Solotron"] = partial(write, ours("auto", OTHER), PROMPT, 48)
+    heading(f"One stream of {OTHER}", "Engine", "Tokens/s")
+    for label, taken in interleaved(runs, rounds).items():
+        row(label, f"{48 / taken:.1f}")
+
+
+def main() -> None:
+    parts = {
+        f.__name__: f for f in (stream, batch, long_prompt, start_up, busy, filters, other, large)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    torch.set_num_threads(THREADS)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for name in args.parts or parts:
+            parts[name](args.rounds, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
