@@ -6,6 +6,8 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import model
@@ -42,22 +44,33 @@ def run(arguments: list[str]) -> int:
         return 1
 
 
-def _need_torch() -> None:
-    gc.disable()  # collections while torch makes its objects take a tenth of the start-up
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Imports make many objects and no garbage, and should not starve the threads that read."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(interval / 20)
+    gc.disable()
     try:
-        fault = doctor.torch_import_fault()
+        yield
     finally:
         gc.freeze()
         gc.enable()
+        sys.setswitchinterval(interval)
+
+
+def _need_torch() -> None:
+    with _starting():
+        fault = doctor.torch_import_fault()
     if fault:
         raise BrokenInstall(f"{fault.problem} To fix that, run:\n  {fault.fix}")
 
 
 def _load(args: argparse.Namespace) -> "Model":
     _need_torch()
-    return model.load(
-        args.model, args.tokenizer, args.num_attention_heads, args.device, args.precision
-    )
+    with _starting():
+        return model.load(
+            args.model, args.tokenizer, args.num_attention_heads, args.device, args.precision
+        )
 
 
 def _print_json(value: dict[str, Any]) -> None:

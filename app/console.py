@@ -5,11 +5,10 @@ import re
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-
-from tqdm import tqdm
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -28,7 +27,9 @@ def show(text: str) -> None:
 
 
 def tell(message: str) -> None:
-    tqdm.write(_CONTROL.sub("", message), file=sys.stderr)
+    bars = sys.modules.get("tqdm")  # it keeps a bar on the screen whole
+    write = bars.tqdm.write if bars else print
+    write(_CONTROL.sub("", message), file=sys.stderr)
 
 
 class Reporter:
@@ -36,18 +37,22 @@ class Reporter:
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._label, self._began = "", 0.0
 
     def notice(self, message: str) -> None:
         tell(f"Note: {message}")
 
     def progress(self, label: str, done: int, total: int) -> None:
-        if self._bar is None or self._bar.desc != label:
+        if label != self._label:
             self.close()
-            delay = 1 if label.startswith(("Loading", "Measuring")) else 0  # often over at once
-            interval = 0.1 if sys.stderr.isatty() else 5
-            self._bar = tqdm(
-                desc=label, total=total, delay=delay, mininterval=interval, unit="", file=sys.stderr
-            )
+            self._label, self._began = label, time.monotonic()
+        if self._bar is None:
+            if label.startswith(("Loading", "Measuring")) and time.monotonic() < self._began + 1:
+                return  # often over at once
+            from tqdm import tqdm
+
+            pause = 0.1 if sys.stderr.isatty() else 5
+            self._bar = tqdm(desc=label, initial=done, total=total, mininterval=pause, unit="")
         self._bar.update(done - self._bar.n)
         if done >= total:
             self.close()

@@ -1,4 +1,6 @@
-"""From a GPT checkpoint to a network in memory, one weight at a time."""
+"""From a GPT checkpoint to a network in memory, a layer at a time."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from model.placement import Plan
 from mpu_compat.stored import aligned_empty
 
 _CALIBRATION_TOKENS = 64
+_READERS = 2  # most of the time goes into faulting in fresh memory, which threads can share
 
 
 def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -38,17 +41,19 @@ def build_gpt(checkpoint: Checkpoint, plan: Plan) -> GPT:
         dtype = plan.arithmetic if tensor.dim() == 1 else half if int8 else plan.storage
         return nn.Parameter(narrowed(tensor, dtype).to(plan.device), requires_grad=False)
 
-    for done, name in enumerate(sorted(weights)):  # so that a layer's bias precedes its weight
-        report.progress("Loading weights", done + 1, len(weights))
-        path, _, kind = name.rpartition(".")
-        layer, tensor = network.get_submodule(path), weights[name].read()
+    def load(path: str) -> None:
+        layer, tensor = network.get_submodule(path), weights[f"{path}.weight"].read()
+        bias = place(weights[f"{path}.bias"].read()) if f"{path}.bias" in weights else None
         if int8 and tensor.dim() == 2 and path.startswith("transformer."):
-            network.set_submodule(
-                path, Int8Linear(tensor, layer.get_parameter("bias")).to(plan.device)
-            )
+            network.set_submodule(path, Int8Linear(tensor, bias).to(plan.device))
         else:
-            setattr(layer, kind, place(tensor))
-    del tensor
+            layer.register_parameter("weight", place(tensor))
+            layer.register_parameter("bias", bias)
+
+    paths = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+    with ThreadPoolExecutor(_READERS) as pool:
+        for done, _ in enumerate(pool.map(load, paths)):
+            report.progress("Loading weights", done + 1, len(paths))
 
     head = network.word_embeddings.weight
     if stored_head and not torch.equal(own := place(stored_head.read()), head):
@@ -80,9 +85,11 @@ def _quantise_head(network: GPT, head: Tensor, arithmetic: torch.dtype) -> None:
     room = (some_rows.std(dim=0).median() + 1e-6) / (some_rows.std(dim=0) + 1e-6)
     gain = torch.minimum(gain / gain.median(), 2 * room).clamp(1, 1000)
 
-    bias = torch.cat([band.float() @ mean for band in head.split(1024)])
+    bias = mean.new_empty(config.vocab)
+    for band, band_bias in zip(head.split(256), bias.split(256)):
+        torch.mv(band.float(), mean, out=band_bias)
     on_cpu = centre.cpu(), gain.cpu()
-    network.head = Int8Linear(head, bias, lambda band: (band - on_cpu[0]) * on_cpu[1]).to(
+    network.head = Int8Linear(head, bias, lambda band: band.sub_(on_cpu[0]).mul_(on_cpu[1])).to(
         head.device
     )
     network.head_centre = centre * gain

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpu_compat.stored import aligned_empty
+from mpu_compat.stored import zero_pages
 
 _BAND = 1 << 20  # weights converted at once
 
@@ -17,16 +17,22 @@ class Int8Linear(nn.Module):
     bias: Tensor | None
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, change: Callable[[Tensor], Tensor] | None = None
+        self, weight: Tensor, bias: Tensor | None, change: Callable[[Tensor], object] | None = None
     ) -> None:
-        """Quantise `weight`, after passing each band of its rows through `change`."""
+        """Quantise `weight`, after `change` has altered a copy of each band of its rows in place."""
         super().__init__()
         self._band_rows = max(1, _BAND // weight.shape[1])
-        whole, scale = aligned_empty(tuple(weight.shape), torch.int8), torch.empty(len(weight))
-        for band, band_whole, band_scale in self._bands(weight.detach(), whole, scale):
-            band = change(band.cpu().float()) if change else band.cpu().float()
-            band_scale.copy_(band.abs().amax(dim=1).clamp_min(1e-20) / 127)
-            band_whole.copy_((band / band_scale[:, None]).round_())
+        whole = zero_pages(tuple(weight.shape), torch.int8, huge=True)
+        scale = zero_pages((len(weight),), torch.float32)
+        work = zero_pages((min(self._band_rows, len(weight)), weight.shape[1]), torch.float32)
+        for stored, band_whole, band_scale in self._bands(weight.detach(), whole, scale):
+            band = work[: len(stored)].copy_(stored)
+            if change:
+                change(band)
+            band_scale.copy_(
+                torch.maximum(band.amax(dim=1), -band.amin(dim=1)).clamp_min(1e-20) / 127
+            )
+            band_whole.copy_(band.div_(band_scale[:, None]).round_())
         self.register_buffer("weight", whole)
         self.register_buffer("scale", scale)
         self.register_buffer("bias", bias)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -61,10 +62,19 @@ def prepare(
 
     def finish() -> Model:
         checkpoint, gpu = opened.checkpoint, placement.find_gpu(str(device))
-        plan = placement.plan(checkpoint, gpu, precision, kernels=bool(gpu or _kernels(quiet=True)))
+        plan = placement.plan(checkpoint, gpu, precision)
         try:
             with file_faults():
                 backend = make_backend(checkpoint, plan)
+                if backend.name == Eager.name and isinstance(checkpoint.config, GPTConfig):
+                    wide = placement.plan(checkpoint, None, precision, kernels=False)
+                    if (
+                        wide.storage.itemsize > plan.storage.itemsize
+                    ):  # or each step would cast them
+                        plan, backend = (
+                            wide,
+                            Eager(build_gpt(checkpoint, wide), wide.arithmetic, wide.max_rows),
+                        )
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -102,16 +112,19 @@ def make_backend(checkpoint: Checkpoint, plan: Plan) -> Backend:
         }
         return RowByRow(LightConv(config, weights, plan.arithmetic), config.context, plan.max_rows)
 
-    on_cpu = plan.device.type == "cpu"
-    kernels = _kernels() if on_cpu and plan.arithmetic == torch.float32 else None
+    fast = plan.device.type == "cpu" and plan.arithmetic == torch.float32
     if not isinstance(config, GPTConfig):
         from model.backends.huggingface import TransformersReader
 
-        reader = TransformersReader(checkpoint, plan, kernels)
+        reader = TransformersReader(checkpoint, plan, _kernels() if fast else None)
         return RowByRow(reader, config.context, plan.max_rows)
 
+    if fast:  # importing them takes as long as reading small weights does
+        threading.Thread(target=_kernels, args=(True,), daemon=True).start()
     network = build_gpt(checkpoint, plan)
-    if kernels:
+    if fast and (kernels := _kernels()):
         backend: Backend = kernels.Kernels(network, plan.max_rows)
         return backend
-    return (Eager if on_cpu else Graphed)(network, plan.arithmetic, plan.max_rows)
+    return (Graphed if plan.device.type == "cuda" else Eager)(
+        network, plan.arithmetic, plan.max_rows
+    )

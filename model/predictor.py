@@ -20,7 +20,8 @@ def shared_prefix(a: list[int], b: list[int]) -> int:
 
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("allocate memory", "not enough memory", "out of memory")
+        words in str(error)
+        for words in ("allocate memory", "not enough memory", "out of memory", "WinError 1455")
     )
 
 

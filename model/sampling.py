@@ -159,14 +159,23 @@ def _choose_row(logits: NDArray[np.float32], draw: Draw, settings: Settings) -> 
 
 def _largest(scores: NDArray[np.float32], k: int) -> NDArray[np.intp]:
     """The ids of the k largest scores and of their equals, in id order."""
-    return np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+    ids = None
+    if len(scores) >= 256 * k:  # k of the maxima of any 4k groups reach this, so the k best do too
+        maxima = scores[: len(scores) - len(scores) % (4 * k)].reshape(4 * k, -1).max(axis=1)
+        ids = np.flatnonzero(scores >= np.partition(maxima, -k)[-k])
+        scores = scores[ids]
+    kept = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+    return kept if ids is None else ids[kept]
 
 
 def _with_logprobs(logits: NDArray[np.float32], token: int, top: int) -> Choice:
-    logprobs = logits - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
-    best = sorted(_largest(logprobs, top).tolist(), key=lambda i: -logprobs[i])[:top] if top else []
-    return Choice(token, float(logprobs[token]), tuple((i, float(logprobs[i])) for i in best))
+    peak = logits.max()
+    shifted = logits - peak
+    total = float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
+    best = sorted(_largest(logits, top).tolist(), key=lambda i: -logits[i])[:top] if top else []
+    return Choice(
+        token, float(logits[token]) - total, tuple((i, float(logits[i]) - total) for i in best)
+    )
 
 
 def choose(

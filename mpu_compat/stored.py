@@ -2,10 +2,12 @@
 
 import io
 import math
+import mmap
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -111,6 +113,18 @@ def aligned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     raw = np.empty(size + 64, dtype=np.uint8)
     skip = -raw.ctypes.data % 64
     return torch.from_numpy(raw[skip : skip + size]).view(dtype).view(shape)
+
+
+def zero_pages(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> Tensor:
+    """Zeros straight from the system: free until written, and never in the way of the heap."""
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return torch.zeros(shape, dtype=dtype)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux" and huge:
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def is_count(value: object) -> bool:

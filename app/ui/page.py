@@ -90,10 +90,12 @@ def _build(say: Words, worker: Worker, batches: list[Batch]) -> gr.Blocks:
         _pane("status", header, {"words": say.table, "language": say.language})
         with gr.Tab(say("Write")):
             widgets = _write_tab(say)
-        with gr.Tab(say("Model"), render_children=True):
-            _model_tab(say, worker, blocks)
+        with gr.Tab(say("Model"), render_children=True) as tab:
+            _model_tab(say, worker, tab)
         with gr.Tab(say("Batch"), render_children=True):
             _batch_tab(say, worker, batches, widgets)
+    # Gradio polls its queue every millisecond, which takes the interpreter's lock from the model.
+    blocks._queue.sleep_when_free = blocks._queue.progress_update_sleep_when_free = 0.1
     return blocks  # type: ignore[no-any-return]
 
 
@@ -131,7 +133,7 @@ def _error(message: object) -> gr.Error:
     return gr.Error(html.escape(str(message)), print_exception=False)  # Gradio shows it as HTML
 
 
-def _model_tab(say: Words, worker: Worker, blocks: gr.Blocks) -> None:
+def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
     def known() -> dict[str, ModelChoice]:
         recent = {choice.model: choice for choice in storage.recent_models()}
         return recent | {name: ModelChoice(name) for name in SUGGESTED if name not in recent}
@@ -188,9 +190,7 @@ def _model_tab(say: Words, worker: Worker, blocks: gr.Blocks) -> None:
             raise _error(error) from None
 
     pick.input(fill, pick, fields, **_PRIVATE)
-    gr.on(
-        [blocks.load, pick.focus], lambda: gr.update(choices=list(known())), None, pick, **_PRIVATE
-    )
+    gr.on([tab.select], lambda: gr.update(choices=list(known())), None, pick, **_PRIVATE)
     gr.on([button.click, fields[0].submit], load, fields, **_PRIVATE)
 
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Body = Annotated[Any, Depends(json_body)]
 Form = TypeVar("Form", bound=BaseModel)
 _ALTERNATIVES = 8
-_PAUSE = 0.1  # between updates: the browser's drawing competes with the model for the cores
+_PAUSE = 0.15  # between updates: the browser's drawing competes with the model for the cores
 
 
 class Writing(BaseModel):

@@ -1,10 +1,10 @@
 """The GPT network run by torch, operation by operation, on any device."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from model.gpt import GPT
+from mpu_compat.stored import zero_pages
 
 
 class Eager:
@@ -37,8 +37,8 @@ class Eager:
     def _zeros(self, rows: int) -> Tensor:
         # Not `empty`: a NaN in a masked slot would still reach the logits.
         shape = self.network.new_cache_shape(rows, self.context)
-        if self.device.type == "cpu" and self.arithmetic == torch.float32 and rows:
-            return torch.from_numpy(np.zeros(shape, np.float32))  # pages cost nothing until used
+        if self.device.type == "cpu":
+            return zero_pages(shape, self.arithmetic)
         return torch.zeros(shape, dtype=self.arithmetic, device=self.device)
 
     def capacity_for(self, rows: int) -> int:

@@ -19,7 +19,7 @@ from model.placement import Plan
 from model.predictor import is_out_of_memory
 from mpu_compat.layers import ColumnParallelLinear
 
-_STATE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+_STATE_ARGUMENTS = ("cache", "past_key_values", "state")
 
 
 @contextmanager
@@ -159,8 +159,9 @@ class TransformersReader:
         if key is None:  # it has no cache: the state is the text
             text = (state or []) + tokens
             return self._call(text, last).logits[0, -last:].float(), text
-        if key == "cache_params" and state is not None and len(tokens) > 1:
-            steps = [self.read(state, [token], 1)[0] for token in tokens]  # it resumes singly
+        recurrent = any("Dynamic" not in type(x).__name__ for x in getattr(state, "layers", ()))
+        if recurrent and len(tokens) > 1:  # such layers may resume only one token at a time
+            steps = [self.read(state, [token], 1)[0] for token in tokens]
             return torch.cat(steps[-last:]), state
         output = self._call(tokens, last, use_cache=True, **{key: state})
         return output.logits[0, -last:].float(), output[key]

@@ -34,10 +34,9 @@ FIELDS = 12
 LINEAR, GELU_TANH, GELU_EXACT = range(3)
 
 _WIDE = 6 if simd.LANES == 16 else 3  # as many sums as fit in the registers
-_tile1, _tile2, _tile4 = tile(1, 6), tile(2, 6), tile(4, _WIDE)
-_GROUP = 6
-_TASK_OUTPUTS = 48
-_AHEAD_BYTES = 2048
+_BANDS = 6
+_tile1, _tile2, _tile4 = tile(1, _BANDS), tile(2, _BANDS), tile(4, _WIDE)
+_TASK_LENGTH = 16  # rows of each band
 _CACHE_LINE = 8  # integers
 _SPINS_BEFORE_GIVING_WAY = 2000
 _YIELDS_BEFORE_SLEEPING = 4000  # a few milliseconds: longer than the gap between two tokens
@@ -95,51 +94,58 @@ def _sum(a: Any) -> Any:
 
 
 @_compiled
-def _dots(
-    kind: int, x: int, tokens: int, weights: int, outputs: int, size: int, out: int, stride: int
-) -> None:
-    """out[t, o] = x[t] . weights[o]. A group of weight rows is read from memory once."""
-    row_bytes = size * ITEM_BYTES[kind]
-    for o in range(0, outputs, _GROUP):
-        w, last = weights + o * row_bytes, outputs - 1 - o
-        ahead = w + max(_GROUP * row_bytes, _AHEAD_BYTES)
+def _band_length(outputs: int) -> int:
+    return (outputs + _BANDS - 1) // _BANDS
+
+
+@_compiled
+def _dots(matrix: Any, x: int, tokens: int, out: int, first: int, end: int) -> None:
+    """out[t, o] = x[t] . weights[o], for places `first` to `end` of each band of the weights.
+
+    The rows are cut into _BANDS bands that are read in step: memory delivers several long streams
+    faster than one, and each weight is fetched once however many tokens there are.
+    """
+    kind, weights, outputs, size = matrix
+    row_bytes, band = size * ITEM_BYTES[kind], _band_length(outputs)
+    for o in range(first, end):
+        w, last = weights + o * row_bytes, _BANDS - 1
+        while o + last * band >= outputs:
+            last -= 1
         for t in range(0, tokens, 4):
-            xt, left, at = x + 4 * t * size, tokens - t, out + 4 * (t * stride + o)
+            xt, left, at = x + 4 * t * size, tokens - t, out + 4 * (t * outputs + o)
             if left == 1:
-                _tile1(kind, (xt, 0, w, last, size, at, stride, ahead))
+                _tile1(kind, (xt, 0, w, last, size, at, outputs, band))
             elif left == 2:
-                _tile2(kind, (xt, 1, w, last, size, at, stride, ahead))
+                _tile2(kind, (xt, 1, w, last, size, at, outputs, band))
             else:
-                for i in range(0, min(_GROUP, last + 1), _WIDE):
-                    skip = i * row_bytes
-                    _tile4(
-                        kind,
-                        (xt, left - 1, w + skip, last - i, size, at + 4 * i, stride, ahead + skip),
-                    )
+                for i in range(0, last + 1, _WIDE):
+                    wi, ati = w + i * band * row_bytes, at + 4 * i * band
+                    _tile4(kind, (xt, left - 1, wi, last - i, size, ati, outputs, band))
 
 
 @_compiled
 def _matmul(op: Any, task: int, tokens: int) -> None:
     _, x, out, size, outputs, kind, weights, scale, bias, activation, _, _ = op
-    first = task * _TASK_OUTPUTS
-    count = min(_TASK_OUTPUTS, outputs - first)
-    rows = weights + first * size * ITEM_BYTES[kind]
-    _dots(kind, x, tokens, rows, count, size, out + 4 * first, outputs)
-    scales, biases = _floats(scale, first, count), _floats(bias, first, count)
-    for t in range(tokens):
-        y = _floats(out, t * outputs + first, count)
-        if scale:
-            for i in range(count):
-                y[i] *= scales[i]
-        if bias:
-            for i in range(count):
-                y[i] += biases[i]
-        if activation == GELU_TANH:
-            for i in range(count):
-                y[i] = _gelu_tanh(y[i])
-        elif activation == GELU_EXACT:
-            for i in range(count):
-                y[i] = _gelu_exact(y[i])
+    band, first = _band_length(outputs), task * _TASK_LENGTH
+    end = min(first + _TASK_LENGTH, band)
+    _dots((kind, weights, outputs, size), x, tokens, out, first, end)
+    for start in range(first, outputs, band):
+        count = min(end - first, outputs - start)
+        scales, biases = _floats(scale, start, count), _floats(bias, start, count)
+        for t in range(tokens):
+            y = _floats(out, t * outputs + start, count)
+            if scale:
+                for i in range(count):
+                    y[i] *= scales[i]
+            if bias:
+                for i in range(count):
+                    y[i] += biases[i]
+            if activation == GELU_TANH:
+                for i in range(count):
+                    y[i] = _gelu_tanh(y[i])
+            elif activation == GELU_EXACT:
+                for i in range(count):
+                    y[i] = _gelu_exact(y[i])
 
 
 @_compiled
@@ -178,7 +184,8 @@ def _attend(op: Any, t: int, head: int, row: int, position: int, scratch: int) -
     _, mixed, out, heads, size, keys, values, context, window, stripe, patterns, _ = op
     seen, slab = position + 1, (row * heads + head) * context * size
     query = mixed + 4 * (3 * t * heads + head) * size
-    _dots(np.int64(FLOAT32), query, np.int64(1), keys + 4 * slab, seen, size, scratch, seen)
+    matrix = (np.int64(FLOAT32), keys + 4 * slab, seen, size)
+    _dots(matrix, query, np.int64(1), scratch, np.int64(0), _band_length(seen))
     shares = _floats(scratch, 0, seen)
     if window:
         for s in range(position - position % window):
@@ -222,7 +229,7 @@ def _work(job: int, me: int) -> None:
         op = (p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10], p[11])
         tasks = tokens
         if op[0] == MATMUL:
-            tasks = (op[4] + _TASK_OUTPUTS - 1) // _TASK_OUTPUTS
+            tasks = (_band_length(op[4]) + _TASK_LENGTH - 1) // _TASK_LENGTH
         elif op[0] == ATTEND:
             tasks = tokens * op[3]
         finished = 0

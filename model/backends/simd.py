@@ -28,6 +28,7 @@ else:
     _yield = ctypes.CDLL(None).sched_yield
 binding.add_symbol("solotron_yield", ctypes.cast(_yield, ctypes.c_void_p).value)
 
+_AHEAD_BYTES = 2048
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _STORED = (_F32, ir.HalfType(), ir.IntType(16), ir.IntType(8))
 
@@ -68,12 +69,13 @@ def _emit_tile(b: Any, kind: int, tokens: int, outputs: int, args: Any) -> None:
 
     At an edge the last token or output is simply computed again.
     """
-    x, last_token, weights, last_output, size, out, out_stride, ahead = args
+    x, last_token, weights, last_output, size, out, out_stride, spacing = args
 
     def clamped(count: int, last: Any) -> list[Any]:
         return [b.select(b.icmp_signed("<", _I64(i), last), _I64(i), last) for i in range(count)]
 
-    ts, os = clamped(tokens, last_token), clamped(outputs, last_output)
+    ts = clamped(tokens, last_token)
+    os = [b.mul(o, spacing) for o in clamped(outputs, last_output)]
     xs = [b.add(x, b.mul(b.mul(t, size), _I64(4))) for t in ts]
     ws = [b.add(weights, b.mul(b.mul(o, size), _I64(ITEM_BYTES[kind]))) for o in os]
     pairs = [(t, o) for t in range(tokens) for o in range(outputs)]
@@ -81,10 +83,11 @@ def _emit_tile(b: Any, kind: int, tokens: int, outputs: int, args: Any) -> None:
     def accumulate(start: Any, stop: Any, lanes: int, initial: list[Any]) -> list[Any]:
         sums = [cgutils.alloca_once_value(b, value) for value in initial]
         with cgutils.for_range_slice(b, start, stop, _I64(lanes)) as (k, _):
-            stride = outputs * ITEM_BYTES[kind]
-            for line in range(0, lanes * stride, 64):  # rows are too short for the hardware's guess
-                target = _at(b, b.add(b.add(ahead, b.mul(k, _I64(stride))), _I64(line)), _I32)
-                _call(b, "llvm.prefetch.p0", ir.VoidType(), target, _I32(0), _I32(3), _I32(1))
+            # With several tokens, loads come too seldom for the hardware to run ahead by itself.
+            for row in ws if tokens > 2 else []:
+                ahead = b.add(b.mul(k, _I64(ITEM_BYTES[kind])), _I64(_AHEAD_BYTES))
+                target = _at(b, b.add(row, ahead), _I32)
+                _call(b, "llvm.prefetch.p0", ir.VoidType(), target, _I32(0), _I32(2), _I32(1))
             # Each operand is loaded just before its first use, or the registers would not suffice.
             w, v = {}, {}
             for t, o in pairs if tokens > outputs else sorted(pairs, key=lambda pair: pair[1]):
@@ -107,7 +110,7 @@ def _emit_tile(b: Any, kind: int, tokens: int, outputs: int, args: Any) -> None:
 
 
 def tile(tokens: int, outputs: int) -> Any:
-    """An intrinsic: (kind, x, last token, weights, last output, size, out, out stride, ahead)."""
+    """An intrinsic: (kind, x, last token, weights, last output, size, out, out stride, spacing)."""
 
     def typed(_: Any, kind: Any, arguments: Any) -> Any:
         def emit(context: Any, b: Any, signature: Any, args: Any) -> None:

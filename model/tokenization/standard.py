@@ -94,11 +94,12 @@ def _declared(folder: Path) -> Options:
 
 def from_json(path: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
     try:
-        description = read_json(path)
-        description["added_tokens"] = [  # one past the last row could not be looked up
-            token for token in description.get("added_tokens", []) if token["id"] < rows
-        ]
-        core = tokenizers.Tokenizer.from_str(json.dumps(description))
+        text = read_text(path)
+        core = tokenizers.Tokenizer.from_str(text)
+        if core.get_vocab_size() > rows:  # a token added past the last row could not be looked up
+            description = json.loads(text)
+            description["added_tokens"] = [t for t in description["added_tokens"] if t["id"] < rows]
+            core = tokenizers.Tokenizer.from_str(json.dumps(description))
     except ModelError:
         raise
     except Exception as error:  # the library raises plain Exception

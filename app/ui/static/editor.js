@@ -48,12 +48,12 @@ async function measure() {
 
 function show(next, { save = true, cards = false } = {}) {
   state = next;
+  if (save) drafts.remember(next.text, { ...settings }, running ? 1000 : 300);
   const area = byId("text");
   if (area.value !== next.text) {
     area.value = next.text;
     area.scrollTop = area.scrollHeight;
   }
-  if (save) drafts.remember(next.text, { ...settings }, running ? 1000 : 300);
   if (running) return;
   if (!cards) byId("cards").replaceChildren();
   showButtons();
