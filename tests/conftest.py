@@ -1,0 +1,66 @@
+import io
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import model
+from app import cli as commands
+from model import report
+from tests.support import GPT2, load_fixture, unavailable
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no NVIDIA card")
+
+
+@pytest.fixture(autouse=True)
+def own_data_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOLOTRON_HOME", str(tmp_path / "data folder"))
+
+
+@pytest.fixture
+def notices():
+    heard = []
+    with report.listening(SimpleNamespace(notice=heard.append, progress=lambda *_: None)):
+        yield heard
+
+
+@pytest.fixture(scope="session")
+def rugpt2():
+    return load_fixture("rugpt2-fp16")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    try:
+        return model.load(GPT2, device="cpu")
+    except model.ModelError as error:
+        if "could not be downloaded" not in str(error):
+            raise
+        unavailable("the Hugging Face hub")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process."""
+    monkeypatch.setattr("gc.freeze", lambda: None)
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        capsys.readouterr()
+        code = commands.run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run

@@ -1,0 +1,139 @@
+"""Fixtures' ground truth, checkpoints made on the spot, and the naive network."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import model
+import mpu_compat
+from model.checkpoints.record import Checkpoint, Weight
+from mpu_compat.safe_load import load
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests/data"
+GPT2 = "openai-community/gpt2"
+FIXTURES = sorted(path.parent.name for path in DATA.glob("*/expected.json"))
+RUGPT2 = ("--model", DATA / "rugpt2-fp16", "--num-attention-heads", "4")
+
+
+def unavailable(what):
+    """CI sets the variable, so that nothing is skipped there unnoticed."""
+    if os.getenv("SOLOTRON_TEST_ALL"):
+        pytest.fail(f"{what} is not available")
+    pytest.skip(f"{what} is not available")
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def expected(name):
+    return read_json(DATA / name / "expected.json")
+
+
+def heads_of(name):
+    facts = expected(name).get("model", {})
+    return None if facts.get("head_count_stored", True) else facts["num_attention_heads"]
+
+
+def load_fixture(name, path=None, **options):
+    options = {"num_attention_heads": heads_of(name), "device": "cpu"} | options
+    return model.load(path or DATA / name, **options)
+
+
+def copy_fixture(name, folder):
+    return Path(shutil.copytree(DATA / name, folder / "copy"))
+
+
+def assert_matches_upstream(loaded, name):
+    for case in expected(name)["prompts"]:
+        assert loaded.encode(case["text"]) == case["ids"]
+        assert_close(loaded.logits(case["ids"])[-1], torch.tensor(case["last_logits"]))
+        [sample] = loaded.generate(
+            case["text"], greedy=True, max_new_tokens=len(case["greedy_ids"])
+        )
+        assert sample.ids == case["greedy_ids"]
+        assert sample.text.removeprefix(" ") == case["greedy_text"].removeprefix(" ")
+        assert case["text"] + sample.text == case.get("full_text", case["text"] + sample.text)
+
+
+def assert_close(actual, wanted, tolerance=1e-4):
+    torch.testing.assert_close(actual.cpu().float(), wanted.cpu().float(), atol=tolerance, rtol=0)
+
+
+def rewrite(path, change, **options):
+    """Load a checkpoint file, let `change` alter it, and save it again."""
+    state = {k: v for k, v in load(path).items() if "rng" not in k and k != "lr_scheduler"}
+    if "args" in state:
+        plain = (int, float, str, type(None))
+        for key, value in list(vars(state["args"]).items()):
+            if not isinstance(value, plain):
+                delattr(state["args"], key)
+    torch.save(change(state) or state, path, **options)
+
+
+def python(*arguments, stdin=b"", env=None, cwd=ROOT, program=sys.executable):
+    env = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    command = [str(part) for part in (program, *arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, env=env, cwd=cwd, timeout=600)
+    done.out, done.err = (
+        s.decode("utf-8").replace("\r\n", "\n") for s in (done.stdout, done.stderr)
+    )
+    return done
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder
+
+
+def random_weights(config):
+    """Values that all 16-bit types hold exactly, large enough for attention to be uneven."""
+    generator = torch.Generator().manual_seed(0)
+    weights = {}
+    for name, shape in config.shapes().items():
+        values = torch.randn(shape, generator=generator) * (
+            1.5 / shape[-1] ** 0.5 if len(shape) > 1 else 0.1
+        )
+        weights[name] = (values + name.endswith("layernorm.weight")).half().bfloat16().float()
+    return weights
+
+
+def as_checkpoint(config, weights):
+    return Checkpoint(
+        "test", config, {n: Weight(tuple(w.shape), w.dtype, w.clone) for n, w in weights.items()}
+    )
+
+
+def naive_logits(config, weights, ids, sparse_mask=None):
+    """The shim's Megatron block, on the whole text, with no cache."""
+    blocks = mpu_compat.GPT2ParallelTransformer(
+        config.layers, config.width, config.heads, 0, 0, False
+    )
+    blocks.load_state_dict(
+        {n.removeprefix("transformer."): w for n, w in weights.items() if "transformer." in n}
+    )
+    table = weights["word_embeddings.weight"]
+    x = (table[ids] + weights["position_embeddings.weight"][: len(ids)])[None]
+    causal = torch.ones(1, 1, len(ids), len(ids)).tril()
+    with torch.no_grad():
+        for index, layer in enumerate(blocks.layers):
+            sparse = config.sparsity and index in config.sparsity.layers
+            x = layer(x, causal * sparse_mask[:, : len(ids), : len(ids)] if sparse else causal)
+        return F.linear(blocks.final_layernorm(x), table)[0]
+
+
+def deepspeed_mask():
+    """[16, 512, 512], from the layout that DeepSpeed itself made."""
+    layout = read_json(DATA / "rugpt3xl_sparse/layout.json")["layout"]
+    blocks = torch.tensor([[[int(bit) for bit in row] for row in head] for head in layout])
+    return blocks.repeat_interleave(16, 1).repeat_interleave(16, 2)

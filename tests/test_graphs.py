@@ -1,0 +1,147 @@
+"""CUDA graph safety with no GPU. Each check is also shown to catch planted faults."""
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from model import Settings, sampling
+from model.backends.eager import Eager
+from model.backends.graphs import Graphed
+from model.building import build_gpt
+from model.config import GPTConfig, Sparsity
+from model.placement import CPU, Plan
+from model.predictor import Predictor
+from tests.support import as_checkpoint, assert_close, random_weights
+
+CONFIG = GPTConfig(2, 16, 64, 2, 300, 40, sparsity=Sparsity(8, 2, 2, frozenset({0})))
+
+
+def network(storage=torch.float32):
+    return build_gpt(
+        as_checkpoint(CONFIG, random_weights(CONFIG)), Plan(CPU, storage, torch.float32, 4)
+    )
+
+
+def traced(step):
+    """Like a CUDA graph: fixed operations on fixed buffers, with Python's state frozen in."""
+    recording = make_fx(step)()
+    output = recording()
+    return lambda: output.copy_(recording())
+
+
+class NoHostTensors(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if any(torch.is_tensor(t) and t.device == CPU for t in tree_leaves((args, kwargs, result))):
+            raise RuntimeError(f"{func} touches the host")
+        return result
+
+
+class NoLiterals(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (torch.tensor, torch.as_tensor):
+            raise RuntimeError("a literal is copied from the host")
+        return func(*args, **(kwargs or {}))
+
+
+def step_on_meta(storage, fault=None):
+    """The meta device has no data, so it rejects host syncs and shapes that depend on data."""
+    net = network(storage).to("meta")
+    net.head_centre = None if net.head_centre is None else net.head_centre.to("meta")
+    if fault:
+        net.transformer.layers[1].mlp.register_forward_hook(lambda _, __, x: fault(x))
+    backend, inputs = (
+        Eager(net, torch.float32, 4),
+        torch.zeros(2, 2, dtype=torch.long, device="meta"),
+    )
+    backend.keep([(0, 0)] * 2)
+    with NoHostTensors(), NoLiterals():
+        return backend.decode(inputs, 256)
+
+
+@pytest.mark.parametrize("storage", [torch.float32, torch.float16, torch.int8])
+def test_the_decode_step_can_be_captured(storage):
+    assert step_on_meta(storage).shape == (2, 1, 40)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x * x.max().item(),
+        lambda x: x if x.isfinite().all() else -x,
+        lambda x: x + x[x > 0].sum(),
+        lambda x: x + torch.ones(16).to(x.device),
+        lambda x: x * torch.tensor(2.0, device=x.device),
+        lambda x: x.cpu().to(x.device),
+    ],
+)
+def test_planted_capture_faults_are_caught(fault):
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        step_on_meta(torch.float32, fault)
+
+
+def test_sampling_on_the_device_needs_no_sync_before_its_one_transfer():
+    chosen = Settings(min_p=0.1, repetition_penalty=1.2, presence_penalty=1, top_k=5)
+    draws = [sampling.Draw(np.arange(3), np.arange(2), np.arange(1), 0.5)] * 2
+    assert sampling.choose_on_device(torch.zeros(2, 40, device="meta"), draws, chosen, 3).shape == (
+        2,
+        9,
+    )
+
+
+def follow_eager(backend):
+    """Across a length bucket, with rows coming and going; earlier results must stay intact."""
+    ours, theirs = Predictor(backend), Predictor(Eager(network(), torch.float32, 4))
+    ids, results = (
+        torch.randint(40, (4, 270), generator=torch.Generator().manual_seed(0)).tolist(),
+        [],
+    )
+    for end in range(250, 262):
+        rows = [
+            row[: end - 60 * i]
+            for i, row in enumerate(ids[: 1 if end < 253 else 3 if end < 259 else 2])
+        ]
+        results.append((ours.predict(rows), theirs.predict(rows)))
+    for pair in results:
+        assert_close(*pair)
+
+
+def test_replays_follow_eager_and_are_recorded_once_for_each_bucket(notices):
+    recorded = []
+    follow_eager(
+        Graphed(network(), torch.float32, 4, lambda _: lambda s: recorded.append(s) or traced(s))
+    )
+    assert len(recorded) == 4 and not notices
+
+
+class FrozenPositions(Graphed):
+    def decode(self, inputs, span):
+        lengths = self.lengths + [0] * (inputs.shape[1] - len(self.lengths))
+        return super().decode(torch.stack([inputs[0], torch.tensor(lengths)]), span)
+
+
+class StaleGraphs(Graphed):
+    def _adopt(self, cache):
+        kept = getattr(self, "_graphs", {})
+        super()._adopt(cache)
+        self._graphs = {(4, 256): kept[1, 256]} if kept else {}
+
+
+@pytest.mark.parametrize("faulty", [FrozenPositions, StaleGraphs])
+def test_planted_replay_faults_are_caught(faulty):
+    with pytest.raises((AssertionError, RuntimeError)):
+        follow_eager(faulty(network(), torch.float32, 4, lambda _: traced))
+
+
+@pytest.mark.parametrize(
+    "recorder",
+    [lambda step: 1 / 0, lambda step: lambda: step() + 0.01, lambda step: step().clone],
+    ids=["fails", "differs", "frozen"],
+)
+def test_a_bad_capture_falls_back_to_eager_with_one_notice(recorder, notices):
+    follow_eager(Graphed(network(), torch.float32, 4, lambda _: recorder))
+    assert len(notices) == 1 and "CUDA graphs failed" in notices[0]

@@ -1,0 +1,66 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from model import ModelError, cards, placement
+from model.checkpoints.record import Checkpoint, Weight
+from model.config import GPTConfig
+from tests.support import load_fixture
+
+GIB = 2**30
+F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
+
+
+def plan(stored, capability, free, precision="auto"):
+    config = GPTConfig(24, 1024, 4096, 16, 1024, 50048)  # 1.3 GiB in float32
+    checkpoint = Checkpoint(
+        "test", config, {n: Weight(s, stored, None) for n, s in config.shapes().items()}
+    )
+    gpu = capability and placement.Gpu(torch.device("cuda"), capability, int(free * GIB))
+    return placement.plan(checkpoint, gpu, precision)
+
+
+@pytest.mark.parametrize(
+    ("stored", "capability", "free", "wanted", "notice"),
+    [
+        (F16, (6, 1), 8, ("cuda", F32, F32), None),
+        (F16, (6, 1), 1.8, ("cuda", F16, F32), "fp16"),
+        (F32, (7, 0), 8, ("cuda", F16, F16), None),
+        (BF16, (7, 5), 8, ("cuda", F16, F16), None),
+        (BF16, (8, 6), 8, ("cuda", BF16, BF16), None),
+        (F16, (8, 6), 1.5, ("cuda", F16, F16), "at a time"),
+        (F16, (8, 6), 1.1, ("cuda", INT8, F16), "int8"),
+        (F16, (8, 6), 0.5, ("cpu", F16, F32), "Running on the CPU"),
+        (F32, None, 8, ("cpu", F32, F32), None),
+        (BF16, None, 8, ("cpu", BF16, F32), None),
+        (F32, None, 1.2, ("cpu", F16, F32), "fp16"),
+        (F32, None, 0.8, ("cpu", INT8, F32), "int8"),
+    ],
+)
+def test_auto_precision(stored, capability, free, wanted, notice, notices, monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda: int((8 if capability else free) * GIB))
+    chosen = plan(stored, capability, free)
+    assert (chosen.device.type, chosen.storage, chosen.arithmetic) == wanted
+    assert [notice in text for text in notices] == ([True] if notice else [])
+
+
+def test_a_model_that_fits_nowhere_is_refused_before_loading(monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda: GIB)
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=0))
+    with pytest.raises(ModelError, match=r"needs 1\.5 GiB.*int8"):
+        plan(F32, None, 0, "fp32")
+
+
+def test_a_card_that_torch_cannot_use_gives_the_cpu_and_the_fix(monkeypatch, notices):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(
+        cards, "installed_cards", lambda: [cards.Card("GTX 1080", (6, 1), (582, 1), 8000)]
+    )
+    monkeypatch.setattr(placement, "gpu_failure", lambda device: "no kernel image")
+    assert load_fixture("rugpt2-fp16", device="auto").facts["running"]["device"] == "cpu"
+    assert all(
+        words in notices[0] for words in ("GTX 1080", "no kernel image", "pip install", "cu126")
+    )
+    with pytest.raises(ModelError, match="cu126"):
+        load_fixture("rugpt2-fp16", device="cuda")
