@@ -58,9 +58,8 @@ def choose_build() -> str:
     build = os.getenv("SOLOTRON_TORCH") or cards.build_for(card)
     if build not in cards.BUILDS:
         sys.exit(f"SOLOTRON_TORCH must be one of {', '.join(cards.BUILDS)}.")
-    say(
-        f"{f'Found the {card.name}' if card else 'No NVIDIA card found'}: installing torch for {build}."
-    )
+    found = f"Found the {card.name}" if card else "No NVIDIA card found"
+    say(f"{found}: installing torch for {build}.")
     if card and (problem := cards.card_problem(card)):
         say(f"Note: {problem} Until then, models run on the CPU.")
     return build
@@ -74,9 +73,7 @@ def install_torch(build: str) -> bool:
         return True
     if pip_install("--retries", "1", *cards.pip_arguments(build)):
         return True
-    say(
-        "Note: PyTorch's index is out of reach. Using the default index, whose Linux build is larger."
-    )
+    say("Note: PyTorch's index is out of reach. Using the default one, whose build may be larger.")
     return pip_install(plain)
 
 
@@ -122,8 +119,8 @@ def set_up(for_tests: bool) -> None:
             done = pip_install("-e", ".[test]" if step == "tests" else ".")
         if not done:
             sys.exit(
-                "The install did not finish; pip's message above says why. Run this again to resume. "
-                "To do without the card, set SOLOTRON_TORCH=cpu first."
+                "The install did not finish; pip's message above says why. Run this again to "
+                "resume. To do without the card, set SOLOTRON_TORCH=cpu first."
             )
         stamp |= {"format": STAMP_FORMAT, step: value}
         STAMP.write_text(json.dumps(stamp), encoding="utf-8")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def _guard_path() -> None:
-    """`python -m app` puts the current folder first, where a Megatron checkout has its own `model`."""
+    """`python -m app` looks in the current folder first, where Megatron has its own `model`."""
     home = Path(__file__).resolve().parents[1]
     here = Path(os.getcwd()).resolve()
     if here != home:

@@ -99,8 +99,8 @@ def _card_fault(card: cards.Card, torch: dict[str, Any]) -> Fault | None:
 
 def _apex_fault(kind: str, torch: dict[str, Any] | None) -> Fault | None:
     problem = {
-        "unrelated": "The installed apex is not NVIDIA's. Solotron ignores it; other scripts break on it.",
-        "python-only": "apex lacks its compiled module. Solotron does not need it; other scripts break on it.",
+        "unrelated": "The installed apex is not NVIDIA's. Only other scripts break on it.",
+        "python-only": "apex lacks its compiled module. Only other scripts break on it.",
     }.get(kind)
     if kind == "compiled" and torch and torch["gpu_works"] and not torch["apex_works"]:
         problem = "apex was compiled for another torch or card. Solotron does not need it."

@@ -4,12 +4,9 @@ from typing import Any
 
 
 def size(count: float) -> str:
-    unit, divisor = next(
-        pair
-        for pair in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-        if count >= pair[1] or pair[0] == "KiB"
-    )
-    return f"{count / divisor:.{1 if unit == 'GiB' else 0}f} {unit}"
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
 
 
 def _running(facts: dict[str, Any]) -> str:
@@ -18,7 +15,8 @@ def _running(facts: dict[str, Any]) -> str:
 
 def headline(facts: dict[str, Any]) -> str:
     heads = f", {facts['heads']} heads ({facts['heads_from']})" if facts["heads"] else ""
-    return f"{facts['layout']}: {facts['layers']} layers by {facts['width']}{heads}; on {_running(facts)}."
+    shape = f"{facts['layers']} layers by {facts['width']}{heads}"
+    return f"{facts['layout']}: {shape}; on {_running(facts)}."
 
 
 def table(facts: dict[str, Any]) -> list[tuple[str, str]]:

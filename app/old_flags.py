@@ -29,7 +29,7 @@ _IGNORED_SWITCHES = """
     --fp32-embedding --fp32-layernorm --fp32-tokentypes --fp32-allreduce
 """.split()  # noqa: SIM905
 # An old command line keeps its old meaning: none of our filters or penalties, and its own length.
-_UNFILTERED = {"temperature": 1, "top_k": 0, "no_repeat_ngram_size": 0}
+_UNFILTERED: dict[str, float] = {"temperature": 1, "top_k": 0, "no_repeat_ngram_size": 0}
 _OLD_DEFAULTS = {
     "--load": _UNFILTERED | {"top_p": 0, "max_new_tokens": 512},
     "--model_name_or_path": _UNFILTERED | {"top_p": 0.9, "max_new_tokens": 20},

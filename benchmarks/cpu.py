@@ -1,4 +1,4 @@
-"""python -m benchmarks.cpu [--rounds N] [PART...]: Solotron and its peers on the CPU, side by side."""
+"""python -m benchmarks.cpu [--rounds N] [PART...]: Solotron and its peers on the CPU."""
 
 import argparse
 import itertools
@@ -146,7 +146,10 @@ def long_prompt(rounds: int, scratch: Path) -> None:
 
 
 def start_up(rounds: int, scratch: Path) -> None:
-    pipeline = f"import transformers as t; t.pipeline('text-generation', '{GPT2}')('Hi', max_new_tokens=1); print('.', flush=True)"
+    pipeline = (
+        f"import transformers; write = transformers.pipeline('text-generation', '{GPT2}'); "
+        "write('Hi', max_new_tokens=1); print('.', flush=True)"
+    )
     commands = {
         "transformers pipeline": ["-c", pipeline],
         "Solotron": ["-m", "app", "generate", "--prompt", "Hi", "--max-new-tokens", "1", "--json"],

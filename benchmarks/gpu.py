@@ -32,7 +32,8 @@ def main(device: str = "cuda", layers: int = 24, width: int = 1024, new: int = N
             heading(f"Batch {rows}", "Engine", "Tokens/s", "Times transformers")
             for label, taken in seconds.items():
                 if loaded := ours.get(label):
-                    label = f"Solotron {loaded.facts['running']['precision']}, {loaded.predictor.backend.name}"
+                    precision = loaded.facts["running"]["precision"]
+                    label = f"Solotron {precision}, {loaded.predictor.backend.name}"
                 row(
                     label,
                     f"{rows * new / taken:.0f}",

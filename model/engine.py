@@ -114,6 +114,6 @@ def _checked_text(text: object, limit: int) -> str:
         text.encode("utf-8")
     except UnicodeEncodeError:
         raise ModelError(
-            "The text holds bytes that are not characters. Save it in a file as UTF-8 and give that."
+            "The text holds bytes that are not characters. Give it in a file saved as UTF-8."
         ) from None
     return text

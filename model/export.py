@@ -20,6 +20,7 @@ from model.errors import ModelError, file_faults
 from model.loading import Name, Opened, open_model
 from model.placement import TYPES
 from model.tokenization.base import write_json
+from model.tokenization.standard import name_padding_rows
 
 FORMAT_VERSION = 1
 SHARD_BYTES = 2 << 30
@@ -110,12 +111,13 @@ def _write(
 ) -> None:
     tokenizer = opened.tokenizer
     tokenizer.save(folder)
+    name_padding_rows(folder / "tokenizer.json", opened.checkpoint.config.vocab)
     ends = list(tokenizer.end_ids)
     special = {
         "bos_token_id": tokenizer.start_id,
         "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
     }
-    # Unless asked otherwise, weights keep their type and transformers computes in float32, as we do.
+    # By default, weights keep their type and transformers computes in float32, as we do.
     computed = str(dtype or torch.float32).removeprefix("torch.")
     ours = {"dtype": computed, "torch_dtype": computed, "solotron_format": FORMAT_VERSION}
     write_json(folder / "config.json", settings | special | ours)

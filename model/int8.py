@@ -19,7 +19,7 @@ class Int8Linear(nn.Module):
     def __init__(
         self, weight: Tensor, bias: Tensor | None, change: Callable[[Tensor], object] | None = None
     ) -> None:
-        """Quantise `weight`, after `change` has altered a copy of each band of its rows in place."""
+        """Quantise `weight`, after `change` has altered a copy of each band of rows in place."""
         super().__init__()
         self._band_rows = max(1, _BAND // weight.shape[1])
         whole = zero_pages(tuple(weight.shape), torch.int8, huge=True)

@@ -55,7 +55,7 @@ class Predictor:
                     raise
                 self.backend.max_rows = max(1, len(rows) // 2)
                 raise ModelError(
-                    "Memory ran out while writing. The model is still loaded: close other programs, "
+                    "Memory ran out while writing. The model stays loaded: close other programs, "
                     "or ask for fewer samples or a shorter text, and try again."
                 ) from None
             self._cached = rows

@@ -79,7 +79,7 @@ class Settings(BaseModel):
 
     @property
     def banned_run(self) -> int:
-        """The n-gram size in force: its default is the only penalty that is on, and greedy drops it."""
+        """The n-gram size in force. It is the one penalty on by default, and greedy drops it."""
         asked = "no_repeat_ngram_size" in self.model_fields_set
         return self.no_repeat_ngram_size if asked or not self.takes_likeliest else 0
 

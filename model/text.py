@@ -38,6 +38,7 @@ class Continuation:
         tidied: bool = False,
     ) -> None:
         self._tokenizer, self._stops, self._tidied = tokenizer, stops, tidied
+        self._known = ""  # the window's text, as far as it has been accounted for
         self._anchor(prompt_ids)
         if not prompt.endswith(_BROKEN):
             self._known = self._known.rstrip(_BROKEN)

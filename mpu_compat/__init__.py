@@ -44,7 +44,7 @@ _EXPORTS = {
     ],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_HOMES)  # noqa: PLE0605
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

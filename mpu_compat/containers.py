@@ -75,7 +75,8 @@ def open_container(region: Region) -> Container:
         raise
     except _DAMAGE as error:
         raise CheckpointError(
-            f"{region.name} is cut short or damaged ({str(error)[:200]}). Download or copy it again."
+            f"{region.name} is cut short or damaged ({str(error)[:200]}). "
+            "Download or copy it again."
         ) from None
     kind = "a GGUF file, for llama.cpp" if head.startswith(b"GGUF") else "not a checkpoint"
     raise CheckpointError(

@@ -35,9 +35,7 @@ class FP16_Module(nn.Module):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         return fp16_to_fp32(self.module(*_recast(inputs, torch.float32, self._dtype), **kwargs))
 
-    def state_dict(  # type: ignore[override]
-        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         return self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
 
     def load_state_dict(

@@ -111,7 +111,7 @@ def _no_gpu() -> None:
         current_device=_returning(_CPU),
         get_rng_state=lambda *args: torch.get_rng_state(),
     )
-    _CudaMeansCpu().__enter__()
+    _CudaMeansCpu().__enter__()  # type: ignore[no-untyped-call]
 
 
 def _forgiving(set_state: Callable[..., None]) -> Callable[..., None]:

@@ -158,7 +158,7 @@ def _for_missing(name: str) -> Contents | None:
 
 @cache
 def install() -> None:
-    """Patch this process so that old Megatron code runs in it. Call it before importing that code."""
+    """Patch this process for old Megatron code. Call it before importing that code."""
     on_gpu = patches.gpu_works()
     replacements = _replacements(on_gpu)
     for name in replacements:

@@ -67,7 +67,7 @@ class Window(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Region:
-    """A run of bytes in a file; with `member`, that compressed entry of the zip which lies there."""
+    """A run of bytes in a file; with `member`, that compressed entry of the zip lying there."""
 
     path: Path
     start: int
@@ -82,8 +82,8 @@ class Region:
     def part(self, start: int, size: int) -> "Region":
         if start < 0 or size < 0 or start + size > self.size:
             raise CheckpointError(
-                f"{self.name} is cut short or damaged: it has {self.size:,} bytes, and its contents "
-                "go on past that. Download or copy it again."
+                f"{self.name} is cut short or damaged: it has {self.size:,} bytes, and "
+                "its contents go on past that. Download or copy it again."
             )
         return replace(self, start=self.start + start, size=size)
 

@@ -61,7 +61,7 @@ class BPE:
             raise ValueError("dropout_prob must lie between 0 and 1.")
         if (bos and self.vocabulary.bos < 0) or (eos and self.vocabulary.eos < 0):
             raise ValueError("This vocabulary has no such <BOS> or <EOS> token.")
-        if self._real:
+        if self._real and self._package:
             kind = self._package.OutputType[output_type.name]
             return self._real.encode(sentences, kind, bos, eos, reverse, dropout_prob)
 

@@ -17,6 +17,7 @@ from tests.support import (
     copy_fixture,
     expected,
     heads_of,
+    load_fixture,
     python,
     unavailable,
     write_files,
@@ -31,14 +32,16 @@ def test_plain_transformers_gives_upstreams_ids_and_logits(name, tmp_path):
         tmp_path / "out", output_loading_info=True
     )
     tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "out")
-    assert not any(faults.values()) and len(tokenizer) <= network.config.vocab_size
+    assert not any(faults.values()) and len(tokenizer) == network.config.vocab_size
     for case in expected(name)["prompts"]:
         assert tokenizer.encode(case["text"]) == case["ids"]
         assert tokenizer.decode(case["ids"]) == case["text"]
         assert_close(
             network(torch.tensor([case["ids"]])).logits[0, -1], torch.tensor(case["last_logits"])
         )
-    assert_matches_upstream(model.load(tmp_path / "out", device="cpu"), name)
+    again = model.load(tmp_path / "out", device="cpu")
+    assert_matches_upstream(again, name)
+    assert again.tokenizer.size == load_fixture(name).tokenizer.size  # so padding stays unsampled
 
 
 @pytest.mark.parametrize("name", ["default.bpe", "special_ids.bpe", "encoder.model"])

@@ -125,15 +125,16 @@ class FrozenPositions(Graphed):
 
 
 class StaleGraphs(Graphed):
-    def _adopt(self, cache):
-        kept = getattr(self, "_graphs", {})
-        super()._adopt(cache)
-        self._graphs = {(4, 256): kept[1, 256]} if kept else {}
+    """Moves its cache and keeps the graphs that point into the old one."""
+
+    def keep(self, prefixes):
+        self.cache = self.cache.clone()
+        return super().keep(prefixes)
 
 
 @pytest.mark.parametrize("faulty", [FrozenPositions, StaleGraphs])
 def test_planted_replay_faults_are_caught(faulty):
-    with pytest.raises((AssertionError, RuntimeError)):
+    with pytest.raises(AssertionError):
         follow_eager(faulty(network(), torch.float32, 4, lambda _: traced))
 
 

@@ -40,7 +40,7 @@ def _matmul(layer: Any, x: Tensor | int, out: Tensor | int, activation: int) -> 
 
 
 class KernelLinear(nn.Module):
-    """A linear layer of any stored type on float32 input: by the kernels when the input is short."""
+    """A linear layer of any stored type on float32 input: by the kernels if the input is short."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()

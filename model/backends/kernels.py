@@ -6,6 +6,7 @@ Each number is computed in one fixed order: threads, batching and caching do not
 """
 
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -42,8 +43,9 @@ _SPINS_BEFORE_GIVING_WAY = 2000
 _YIELDS_BEFORE_SLEEPING = 4000  # a few milliseconds: longer than the gap between two tokens
 
 f32 = np.float32
-_compiled: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-_summing: Any = njit(error_model="numpy", fastmath={"reassoc"}, no_cpython_wrapper=True)
+_Decorator = Callable[[Any], Callable[..., Any]]
+_compiled: _Decorator = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_summing: _Decorator = njit(error_model="numpy", fastmath={"reassoc"}, no_cpython_wrapper=True)
 
 
 @_compiled
@@ -275,7 +277,7 @@ def _compile(simd_version: int) -> Any:
         posted = np.int64(mailbox.ctypes.data)
         visitors, latest, idle = posted + 8, 0, 0
         if me == 0:
-            latest = np.int64(job.ctypes.data)
+            latest = np.int64(job.ctypes.data)  # type: ignore[assignment]
             if job[2] > 1:
                 atomic_add((posted, latest - atomic_read(posted)))
             _work(latest, me)

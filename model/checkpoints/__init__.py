@@ -59,9 +59,9 @@ def interpret(source: Source, files: list[list[Container]]) -> Checkpoint:
         raise ModelError(f"The shards beside {where} are of different iterations. Copy them again.")
 
     bare = not any(key in root for key in _STATE_KEYS)  # as transformers saves weights
-    if bare and "model_type" in settings and not rwkv.recognises(tensors):
-        if settings["model_type"] != "gpt2" or gpt2.unusual_setting(settings):
-            return causal.read(settings, tensors)
+    described = bare and "model_type" in settings and not rwkv.recognises(tensors)
+    if described and (settings["model_type"] != "gpt2" or gpt2.unusual_setting(settings)):
+        return causal.read(settings, tensors)
     if megatron.recognises(tensors):
         return megatron.read(source, root, stages)
     if gpt2.recognises(tensors):

@@ -1,4 +1,4 @@
-"""GPT-2 under transformers' weight names, in a Hugging Face folder or inside another trainer's file."""
+"""GPT-2 under transformers' weight names, in a Hugging Face folder or a trainer's file."""
 
 import re
 from typing import Any, Literal

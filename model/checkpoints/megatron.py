@@ -142,8 +142,8 @@ def _gelu(
     else:
         fused = any(".self_attention." in name for name in names)  # on by default by then
         notes.append(
-            f"The checkpoint does not say which GELU it used; taking the {'tanh' if fused else 'exact'} "
-            "form, the default of its time. The other would move logits only slightly."
+            f"The checkpoint does not say which GELU it used; taking the default of its time, the "
+            f"{'tanh' if fused else 'exact'} form. The other would move logits only slightly."
         )
     return "tanh" if fused or options.get("openai_gelu") else "none"
 

@@ -83,7 +83,7 @@ def find_sparsity(
     mode = section.get("sparse_mode", "alternating")  # a launch option, so it is rarely stored
     if not isinstance(mode, str) or mode not in modes:
         raise ModelError(f"sparse_mode cannot be {shown(mode)}. Use one of {', '.join(modes)}.")
-    marked = {int(found[1]) for name in markers if (found := re.search(r"\.(\d+)\.", name))}
+    marked = {int(layer[1]) for name in markers if (layer := re.search(r"\.(\d+)\.", name))}
     layers = frozenset(marked or modes[mode])
     which = "the marked layers" if marked else f"layers: {mode}"
     notes.append(f"Using block-sparse attention ({which}), {reason}.")

@@ -12,7 +12,7 @@ from model.checkpoints.options import Options, as_options, read_json, read_text
 from model.errors import ModelError
 from model.tokenization.base import write_json
 
-_END = "<|endoftext|>"
+_END, _PADDING = "<|endoftext|>", "<|padding {}|>"
 _ROLES = (
     "bos_token",
     "eos_token",
@@ -48,6 +48,8 @@ class StandardTokenizer:
         )
         core.encode_special_tokens = bool(declared.get("split_special_tokens"))
         self.size = core.get_vocab_size()
+        while self.size and core.id_to_token(self.size - 1) == _PADDING.format(self.size - 1):
+            self.size -= 1
 
         # Many configs carry GPT-2's id 50256 over to a vocabulary where it is an ordinary word.
         marks = [core.id_to_token(i) or "" for i in claimed if 0 <= i < rows]
@@ -80,6 +82,15 @@ class StandardTokenizer:
             "split_special_tokens": self._core.encode_special_tokens,
         }
         write_json(folder / "tokenizer_config.json", config | fallback | self._roles)
+
+
+def name_padding_rows(path: Path, rows: int) -> None:
+    """CTranslate2 wants a piece for every embedding row. No merge leads to those added here."""
+    description = json.loads(path.read_text(encoding="utf-8"))
+    if isinstance(ids := description["model"]["vocab"], dict):
+        ids |= {token["content"]: token["id"] for token in description["added_tokens"]}
+        ids |= {_PADDING.format(row): row for row in range(len(ids), rows)}
+        write_json(path, description)
 
 
 def _piece(value: Any) -> str | None:

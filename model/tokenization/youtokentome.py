@@ -73,7 +73,8 @@ class YouTokenToMe:
         self._after = [(regex.compile(pattern), new) for pattern, new in rules.after]
         self.name = f"YouTokenToMe with {rules.name}'s rules, {path.name}"
         # ruGPT2 ends a text with the first padding row, and never with <EOS>.
-        self.end_ids = (self.size,) if rules is RUGPT2 and self.size < rows else ()
+        padded = rules is RUGPT2 and self.size < rows
+        self.end_ids: tuple[int, ...] = (self.size,) if padded else ()
         word_start = vocabulary.characters[WORD_START]
         self.start_id = (self.end_ids or self.encode("\n") or [word_start])[-1]
 
@@ -99,8 +100,8 @@ class YouTokenToMe:
         pieces = vocabulary.pieces + [_END] * len(self.end_ids)
         if vocabulary.characters[WORD_START] == 0 or len(set(pieces)) < len(pieces):
             raise ModelError(
-                f"{self._path.name} repeats a piece or gives id 0 to the word marker, and a Hugging "
-                "Face tokenizer cannot do the same. Use this model with `generate` instead."
+                f"{self._path.name} repeats a piece or gives id 0 to the word marker, and a "
+                "Hugging Face tokenizer cannot do the same. Use this model with `generate` instead."
             )
         merges = [(pieces[left], pieces[right]) for left, right, _ in vocabulary.rules]
         ids = {piece: token for token, piece in enumerate(pieces)}
