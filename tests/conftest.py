@@ -56,8 +56,9 @@ def cli(capsys, monkeypatch):
     """Runs a command in this process."""
     monkeypatch.setattr("gc.freeze", lambda: None)
 
-    def run(*arguments, stdin=b""):
+    def run(*arguments, stdin=b"", terminal=False):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        sys.stdin.isatty = lambda: terminal
         capsys.readouterr()
         code = commands.run([str(argument) for argument in arguments])
         out, err = capsys.readouterr()

@@ -21,6 +21,7 @@ DATA = ROOT / "tests/data"
 GPT2 = "openai-community/gpt2"
 FIXTURES = sorted(path.parent.name for path in DATA.glob("*/expected.json"))
 RUGPT2 = ("--model", DATA / "rugpt2-fp16", "--num-attention-heads", "4")
+PROMPT, CONTINUATION = "На старом маяке", " жил рыжий кот."  # its first five greedy tokens
 
 
 def unavailable(what):
@@ -79,8 +80,13 @@ def rewrite(path, change, **options):
     torch.save(change(state) or state, path, **options)
 
 
+def environment(*first, **variables):
+    """For a child process that imports from the folders `first`, and then from the checkout."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (*first, ROOT)))} | variables
+
+
 def python(*arguments, stdin=b"", env=None, cwd=ROOT, program=sys.executable):
-    env = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    env = env or environment()
     command = [str(part) for part in (program, *arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, env=env, cwd=cwd, timeout=600)
     done.out, done.err = (

@@ -8,26 +8,9 @@ import torch.nn.functional as F
 import mpu_compat as mpu
 from mpu_compat import layer_norm
 from mpu_compat.apex_kind import apex_kind
+from tests.fakes import FAKE_APEXES, FAKE_FUSED
 from tests.support import assert_close, write_files
 
-FAKE_FUSED = """
-import torch
-class FusedLayerNorm(torch.nn.LayerNorm):
-    calls = 0
-    def forward(self, x):
-        FusedLayerNorm.calls += 1
-        return super().forward(x) {flaw}
-"""
-FAKE_APEXES = {
-    "unrelated": {"apex/__init__.py": "raise TypeError('a web toolkit')", "apex/interfaces.py": ""},
-    "python-only": {"apex/__init__.py": "raise ImportError", "apex/normalization/__init__.py": ""},
-    "compiled": {
-        "apex/__init__.py": "",
-        "apex/normalization/__init__.py": "",
-        "apex/normalization/fused_layer_norm.py": FAKE_FUSED.format(flaw=""),
-        "fused_layer_norm_cuda.py": "",
-    },
-}
 # As the scripts of ruGPT2 and ru-gpts call them, by position or by name.
 SIGNATURES = {
     "ColumnParallelLinear": "input_size output_size bias gather_output init_method stride keep_master_weight_for_test",
