@@ -102,10 +102,9 @@ def _entry(pieces: tuple[str, ...], own: float, rivals: Any) -> Logprob:
     """Half a character has no text of its own, so such a rival goes by its id."""
     top = {}
     for piece, (token, logprob) in zip(pieces[1:], rivals):
-        top[
-            piece if piece and "\ufffd" not in piece and piece not in top else f"token_id:{token}"
-        ] = logprob
-    return pieces[0].rstrip("\ufffd"), own, top
+        readable = piece and "\ufffd" not in piece and piece not in top
+        top[piece if readable else f"token_id:{token}"] = logprob
+    return pieces[0], own, top
 
 
 def _prompt_logprobs(
@@ -122,9 +121,8 @@ def _prompt_logprobs(
         for token, row in zip(ids[first:], table.cpu()):
             best = row.topk(min(top, len(row)))
             rivals = list(zip(best.indices.tolist(), best.values.tolist()))
-            pieces = tuple(map(text.preview, (token, *(rival for rival, _ in rivals))))
-            entries.append(_entry(pieces, row[token].item(), rivals))
-            text.push(token)
+            others = [text.preview(rival) for rival, _ in rivals]
+            entries.append(_entry((text.push(token), *others), row[token].item(), rivals))
     return entries
 
 

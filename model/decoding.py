@@ -95,20 +95,19 @@ class _Row:
             yield self.finish("length")
 
     def advance(self, choice: Choice) -> Update:
-        pieces: tuple[str, ...] = ()
-        if choice.logprob is not None:
-            tokens = (choice.token, *(token for token, _ in choice.alternatives))
-            pieces = tuple(
-                END_PIECE if t in self._end_ids else self._text.preview(t) for t in tokens
-            )
+        rivals = [
+            END_PIECE if token in self._end_ids else self._text.preview(token)
+            for token, _ in choice.alternatives
+        ]
         self._array[len(self.ids)] = choice.token
         self.ids.append(choice.token)
         ended = choice.token in self._end_ids
-        text = "" if ended else self._text.push(choice.token)
-        if not (ended or self._text.stopped or len(self.ids) == self._limit):
-            return Update(self.index, text, choice, pieces)
-        last = self.finish("eos" if ended else "length")
-        return Update(self.index, text + last.text, choice, pieces, last.sample)
+        text, sample = "" if ended else self._text.push(choice.token), None
+        if ended or self._text.stopped or len(self.ids) == self._limit:
+            last = self.finish("eos" if ended else "length")
+            text, sample = text + last.text, last.sample
+        pieces = (END_PIECE if ended else self._text.piece, *rivals)
+        return Update(self.index, text, choice, pieces, sample)
 
     def finish(self, reason: FinishReason) -> Update:
         self.done, rest = True, self._text.finish()

@@ -49,6 +49,7 @@ class Continuation:
         self._held = ""  # may be the beginning of a stop string
         self._released: list[str] = []
         self.stopped = False
+        self.piece = ""  # what the latest token settled, whether or not a stop string holds it back
 
     @property
     def text(self) -> str:
@@ -71,6 +72,7 @@ class Continuation:
 
     def push(self, token: int) -> str:
         self._window.append(token)
+        self.piece = ""
         text = self._tokenizer.decode(self._window)
         waiting = max(self._tokenizer.unsettled(text), tidy.unsettled(text) if self._tidied else 0)
         piece = self._release(text[: len(text) - waiting], final=False)
@@ -88,6 +90,7 @@ class Continuation:
         settled = self._polish(settled)
         if fresh := beyond(self._known, settled):
             self._known = settled
+        self.piece += fresh
         while self._typed_spaces and fresh:
             self._typed_spaces = self._typed_spaces - 1 if fresh[0] == " " else 0
             fresh = fresh.removeprefix(" ")

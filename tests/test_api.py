@@ -65,7 +65,7 @@ def test_no_filter_or_penalty_applies_unless_asked_for(complete, rugpt2):
 
 
 def test_a_stream_joins_up_to_the_whole_reply(complete):
-    asked = {"n": 3, "seed": 1, "temperature": 2, "stop": ["лодки"], "echo": True, "max_tokens": 20}
+    asked = {"n": 3, "seed": 1, "temperature": 1.5, "stop": ["лодки"], "echo": True, "max_tokens": 20}
     whole = complete(**asked)
     *chunks, last = complete(**asked, stream=True, stream_options={"include_usage": True})
     assert last.usage == whole.usage and not last.choices

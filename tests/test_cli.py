@@ -133,7 +133,7 @@ def test_results_are_on_disk_as_they_finish(cli, tmp_path, monkeypatch):
     result, seen = tmp_path / "out.jsonl", set()
     watch_updates(monkeypatch, lambda count: seen.add(result.read_bytes().count(b"\n")))
     cli(*GREEDY, "--input-file", tmp_path / "in.txt", "--output-file", result)
-    assert {0, 20, 40} <= seen
+    assert {0, 8, 16, 24, 32} <= seen
 
 
 def test_a_terminal_gets_an_interactive_prompt(cli):
