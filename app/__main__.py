@@ -1,6 +1,7 @@
 """Entry points: `python -m app`, `solotron` and `generate`."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ def _guard_path() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     _guard_path()
+    # So that a command cleans up, and because a container's first process ignores it otherwise.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     from app.cli import run
 
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))

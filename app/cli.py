@@ -4,7 +4,6 @@ import argparse
 import gc
 import json
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -93,13 +92,9 @@ def _convert(args: argparse.Namespace) -> int:
     _need_torch()
     from model.export import convert
 
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
-    try:
-        done = convert(
-            args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision
-        )
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    done = convert(
+        args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision
+    )
     heads = f" with {done.config.heads} heads ({done.heads_from})" if done.config.heads else ""
     console.tell(f"Wrote {args.output}{heads}.")
     return 0

@@ -1,0 +1,268 @@
+"""The page in real Chromium. Every test also checks for script errors and outside requests."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+
+from app.ui import drafts, routes, storage
+from app.ui.translations import RUSSIAN
+from model.settings import Settings
+from tests.serving import TINY, in_process, in_thread, until
+from tests.support import DATA, PROMPT, RUGPT2, expected, unavailable
+
+pytestmark = pytest.mark.browser
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=60_000)
+STORY = f"{PROMPT} жил рыжий кот. Утром кот считал лодки"  # nine greedy tokens
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = (os.getenv("SOLOTRON_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None) or unavailable("Chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program)
+
+
+@pytest.fixture(scope="module")
+def served():
+    with in_thread(on_loaded=storage.remember_model) as running:
+        yield running
+
+
+@pytest.fixture
+def visit(browser):
+    contexts, faults = [], []
+
+    def open_page(url, **options):
+        context = browser.new_context(**{"locale": "en-US"} | options)
+        contexts.append(context)
+        own = (url, "data:", "blob:")
+        context.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
+        context.on("weberror", lambda error: faults.append(error.error))
+        context.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
+        page = context.new_page()
+        page.goto(url)
+        return ready(page)
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+@pytest.fixture
+def page(visit, served):
+    return visit(served.url)
+
+
+def ready(page):
+    expect(page.locator("#text")).to_be_editable()
+    expect(page.locator("#model-badge .ready")).to_be_visible()
+    return page
+
+
+def number(page, name):
+    return page.locator(f"#setting-{name} input[type=number]")
+
+
+def choose(page, **values):
+    for name, value in values.items():
+        number(page, name).fill(str(value))
+        page.wait_for_function("v => window.solotron.values().includes(v)", arg=value)
+
+
+def press(page, button):
+    with page.expect_response("**/ui/write"):
+        page.click(button)
+    expect(page.locator("#generate")).to_be_enabled()
+    return page.input_value("#text")
+
+
+def write_story(page, prompt=PROMPT):
+    choose(page, max_new_tokens=9, temperature=0.01)
+    page.fill("#text", prompt)
+    return press(page, "#generate")
+
+
+def saved(page):
+    expect(page.locator("#saved")).to_have_text("Saved")
+
+
+def test_write_undo_redo_and_retry(page):
+    assert write_story(page) == STORY
+    expect(page.locator("#usage")).to_have_text("12 of 64 tokens")
+    expect(page.locator("#outcome")).to_contain_text(re.compile(r"Reached the length.*seed \d+"))
+    page.click("#undo")
+    expect(page.locator("#text")).to_have_value(PROMPT)
+    page.click("#redo")
+    expect(page.locator("#text")).to_have_value(STORY)
+    choose(page, temperature=1.99, max_new_tokens=3)
+    again = press(page, "#retry")
+    assert again.startswith(PROMPT) and len(PROMPT) < len(again) < len(STORY)
+    page.press("#text", "Control+z")
+    expect(page.locator("#text")).to_have_value(STORY)
+
+
+def test_text_streams_and_escape_stops_it(page, served, monkeypatch):
+    def stalling(loaded, job, *rest, write=routes._write):
+        for count, event in enumerate(write(loaded, job, *rest)):
+            yield event
+            if count == 3:
+                job.cancelled.wait(120)
+
+    monkeypatch.setattr(routes, "_write", stalling)
+    choose(page, temperature=0.01)
+    page.fill("#text", PROMPT)
+    page.press("#text", "Control+Enter")
+    expect(page.locator("#text")).to_have_value(f"{PROMPT} жил рыжий кот")
+    expect(page.locator("#generate")).to_be_disabled()
+    page.keyboard.press("Escape")
+    expect(page.locator("#outcome")).to_contain_text("Stopped")
+    expect(page.locator("#text")).to_have_value(f"{PROMPT} жил рыжий кот")
+    until(lambda: not served.worker._open, 60)
+
+
+def test_keep_one_of_several_continuations(page, rugpt2):
+    choose(page, max_new_tokens=12, temperature=1.99)
+    page.fill("#text", PROMPT)
+    assert press(page, "#compare") == PROMPT
+    expect(page.locator(".card")).to_have_count(3)
+    card = page.locator(".card").nth(2)
+    seed = int(re.search(r"seed (\d+)", card.inner_text())[1])
+    card.get_by_role("button", name="Keep").click()
+    [alone] = rugpt2.generate(PROMPT, seed=seed, max_new_tokens=12, temperature=1.99)
+    expect(page.locator("#text")).to_have_value(PROMPT + alone.text)
+
+
+def test_branch_from_a_token(page, rugpt2):
+    write_story(page)
+    page.locator(".token", has_text="рыжий").click()
+    second = rugpt2.logits(ids := rugpt2.encode(f"{PROMPT} жил"))[-1].topk(2).indices[1].item()
+    branched = press(page, "#rivals button >> nth=1")
+    assert branched.startswith(rugpt2.decode([*ids, second]).rstrip()) and branched != STORY
+    page.click("#undo")
+    expect(page.locator("#text")).to_have_value(STORY)
+
+
+def test_markup_stays_text_and_the_users_text_is_never_altered(page):
+    prompt = '  <script>window.hit=1</script><img src=x onerror="hit=1">\n\n**кот** ![a](b) 😀  '
+    assert write_story(page, prompt).startswith(prompt)
+    assert page.locator("#tokens").text_content().startswith(prompt)
+    press(page, "#compare")
+    page.fill("#draft-name", "<img src=x onerror=hit=1>")
+    page.press("#draft-name", "Enter")
+    expect(page.locator("#draft-list option").last).to_have_text("<img src=x onerror=hit=1>")
+    assert page.evaluate("window.hit") is None
+    assert page.locator(".editor").locator("img, script, strong").count() == 0
+
+
+def test_what_has_slid_out_is_shown(page):
+    page.fill("#text", "кот " * 70)
+    expect(page.locator("#usage")).to_have_text("54 of 64 tokens · 16 slid out")
+    assert page.locator("#tokens .slid").text_content().split() == ["кот"] * 16
+
+
+def test_a_reload_keeps_the_text_the_name_and_the_settings(page):
+    page.fill("#draft-name", "Маяк")
+    page.get_by_label("Careful").check()
+    expect(number(page, "temperature")).to_have_value("0.6")
+    page.fill("#text", "typed a moment before the reload")
+    page.reload()
+    expect(ready(page).locator("#text")).to_have_value("typed a moment before the reload")
+    expect(page.locator("#draft-name")).to_have_value("Маяк")
+    expect(number(page, "temperature")).to_have_value("0.6")
+    assert drafts.names() == ["Маяк"] and drafts.load("Маяк").settings["top_k"] == 20
+
+
+def test_two_tabs_on_one_draft_lose_nothing(page, served):
+    page.fill("#text", "Once")
+    saved(page)
+    other = page.context.new_page()
+    other.goto(served.url)
+    expect(ready(other).locator("#text")).to_have_value("Once")
+    for tab, text in ((page, "Once here"), (other, "Once there")):
+        tab.fill("#text", text)
+        saved(tab)
+    expect(other.locator("#message")).to_contain_text("Another tab")
+    assert {drafts.load(name).text for name in drafts.names()} == {"Once here", "Once there"}
+
+
+def test_text_survives_a_killed_server(visit):
+    with in_process(*RUGPT2, "--port", 0) as first:
+        page = visit(first.url)
+        write_story(page)
+        saved(page)
+    page.fill("#text", f"{STORY}, typed with no server")
+    expect(page.locator("#saved")).to_have_text("Kept in this browser only")
+    page.goto("about:blank")
+    with in_process(*RUGPT2, "--port", first.port):
+        expect(visit(first.url).locator("#text")).to_have_value(STORY)
+        page.goto(first.url)
+        expect(page.locator("#text")).to_have_value(f"{STORY}, typed with no server")
+
+
+def test_open_download_and_switch_drafts(page, tmp_path):
+    page.fill("#text", "the first draft")
+    (tmp_path / "Повесть.txt").write_bytes(f"{PROMPT}\r\nжил кот".encode("cp1251"))
+    page.set_input_files("#text-file", tmp_path / "Повесть.txt")
+    expect(page.locator("#text")).to_have_value(f"{PROMPT}\nжил кот")
+    with page.expect_download() as download:
+        page.click("#download")
+    assert download.value.path().read_bytes() == f"{PROMPT}\nжил кот".encode()
+    page.select_option("#draft-list", "Untitled")
+    expect(page.locator("#text")).to_have_value("the first draft")
+
+
+def test_a_failed_load_leaves_a_working_model_and_another_can_be_loaded(page, served, tmp_path):
+    def load(path):
+        page.get_by_role("tab", name="Model").click()
+        page.get_by_label("Path or hub id").fill(str(path))
+        page.get_by_role("button", name="Load", exact=True).click()
+
+    (tmp_path / "model.pt").write_bytes(b"<!DOCTYPE html><html>Sign in</html>")
+    load(tmp_path / "model.pt")
+    expect(page.locator("#model-status .failure")).to_contain_text("model.pt")
+    page.get_by_role("tab", name="Write").click()
+    assert write_story(page) == STORY
+    try:
+        for name, layout in (("rwkv4", "RWKV"), ("lightconv", "fairseq")):
+            load(f'"{DATA / name}"')
+            expect(page.locator("#model-status dl")).to_contain_text(layout)
+            page.get_by_role("tab", name="Write").click()
+            case = expected(name)["prompts"][0]
+            assert case["greedy_text"][:5].strip() in write_story(page, case["text"])
+        assert len(storage.recent_models()) == 2
+    finally:
+        served.worker.load(TINY).done.wait()
+
+
+def test_a_batch(page, tmp_path):
+    choose(page, max_new_tokens=9, temperature=0.01)
+    (tmp_path / "prompts.txt").write_bytes((f"{PROMPT}\r\n\r\n" * 20).encode("utf-16"))
+    page.get_by_role("tab", name="Batch").click()
+    page.set_input_files("#prompt-file input[type=file]", tmp_path / "prompts.txt")
+    expect(page.locator("#prompt-file .file-preview")).to_be_visible()
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("#batch-status")).to_contain_text("20 of 20 done")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="jsonl").click()
+    samples = map(json.loads, download.value.path().read_bytes().splitlines())
+    assert [sample["prompt"] + sample["text"] for sample in samples] == [STORY] * 20
+
+
+def test_a_russian_phone(visit, served):
+    page = visit(served.url, locale="ru-RU", viewport={"width": 360, "height": 740})
+    assert write_story(page) == STORY
+    expect(page.locator("#generate")).to_contain_text("Продолжить")
+    page.get_by_text(RUSSIAN["All settings"]).click()
+    for name in Settings.model_fields:
+        expect(page.locator(f"#setting-{name}")).to_contain_text(re.compile("[а-я]"))
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.get_by_role("link", name="English").click()
+    expect(page.locator("#generate")).to_contain_text("Generate")
+    expect(page.locator("#text")).to_have_value(STORY)
