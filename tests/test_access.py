@@ -78,6 +78,7 @@ def test_a_key_guards_the_page_and_the_api_even_with_no_model(tmp_path):
             assert all(browser.get(path).status_code == 200 for path in PATHS)
 
 
+@pytest.mark.windows
 def test_it_starts_behind_a_dead_proxy_on_a_taken_port_and_stops_cleanly():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -40,6 +40,7 @@ def test_health_and_the_list_of_models(served, client):
     assert [entry.id for entry in client.models.list()] == [TINY.model]
 
 
+@pytest.mark.windows
 def test_temperature_0_is_upstreams_greedy_text(complete):
     case = expected("rugpt2-fp16")["prompts"][0]
     reply = complete(temperature=0, max_tokens=40)

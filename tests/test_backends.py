@@ -188,6 +188,7 @@ def test_remote_code_and_other_tasks_are_refused(tmp_path, config, message):
 
 @pytest.mark.parametrize("precision", TYPES)
 @pytest.mark.parametrize("gelu", ["tanh", "none"])
+@pytest.mark.windows
 def test_kernels_equal_eager_and_never_depend_on_threads_or_batching(precision, gelu, monkeypatch):
     config = GPTConfig(2, 200, 333, 5, 64, 1001, gelu)
     plan = Plan(CPU, TYPES[precision], torch.float32, 8)
@@ -206,6 +207,7 @@ def test_kernels_equal_eager_and_never_depend_on_threads_or_batching(precision, 
             )
 
 
+@pytest.mark.windows
 def test_float16_checkpoints_stay_float16_on_the_kernels(rugpt2):
     assert rugpt2.facts["running"] == {
         "device": "cpu",

@@ -96,6 +96,7 @@ def test_a_prompt_file_is_one_prompt_and_an_input_file_has_one_on_each_line(cli,
     assert "3/3" in done.err
 
 
+@pytest.mark.windows
 def test_results_are_never_silently_overwritten(cli, tmp_path):
     write_files(tmp_path, {"in.txt": PROMPT, "out.txt": "a day's work"})
     source, result = tmp_path / "in.txt", tmp_path / "out.txt"

@@ -104,6 +104,7 @@ def test_what_the_format_cannot_express_is_refused(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["copy"]
 
 
+@pytest.mark.windows
 def test_nothing_is_overwritten_and_the_source_is_untouched(tmp_path, cli):
     source = copy_fixture("megatron-v3", tmp_path)
 

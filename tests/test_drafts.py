@@ -39,6 +39,7 @@ def test_any_text_comes_back(text):
     drafts.discard(saved.name)
 
 
+@pytest.mark.windows
 def test_names_that_windows_would_confuse_stay_apart_and_inside_the_folder():
     names = ["Story", "story", "story.", "CON", "../up", "a\\b:c", "я" * 200]
     for name in names:
@@ -48,6 +49,7 @@ def test_names_that_windows_would_confuse_stay_apart_and_inside_the_folder():
     assert [path.name for path in storage.home().iterdir()] == ["drafts"]
 
 
+@pytest.mark.windows
 def test_two_tabs_on_one_draft_both_keep_their_text():
     opened = drafts.save(Draft(name="Story", text="Once", writer="first")).revision
     for sequence in (1, 3, 2):  # the last arrives late

@@ -8,6 +8,7 @@ from tests.support import DATA, PROMPT, ROOT, environment, python, write_files
 SCRIPT = ROOT / "tests/old_checkout/sample.py"
 
 
+@pytest.mark.windows
 def test_an_old_script_runs_as_it_is_on_a_broken_machine(tmp_path):
     folder = shutil.copytree(DATA / "rugpt2-fp16", tmp_path / "Мои модели")
     (tmp_path / "input.txt").write_text(PROMPT, encoding="utf-8-sig")

@@ -1,0 +1,27 @@
+import re
+import shlex
+
+import pytest
+
+from app import options
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_manual_shows_the_real_help(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    manual = (ROOT / "docs/generate.md").read_text(encoding="utf-8")
+    assert options.build_parser("generate").format_help() in manual
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    text = page.read_text(encoding="utf-8")
+    for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower()
+    for start, rest in re.findall(r"(?m)^(python start\.py(?! test)|solotron|generate)(.*)", text.replace("\\\n", "")):
+        options.parse(["generate"] * (start == "generate") + shlex.split(rest, comments=True))

@@ -1,0 +1,70 @@
+"""The import rule, and the public surface, which may grow but never lose a line."""
+
+import ast
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import model
+import mpu_compat
+from app import api, options
+from model.decoding import Sample
+from model.engine import Model
+from model.scoring import Score
+from tests.support import ROOT, python
+
+SNAPSHOT = Path(__file__).with_name("public_surface.txt")
+
+
+@pytest.mark.parametrize(("package", "barred"), [("mpu_compat", {"app", "model"}), ("model", {"app", "gradio"}), ("app", set())])
+def test_imports_flow_one_way(package, barred):
+    imported = set()
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    assert package in imported and not imported & (barred | {"tests", "benchmarks"})
+
+
+@pytest.mark.parametrize(
+    ("code", "spared"),
+    [
+        ("import app.cli, model, mpu_compat; app.options.build_parser('generate')", "torch"),
+        ("import app.cli, model; model.load('tests/data/rugpt2-fp16', None, 4).generate('кот')", "transformers gradio apex"),
+    ],
+)
+def test_heavy_libraries_are_imported_only_when_needed(code, spared):
+    done = python("-c", f"{code}; import sys; print(*sys.modules)")
+    assert "model" in done.out.split() and not set(done.out.split()) & set(spared.split()), done.err
+
+
+def signature(name, function):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(parameters)}")
+
+
+def public_surface():
+    yield from (f"model.{name}" for name in model.__all__)
+    yield signature("model.load", model.load)
+    for name in ("encode", "decode", "logits", "generate", "stream", "score"):
+        yield signature(f"Model.{name}", getattr(Model, name))
+    for record in (Sample, Score):
+        yield from (f"{record.__name__}.{field.name}" for field in dataclasses.fields(record))
+    yield from (f"Settings.{name}={field.default}" for name, field in model.Settings.model_fields.items())
+    yield from (signature(f"mpu_compat.{name}", getattr(mpu_compat, name)) for name in mpu_compat.__all__)
+    for name, method in vars(mpu_compat.yttm.BPE).items():
+        if inspect.isfunction(method) and (name == "__init__" or name[0] != "_"):
+            yield signature(f"mpu_compat.yttm.BPE.{name}", method)
+    for command in (None, *options.COMMANDS):
+        parser = options.build_parser(command)
+        yield from (f"{parser.prog} {flag}" for flag in parser._option_string_actions)
+    yield from (f"{' '.join(route.methods)} {route.path}" for route in api.routes(None).routes if "{" not in route.path)
+
+
+def test_the_public_surface_is_as_recorded():
+    assert sorted(public_surface()) == SNAPSHOT.read_text(encoding="utf-8").splitlines()
