@@ -34,7 +34,9 @@ def client(url):
 def in_thread(choice=TINY, key=None, on_loaded=lambda choice: None):
     worker, listener = Worker(on_loaded), server.listen("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    config = uvicorn.Config(server.build(worker, key), log_level="error", timeout_graceful_shutdown=1)
+    config = uvicorn.Config(
+        server.build(worker, key), log_level="error", timeout_graceful_shutdown=1
+    )
     running = uvicorn.Server(config)
     thread = threading.Thread(target=running.run, args=([listener],), daemon=True)
     thread.start()
@@ -53,7 +55,9 @@ def in_thread(choice=TINY, key=None, on_loaded=lambda choice: None):
 def in_process(*flags, **variables):
     command = [sys.executable, "-m", "app", "--no-browser", *map(str, flags)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, env=environment(**variables), encoding="utf-8", **pipes) as process:
+    with subprocess.Popen(
+        command, env=environment(**variables), encoding="utf-8", **pipes
+    ) as process:
         try:
             said = ""
             while not (found := re.search(r"Solotron is at (http://[\d.]+:(\d+))", said)):
@@ -61,7 +65,9 @@ def in_process(*flags, **variables):
                 said += line
             with client(found[1]) as http:
                 until(lambda: http.get("/health").json()["model"] != "loading")
-                yield SimpleNamespace(url=found[1], port=found[2], http=http, process=process, said=said)
+                yield SimpleNamespace(
+                    url=found[1], port=found[2], http=http, process=process, said=said
+                )
         finally:
             process.kill()
 

@@ -46,7 +46,9 @@ def test_its_own_page_and_a_link_to_it_get_in(http):
 
 @pytest.mark.parametrize("prefix", ["", "/ru"])
 def test_no_file_is_handed_out(http, prefix):
-    [uploaded] = http.post(f"{prefix}/gradio_api/upload", files={"files": ("a.txt", b"secret")}).json()
+    [uploaded] = http.post(
+        f"{prefix}/gradio_api/upload", files={"files": ("a.txt", b"secret")}
+    ).json()
     paths = [f"{prefix}/gradio_api/file={name}" for name in (uploaded, ROOT / "start.py")]
     paths += [f"{prefix}/static/..%2F__init__.py", "/ui/static/..%2Fpage.py", "/ui/results.py"]
     for path in paths:
@@ -67,7 +69,10 @@ def test_a_key_guards_the_page_and_the_api_even_with_no_model(tmp_path):
         http, bearer = running.http, {"Authorization": "Bearer s3cret"}
         for path in PATHS:
             assert http.get(path).status_code == 401
-            assert http.get(path + "?key=no", headers={"Authorization": "Bearer no"}).status_code == 401
+            assert (
+                http.get(path + "?key=no", headers={"Authorization": "Bearer no"}).status_code
+                == 401
+            )
             assert http.get(path, headers=bearer).status_code == 200
         assert http.get("/health").json()["model"] == "none"
         reply = http.post("/v1/completions", json=ASKED, headers=bearer)
@@ -83,10 +88,15 @@ def test_it_starts_behind_a_dead_proxy_on_a_taken_port_and_stops_cleanly():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://127.0.0.1:{port}")
-        with in_process(*RUGPT2, "--port", port, **proxies, NO_PROXY="", GRADIO_SHARE="True") as running:
+        with in_process(
+            *RUGPT2, "--port", port, **proxies, NO_PROXY="", GRADIO_SHARE="True"
+        ) as running:
             assert f"Port {port} is taken" in running.said and "key" not in running.said
             assert running.http.get("/").status_code == 200
-            assert running.http.post("/v1/completions", json=ASKED).json()["choices"][0]["text"] == CONTINUATION
+            assert (
+                running.http.post("/v1/completions", json=ASKED).json()["choices"][0]["text"]
+                == CONTINUATION
+            )
             if sys.platform != "win32":
                 running.process.send_signal(signal.SIGTERM)
                 assert running.process.wait(60) == 0

@@ -26,13 +26,17 @@ def served():
 @pytest.fixture
 def client(served):
     http = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{served.url}/v1", api_key="-", max_retries=0, http_client=http) as made:
+    with openai.OpenAI(
+        base_url=f"{served.url}/v1", api_key="-", max_retries=0, http_client=http
+    ) as made:
         yield made
 
 
 @pytest.fixture
 def complete(client):
-    return lambda prompt=PROMPT, **more: client.completions.create(model="any", prompt=prompt, **more)
+    return lambda prompt=PROMPT, **more: client.completions.create(
+        model="any", prompt=prompt, **more
+    )
 
 
 def test_health_and_the_list_of_models(served, client):
@@ -54,19 +58,30 @@ def test_a_prompt_is_text_or_ids_or_a_list_of_either(complete, rugpt2):
     ids = rugpt2.encode(PROMPT)
     for prompt, count in ((ids, 1), ([ids, ids], 2), ([PROMPT] * 3, 3)):
         reply = complete(prompt, temperature=0, max_tokens=5, n=2)
-        assert [(c.index, c.text) for c in reply.choices] == list(enumerate([CONTINUATION] * 2 * count))
+        assert [(c.index, c.text) for c in reply.choices] == list(
+            enumerate([CONTINUATION] * 2 * count)
+        )
         assert reply.usage.prompt_tokens == 3 * count
 
 
 def test_no_filter_or_penalty_applies_unless_asked_for(complete, rugpt2):
     for asked in ({}, {"frequency_penalty": 2, "presence_penalty": 1}):
         reply = complete(seed=3, n=8, temperature=2, max_tokens=30, **asked)
-        wanted = rugpt2.generate(PROMPT, seed=3, num_samples=8, temperature=2, max_new_tokens=30, **PLAIN, **asked)
+        wanted = rugpt2.generate(
+            PROMPT, seed=3, num_samples=8, temperature=2, max_new_tokens=30, **PLAIN, **asked
+        )
         assert [choice.text for choice in reply.choices] == [sample.text for sample in wanted]
 
 
 def test_a_stream_joins_up_to_the_whole_reply(complete):
-    asked = {"n": 3, "seed": 1, "temperature": 1.5, "stop": ["лодки"], "echo": True, "max_tokens": 20}
+    asked = {
+        "n": 3,
+        "seed": 1,
+        "temperature": 1.5,
+        "stop": ["лодки"],
+        "echo": True,
+        "max_tokens": 20,
+    }
     whole = complete(**asked)
     *chunks, last = complete(**asked, stream=True, stream_options={"include_usage": True})
     assert last.usage == whole.usage and not last.choices
@@ -110,7 +125,9 @@ def test_refusals_have_openais_shape(complete, asked, message, stream):
     assert caught.value.type == "invalid_request_error"
 
 
-@pytest.mark.parametrize("body", [b"", b"[1]", b'{"prompt": "\\ud800"}', b"[" * 100_000], ids=range(4))
+@pytest.mark.parametrize(
+    "body", [b"", b"[1]", b'{"prompt": "\\ud800"}', b"[" * 100_000], ids=range(4)
+)
 def test_a_malformed_body_is_a_400(served, body):
     reply = served.http.post("/v1/completions", content=body)
     assert reply.status_code == 400 and reply.json()["error"]["message"]
@@ -159,16 +176,26 @@ def test_twenty_clients_at_once_each_get_their_seeds_text(complete, rugpt2):
             return next(stream) and None if leaves else "".join(c.choices[0].text for c in stream)
 
     with ThreadPoolExecutor(20) as pool:
-        texts = {seed: text for seed, text in enumerate(pool.map(ask, range(20))) if text is not None}
+        texts = {
+            seed: text for seed, text in enumerate(pool.map(ask, range(20))) if text is not None
+        }
     assert len(texts) == 15 and len(set(texts.values())) > 10
     for seed, text in texts.items():
-        assert text == rugpt2.generate(PROMPT, seed=seed, temperature=3, max_new_tokens=40, **PLAIN)[0].text
+        assert (
+            text
+            == rugpt2.generate(PROMPT, seed=seed, temperature=3, max_new_tokens=40, **PLAIN)[0].text
+        )
 
 
 def test_memory_stays_flat_over_a_thousand_requests(served):
     def memory_after(count):
         for number in range(count):
-            asked = {"prompt": f"кот {number}", "max_tokens": 2, "stream": number % 10 == 0, "logprobs": 1}
+            asked = {
+                "prompt": f"кот {number}",
+                "max_tokens": 2,
+                "stream": number % 10 == 0,
+                "logprobs": 1,
+            }
             served.http.post("/v1/completions", json=asked).raise_for_status()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
@@ -188,7 +215,9 @@ def test_swapping_frees_the_old_model_and_a_failed_load_keeps_it(served, complet
             served.worker.load(ModelChoice(str(DATA / name), device="cpu"))
             failed = served.worker.load(ModelChoice(str(DATA / "yttm")))
             case = expected(name)["prompts"][0]
-            reply = complete(case["text"], temperature=0, max_tokens=len(case["greedy_ids"]), logprobs=1)
+            reply = complete(
+                case["text"], temperature=0, max_tokens=len(case["greedy_ids"]), logprobs=1
+            )
             assert reply.choices[0].text.strip() == case["greedy_text"].strip()
             assert failed.error and old() is None
     finally:

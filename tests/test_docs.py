@@ -23,5 +23,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert target.exists()
         if anchor:
             assert f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower()
-    for start, rest in re.findall(r"(?m)^(python start\.py(?! test)|solotron|generate)(.*)", text.replace("\\\n", "")):
+    for start, rest in re.findall(
+        r"(?m)^(python start\.py(?! test)|solotron|generate)(.*)", text.replace("\\\n", "")
+    ):
         options.parse(["generate"] * (start == "generate") + shlex.split(rest, comments=True))

@@ -49,7 +49,9 @@ def test_a_card_that_cannot_be_used_comes_with_its_fix(examine, card, cuda, prob
     assert found["will_use"]["device"] == "cpu" and found["card"]["name"] == card.name
 
 
-@pytest.mark.parametrize(("card", "cuda", "device"), [(GTX_1080, "12.6", "cuda"), (None, None, "cpu")])
+@pytest.mark.parametrize(
+    ("card", "cuda", "device"), [(GTX_1080, "12.6", "cuda"), (None, None, "cpu")]
+)
 def test_a_sound_machine_has_no_faults(examine, card, cuda, device):
     found = examine(card, cuda, None)
     assert not found["faults"] and found["will_use"]["device"] == device and found["free_memory"]
@@ -65,7 +67,9 @@ def test_each_fake_apex_is_told_apart(examine, monkeypatch, tmp_path, kind, prov
     found = examine(GTX_1080, "12.6", None)
     assert found["apex"] == kind and "apex" not in sys.modules
     assert found["will_use"]["layer_norm"] == ("apex" if proven else "torch")
-    assert [f["fix"].endswith("uninstall -y apex") for f in found["faults"]] == [True] * (not proven)
+    assert [f["fix"].endswith("uninstall -y apex") for f in found["faults"]] == [True] * (
+        not proven
+    )
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,13 @@ def test_two_tabs_on_one_draft_both_keep_their_text():
     for sequence in (1, 3, 2):  # the last arrives late
         for tab in ("left", "right"):
             drafts.save(
-                Draft(name="Story", text=f"{tab} {sequence}", revision=opened, writer=tab, sequence=sequence)
+                Draft(
+                    name="Story",
+                    text=f"{tab} {sequence}",
+                    revision=opened,
+                    writer=tab,
+                    sequence=sequence,
+                )
             )
     texts = {name: drafts.load(name).text for name in drafts.names()}
     assert texts == {"Story": "left 3", "Story (2)": "right 3"}
@@ -79,7 +85,9 @@ def test_a_draft_that_cannot_be_read_is_never_written_over(content, message):
     (path := only_file()).write_bytes(content)
     with pytest.raises(ModelError, match=message):
         drafts.load("Story")
-    assert drafts.save(Draft(name="Story", text="new", writer="tab", sequence=1)).name == "Story (2)"
+    assert (
+        drafts.save(Draft(name="Story", text="new", writer="tab", sequence=1)).name == "Story (2)"
+    )
     assert path.read_bytes() == content
 
 

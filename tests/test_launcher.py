@@ -61,7 +61,9 @@ def test_an_interrupted_install_resumes_and_a_finished_one_is_not_repeated(pip):
     assert pip.calls == [("-e", "."), ("-e", ".[test]")]
 
 
-@pytest.mark.parametrize("damage", [lambda: start.STAMP.write_bytes(b"{"), lambda: start.PYTHON.unlink()])
+@pytest.mark.parametrize(
+    "damage", [lambda: start.STAMP.write_bytes(b"{"), lambda: start.PYTHON.unlink()]
+)
 def test_a_damaged_environment_is_set_up_again(pip, damage, monkeypatch):
     start.set_up(False)
     first, pip.calls = pip.calls, []

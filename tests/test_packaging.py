@@ -44,19 +44,44 @@ def test_an_install_gives_working_commands(form, tmp_path):
     (source := tmp_path / "source").mkdir()
     for name in BUILT_FROM:
         if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(
+                ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__")
+            )
         else:
             shutil.copy(ROOT / name, source)
     # It borrows this environment's libraries, but not its link to the checkout: no network needed.
     venv.create(home := tmp_path / "env")
-    packages, scripts = (Path(sysconfig.get_path(name, "venv", {"base": home})) for name in ("purelib", "scripts"))
-    (packages / "libraries.pth").write_text(f"import sys; sys.path += {site.getsitepackages()!a}", encoding="ascii")
+    packages, scripts = (
+        Path(sysconfig.get_path(name, "venv", {"base": home})) for name in ("purelib", "scripts")
+    )
+    (packages / "libraries.pth").write_text(
+        f"import sys; sys.path += {site.getsitepackages()!a}", encoding="ascii"
+    )
     own = scripts / "python"
-    succeed("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", form(source), program=own, cwd=tmp_path)
+    succeed(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--ignore-installed",
+        form(source),
+        program=own,
+        cwd=tmp_path,
+    )
 
-    assert {p.name for p in (packages / "app/ui/static").iterdir()} == {p.name for p in (ROOT / "app/ui/static").iterdir()}
+    assert {p.name for p in (packages / "app/ui/static").iterdir()} == {
+        p.name for p in (ROOT / "app/ui/static").iterdir()
+    }
     checkout = write_files(tmp_path / "ruGPT2", {"model/__init__.py": "raise SystemExit('theirs')"})
     flags = (*RUGPT2, "--prompt", PROMPT, "--greedy", "--max-new-tokens", 5)
-    assert succeed(*flags, program=scripts / "generate", cwd=checkout) == f"{PROMPT}{CONTINUATION}\n"
+    assert (
+        succeed(*flags, program=scripts / "generate", cwd=checkout) == f"{PROMPT}{CONTINUATION}\n"
+    )
     assert "perplexity" in succeed("--help", program=scripts / "solotron", cwd=checkout)
-    assert json.loads(succeed("-m", "app", "inspect", *RUGPT2, "--json", program=own, cwd=checkout))["layers"] == 2
+    assert (
+        json.loads(succeed("-m", "app", "inspect", *RUGPT2, "--json", program=own, cwd=checkout))[
+            "layers"
+        ]
+        == 2
+    )

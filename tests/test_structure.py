@@ -19,7 +19,10 @@ from tests.support import ROOT, python
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 
 
-@pytest.mark.parametrize(("package", "barred"), [("mpu_compat", {"app", "model"}), ("model", {"app", "gradio"}), ("app", set())])
+@pytest.mark.parametrize(
+    ("package", "barred"),
+    [("mpu_compat", {"app", "model"}), ("model", {"app", "gradio"}), ("app", set())],
+)
 def test_imports_flow_one_way(package, barred):
     imported = set()
     for path in (ROOT / package).rglob("*.py"):
@@ -35,7 +38,10 @@ def test_imports_flow_one_way(package, barred):
     ("code", "spared"),
     [
         ("import app.cli, model, mpu_compat; app.options.build_parser('generate')", "torch"),
-        ("import app.cli, model; model.load('tests/data/rugpt2-fp16', None, 4).generate('кот')", "transformers gradio apex"),
+        (
+            "import app.cli, model; model.load('tests/data/rugpt2-fp16', None, 4).generate('кот')",
+            "transformers gradio apex",
+        ),
     ],
 )
 def test_heavy_libraries_are_imported_only_when_needed(code, spared):
@@ -44,7 +50,9 @@ def test_heavy_libraries_are_imported_only_when_needed(code, spared):
 
 
 def signature(name, function):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()
+    ]
     return re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(parameters)}")
 
 
@@ -55,15 +63,23 @@ def public_surface():
         yield signature(f"Model.{name}", getattr(Model, name))
     for record in (Sample, Score):
         yield from (f"{record.__name__}.{field.name}" for field in dataclasses.fields(record))
-    yield from (f"Settings.{name}={field.default}" for name, field in model.Settings.model_fields.items())
-    yield from (signature(f"mpu_compat.{name}", getattr(mpu_compat, name)) for name in mpu_compat.__all__)
+    yield from (
+        f"Settings.{name}={field.default}" for name, field in model.Settings.model_fields.items()
+    )
+    yield from (
+        signature(f"mpu_compat.{name}", getattr(mpu_compat, name)) for name in mpu_compat.__all__
+    )
     for name, method in vars(mpu_compat.yttm.BPE).items():
         if inspect.isfunction(method) and (name == "__init__" or name[0] != "_"):
             yield signature(f"mpu_compat.yttm.BPE.{name}", method)
     for command in (None, *options.COMMANDS):
         parser = options.build_parser(command)
         yield from (f"{parser.prog} {flag}" for flag in parser._option_string_actions)
-    yield from (f"{' '.join(route.methods)} {route.path}" for route in api.routes(None).routes if "{" not in route.path)
+    yield from (
+        f"{' '.join(route.methods)} {route.path}"
+        for route in api.routes(None).routes
+        if "{" not in route.path
+    )
 
 
 def test_the_public_surface_is_as_recorded():
