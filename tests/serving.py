@@ -61,7 +61,8 @@ def in_process(*flags, **variables):
         try:
             said = ""
             while not (found := re.search(r"Solotron is at (http://[\d.]+:(\d+))", said)):
-                assert (line := process.stdout.readline()), said
+                line = process.stdout.readline()
+                assert line, said
                 said += line
             with client(found[1]) as http:
                 until(lambda: http.get("/health").json()["model"] != "loading")
