@@ -34,7 +34,10 @@ def say(message: str) -> None:
 def pip_install(*arguments: str) -> bool:
     """Wheels only, so no compiler is ever wanted. pip's output stays out of stdout."""
     command = [str(PYTHON), "-P", "-m", "pip", "install", "--disable-pip-version-check"]
-    command += ["--only-binary", ":all:", "-c", "constraints.txt", *arguments]
+    command += ["--only-binary", ":all:", *arguments]
+    # PyTorch's index has only some versions of torch's dependencies. The next step pins them.
+    if "--index-url" not in arguments:
+        command += ["-c", "constraints.txt"]
     result = subprocess.run(command, cwd=HOME, stdin=subprocess.DEVNULL, stdout=sys.stderr)
     return result.returncode == 0
 

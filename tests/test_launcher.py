@@ -100,6 +100,14 @@ def test_a_chosen_build_stays_in_force(pip, monkeypatch):
     assert [call[0] for call in pip.calls[2:]] == ["torch==2.13.0+cu130"]
 
 
+def test_pins_apply_except_on_pytorchs_index_which_lacks_some_of_them(monkeypatch):
+    calls, done = [], SimpleNamespace(returncode=0)
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: calls.append(command) or done)
+    assert start.install_torch("cu126") and start.pip_install("-e", ".")
+    assert ["constraints.txt" in call for call in calls] == [False, True]
+    assert all("--only-binary" in call for call in calls)
+
+
 def test_the_launcher_and_the_constraints_pin_one_torch():
     pins = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
     assert f"torch=={cards.TORCH_VERSION}" in pins
