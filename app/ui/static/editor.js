@@ -181,9 +181,9 @@ function compare() {
         byId("cards").append(make("div", { className: "card" }, make("p", { className: "prose" }), footer));
       }
       const card = byId("cards").children[index];
-      const lead = `${base.text.length > 40 ? "…" : ""}${base.text.slice(-40)}`;
+      const lead = base.text.length > 40 ? `…${base.text.slice(-40).replace(/^\S*\s/, "")}` : base.text;
       card.firstChild.replaceChildren(make("span", { className: "slid" }, lead), row.text);
-      card.querySelector(".quiet").textContent = outcome(row);
+      card.querySelector(".quiet").textContent = outcome(row).replaceAll(" · ", "\n");
     });
   });
 }

@@ -27,7 +27,8 @@ export function surviving(tokens, before, after) {
 function showRivals(token, span) {
   document.querySelector("#tokens .picked")?.classList.remove("picked");
   span.classList.add("picked");
-  const buttons = token.rivals.map((rival) =>
+  const listed = token.rivals.some((rival) => rival.id === token.id);
+  const buttons = (listed ? token.rivals : [...token.rivals, token]).map((rival) =>
     make(
       "button",
       { className: rival.id === token.id ? "small current" : "small", onclick: () => onBranch(token, rival) },
