@@ -79,6 +79,11 @@ def _pane(name: str, markup: str, setup: dict[str, Any] | None = None) -> None:
     gr.HTML(markup, js_on_load=script, apply_default_css=False, padding=False, elem_classes="pane")
 
 
+def _slot(name: str) -> None:
+    """An empty place that the status script fills."""
+    gr.HTML(f'<div id="{name}"></div>', apply_default_css=False, padding=False, elem_classes="pane")
+
+
 def _build(say: Words, worker: Worker, batches: list[Batch]) -> gr.Blocks:
     other = (
         '<a href="/?lang=en">English</a>' if say.language == "ru" else '<a href="/ru/">Русский</a>'
@@ -161,12 +166,7 @@ def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
                 fields.append(gr.Dropdown(list(PRECISIONS), label=say("Precision")))
             button = gr.Button(say("Load"), variant="primary")
         with gr.Column():
-            gr.HTML(
-                '<div id="model-status"></div>',
-                apply_default_css=False,
-                padding=False,
-                elem_classes="pane",
-            )
+            _slot("model-status")
 
     def fill(name: str | None) -> list[str]:
         choice = known().get(name or "") or ModelChoice(name or "")
@@ -208,12 +208,7 @@ def _batch_tab(say: Words, worker: Worker, batches: list[Batch], widgets: list[A
                     gr.Button(say("Stop the batch")),
                 )
         with gr.Column():
-            gr.HTML(
-                '<div id="batch-status"></div>',
-                apply_default_css=False,
-                padding=False,
-                elem_classes="pane",
-            )
+            _slot("batch-status")
 
     def run(path: str | None, count: int, *values: Any) -> None:
         if path is None:
