@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 import model
 from model import ModelError
+from model.checkpoints.options import count
 from model.config import GPTConfig, Sparsity
 from model.gpt import sparse_visibility
 from model.inspection import inspect
@@ -268,6 +269,15 @@ def test_hugging_face_folders_with_ai_forevers_quirks(tmp_path, form, end):
     assert_matches_upstream(loaded, "lightning")
     assert loaded.tokenizer.end_ids == (0,) and max(loaded.encode("<new>")) < 320
     assert loaded.generate("", max_new_tokens=3, min_new_tokens=3)[0].prompt_ids == [0]
+
+
+@pytest.mark.parametrize(
+    ("value", "number"),
+    [(12, 12), (12.0, 12), ("12", 12), (1.5, 0), (True, 0), ("a", 0), (10**400, 0), ([1], 0)],
+    ids=lambda v: str(v)[:6],
+)
+def test_counts_as_configs_spell_them(value, number):
+    assert count({"block": value}, "absent", "block") == number
 
 
 def test_the_sparse_pattern_is_deepspeeds():

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,9 +78,13 @@ def shown(value: Any) -> str:
 
 
 def count(options: Options, *keys: str) -> int:
-    """The first of the keys that holds a positive whole number, else 0."""
-    values = (options.get(key) for key in keys)
-    return next((value for value in values if type(value) is int and 0 < value < 1 << 40), 0)
+    """The first of the keys that holds a positive whole number, as 12, 12.0 or "12"; else 0."""
+    for value in map(options.get, keys):
+        if isinstance(value, str | int | float) and not isinstance(value, bool):
+            with suppress(ValueError, OverflowError):
+                if 0 < (number := float(value)) < 1 << 40 and number.is_integer():
+                    return int(number)
+    return 0
 
 
 def epsilon(options: Options, *keys: str) -> float:
