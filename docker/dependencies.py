@@ -13,7 +13,7 @@ from model import cards
 
 
 def share_base_packages(folder: Path) -> None:
-    """The base's torch and apex stay in use, with the numpy that they were built against."""
+    """The base's torch and apex stay in use, and its numpy too if that is new enough."""
     where = {"base": str(start.VENV)}
     own = Path(sysconfig.get_path("purelib", "venv", where))
     (own / "base.pth").write_text(f"import site; site.addsitedir({str(folder)!r})\n", "utf-8")
