@@ -7,6 +7,7 @@
 SOLOTRON_TORCH=cpu, cu126 or cu130 overrides the choice of the torch build.
 """
 
+import compileall
 import hashlib
 import json
 import os
@@ -127,6 +128,8 @@ def set_up(for_tests: bool) -> None:
             )
         stamp |= {"format": STAMP_FORMAT, step: value}
         STAMP.write_text(json.dumps(stamp), encoding="utf-8")
+    for package in ("app", "model", "mpu_compat"):  # pip does this, except for an editable install
+        compileall.compile_dir(HOME / package, quiet=2)
 
 
 def main(arguments: "list[str]") -> int:
