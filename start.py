@@ -102,9 +102,8 @@ def set_up(for_tests: bool) -> None:
     """Each step is recorded once it is complete, so an interrupted install resumes."""
     recipe = b"".join((HOME / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
     version = hashlib.sha256(recipe + os.fsencode(HOME)).hexdigest()
-    steps = {"torch": f"{cards.TORCH_VERSION} {os.getenv('SOLOTRON_TORCH', '')}", "app": version}
-    if for_tests:
-        steps["tests"] = version
+    torch = {"torch": f"{cards.TORCH_VERSION} {os.getenv('SOLOTRON_TORCH', '')}"}
+    steps = torch | {"tests" if for_tests else "app": version}
     stamp = read_stamp()
     if not os.getenv("SOLOTRON_TORCH") and str(stamp.get("torch")).startswith(steps["torch"]):
         del steps["torch"]  # an earlier override stays in force
@@ -113,7 +112,7 @@ def set_up(for_tests: bool) -> None:
     make_venv()
     stamp = read_stamp()  # gone, if the environment had to be made again
     if "torch" not in stamp:
-        steps = {"torch": f"{cards.TORCH_VERSION} {os.getenv('SOLOTRON_TORCH', '')}", **steps}
+        steps = torch | steps
     for step, value in steps.items():
         if stamp.get(step) == value:
             continue
@@ -127,6 +126,8 @@ def set_up(for_tests: bool) -> None:
                 "resume. To do without the card, set SOLOTRON_TORCH=cpu first."
             )
         stamp |= {"format": STAMP_FORMAT, step: value}
+        if step == "tests":
+            stamp["app"] = value
         STAMP.write_text(json.dumps(stamp), encoding="utf-8")
     for package in ("app", "model", "mpu_compat"):  # pip does this, except for an editable install
         compileall.compile_dir(HOME / package, quiet=2)

@@ -61,6 +61,12 @@ def test_an_interrupted_install_resumes_and_a_finished_one_is_not_repeated(pip):
     assert pip.calls == [("-e", "."), ("-e", ".[test]")]
 
 
+def test_setting_up_for_the_tests_installs_the_product_too(pip):
+    start.set_up(True)
+    start.set_up(False)
+    assert pip.calls[1:] == [("-e", ".[test]")]
+
+
 @pytest.mark.parametrize(
     "damage", [lambda: start.STAMP.write_bytes(b"{"), lambda: start.PYTHON.unlink()]
 )
