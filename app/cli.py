@@ -6,12 +6,15 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import model
 from app import console, doctor, facts, files, generate, options
 from model import ModelError, report
+from model.hub_cache import cached_folder
+from mpu_compat import read_ahead
 
 if TYPE_CHECKING:
     from model.engine import Model
@@ -64,12 +67,21 @@ def _need_torch() -> None:
         raise BrokenInstall(f"{fault.problem} To fix that, run:\n  {fault.fix}")
 
 
+def _head_start(args: argparse.Namespace) -> AbstractContextManager[None]:
+    """Another precision is asked for to save memory, so the whole file is not held then."""
+    folder = args.model if os.path.isdir(args.model) else cached_folder(args.model)
+    file = Path(folder, "model.safetensors") if folder else Path(args.model)
+    wanted = file.suffix == ".safetensors" and args.precision in ("auto", "fp32")
+    return read_ahead.reading(file) if wanted and os.path.isfile(file) else nullcontext()
+
+
 def _load(args: argparse.Namespace) -> "Model":
-    _need_torch()
-    with _starting():
-        return model.load(
-            args.model, args.tokenizer, args.num_attention_heads, args.device, args.precision
-        )
+    with _head_start(args):
+        _need_torch()
+        with _starting():
+            return model.load(
+                args.model, args.tokenizer, args.num_attention_heads, args.device, args.precision
+            )
 
 
 def _print_json(value: dict[str, Any]) -> None:

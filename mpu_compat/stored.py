@@ -2,12 +2,10 @@
 
 import io
 import math
-import mmap
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +13,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from mpu_compat import read_ahead
 
 _READ_AT_ONCE = 16 << 20
 
@@ -120,11 +120,7 @@ def zero_pages(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.zeros(shape, dtype=dtype)
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    if sys.platform == "linux" and huge:
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
+    return torch.frombuffer(read_ahead.fresh_pages(size, huge), dtype=dtype).view(shape)
 
 
 def is_count(value: object) -> bool:
@@ -164,13 +160,19 @@ class StoredTensor:
         assert region is not None
         if math.prod(self.shape) > max(span, 1 << 16):
             raise CheckpointError(f"{region.name} has a tensor larger than the data behind it.")
+        return self._flat(region, span).as_strided(self.shape, self.stride, 0).contiguous()
+
+    def _flat(self, region: Region, span: int) -> Tensor:
+        skip, size = self.offset * self.dtype.itemsize, span * self.dtype.itemsize
+        if not region.member and (early := read_ahead.take(region.path, region.start + skip, size)):
+            return torch.frombuffer(early, dtype=self.dtype)
         flat = aligned_empty((span,), self.dtype)
         if span:
             buffer = flat.view(torch.uint8).numpy().data
             try:
                 with region.open() as file:
-                    file.seek(self.offset * self.dtype.itemsize)
-                    for at in range(0, len(buffer), _READ_AT_ONCE):
+                    file.seek(skip)
+                    for at in range(0, size, _READ_AT_ONCE):
                         part = buffer[at : at + _READ_AT_ONCE]
                         if file.readinto(part) != len(part):
                             raise EOFError("it ends too early")
@@ -178,4 +180,4 @@ class StoredTensor:
                 raise CheckpointError(
                     f"{region.name} is damaged ({error}). Download or copy it again."
                 ) from None
-        return flat.as_strided(self.shape, self.stride, 0).contiguous()
+        return flat

@@ -9,14 +9,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 from model import ModelError
-from mpu_compat import safe_load
+from mpu_compat import read_ahead, safe_load
 from mpu_compat.containers import open_container
 from mpu_compat.stored import CheckpointError, Region, Storage, StoredTensor
 from mpu_compat.unpickle import Foreign, Unpickler
 from tests import fuzz
-from tests.support import assert_matches_upstream, copy_fixture, load_fixture, rewrite
+from tests.support import RUGPT2, assert_matches_upstream, copy_fixture, load_fixture, rewrite
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 VALUES = st.recursive(
@@ -123,3 +124,35 @@ def test_a_state_dict_that_contains_itself_is_refused(tmp_path):
 def test_damaged_files_open_or_are_refused(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert fuzz.fuzz(kind, range(40), tmp_path)["refused"]
+
+
+@pytest.mark.windows
+def test_tensors_read_ahead_are_the_files_own_and_leave_it_free(tmp_path):
+    path, base = tmp_path / "model.safetensors", torch.arange(21.0)
+    saved = {"a": base.view(3, 7), "b": base.half(), "c": base.byte(), "none": torch.empty(0, 2)}
+    save_file(saved, path, {"format": "pt"})
+    with read_ahead.reading(path):
+        stored = open_container(Region.whole(path)).value
+        once, twice = stored["a"].read(), stored["a"].read()
+        once += 1
+        assert torch.equal(twice, saved["a"]) and torch.equal(once, twice + 1)
+        path.unlink()  # so these can only come from the head start
+        assert all(torch.equal(stored[name].read(), saved[name]) for name in ("b", "none"))
+    with pytest.raises(FileNotFoundError):  # what nobody took is not kept
+        stored["c"].read()
+
+
+@pytest.mark.parametrize("cut", [None, 4, 100, -100])
+def test_the_head_start_changes_neither_a_text_nor_an_error(cli, cut, tmp_path, monkeypatch):
+    folder = tmp_path / "converted"
+    assert cli("convert", *RUGPT2, "--output", folder).code == 0
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:cut])
+    taken, take = [], read_ahead.take
+    monkeypatch.setattr(read_ahead, "take", lambda *place: taken.append(take(*place)) or taken[-1])
+    command = ("generate", "--model", folder, "--prompt", "кот", "--seed", 1)
+    early = cli(*command)
+    assert (early.code, any(taken)) == ((2, False) if cut else (0, True))
+    monkeypatch.setattr(read_ahead, "_MAX_BYTES", 0)
+    plain = cli(*command)
+    assert (plain.out, plain.err.splitlines()[0]) == (early.out, early.err.splitlines()[0])

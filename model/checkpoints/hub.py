@@ -8,6 +8,7 @@ from typing import Any
 from model import report
 from model.checkpoints.options import read_json
 from model.errors import ModelError
+from model.hub_cache import cached_folder
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -46,20 +47,9 @@ def _weight_names(names: list[str], get: Callable[[str], Path]) -> list[str]:
     return shard_names(get(first)) if first.endswith(".json") else [first]
 
 
-def _cached(repository: str) -> Path | None:
-    from huggingface_hub import constants
-
-    root = Path(constants.HF_HUB_CACHE) / "--".join(["models", *repository.split("/")])
-    try:
-        folder = root / "snapshots" / (root / "refs/main").read_text(encoding="ascii").strip()
-    except (OSError, ValueError):
-        return None
-    return folder if folder.is_dir() else None
-
-
 def fetch(repository: str, weights: bool = True, vocabulary: bool = True) -> Path:
     """The folder of a repository, holding its weights and its vocabulary as asked."""
-    folder, has_weights = _cached(repository), False
+    folder, has_weights = cached_folder(repository), False
     if folder:
         names = [
             path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
@@ -103,7 +93,7 @@ def _download(repository: str, weights: bool) -> Path:
         raise ModelError(f"{repository} holds several checkpoints. Download one and give its path.")
     for name in small + large:  # weights last, so that their presence means a finished download
         get(name)
-    folder = _cached(repository)
+    folder = cached_folder(repository)
     if folder is None:
         raise ModelError(f"{repository} holds no tokenizer. Give another.")
     return folder
