@@ -50,6 +50,7 @@ class Job:
         self.stage: tuple[str, int, int] | None = None
         self.error: Exception | None = None
         self._wake: Callable[[], object] | None = None
+        self._pausing = False  # then only the end wakes the reader: each wake-up takes a core
 
     def notice(self, message: str) -> None:
         self.notices.append(message)
@@ -58,23 +59,28 @@ class Job:
         self.stage = (label, done, total)
 
     def signal(self) -> None:
+        if self._pausing and not self.done.is_set():
+            return
         wake, self._wake = self._wake, None
         if wake:
             with suppress(RuntimeError):  # the server's loop has closed
                 wake()
 
     async def follow(self, pause: float = 0) -> AsyncIterator[list[Any]]:
-        """Results in batches, `pause` seconds apart at least. Leaving early cancels the job."""
+        """Results in batches, `pause` seconds apart until the end. Leaving early cancels it."""
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
         try:
             while True:
                 ready.clear()
-                self._wake = lambda: loop.call_soon_threadsafe(ready.set)
+                self._pausing, self._wake = False, lambda: loop.call_soon_threadsafe(ready.set)
                 finished = self.done.is_set()
                 if self.results:
-                    self._wake = None  # every wake-up takes a core from the model
+                    self._pausing = True
                     yield [self.results.popleft() for _ in range(len(self.results))]
-                    await asyncio.sleep(0 if self.done.is_set() else pause)
+                    await asyncio.sleep(0)
+                    if pause and not finished:
+                        with suppress(TimeoutError):
+                            await asyncio.wait_for(ready.wait(), pause)
                 elif finished:
                     break
                 else:

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.timing import heading, row
 
-PROMPT, NEW, ROUNDS = "The old lighthouse keeper had", 256, 5
+PROMPT, NEW, ROUNDS = "The old lighthouse keeper had", 256, 9
 APP = [sys.executable, "-m", "app"]
 # From the click until the last token is on the page, by the browser's own clock.
 TIMED_CLICK = """() => new Promise(done => {

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import socket
 import tracemalloc
@@ -222,3 +223,19 @@ def test_swapping_frees_the_old_model_and_a_failed_load_keeps_it(served, complet
             assert failed.error and old() is None
     finally:
         served.worker.load(TINY).done.wait()
+
+
+def test_a_jobs_end_is_not_kept_waiting_by_the_pause_between_updates():
+    job = worker.Job(None)
+    job.results.append("first")
+
+    def finish():
+        job.results.append("last")
+        job.done.set()
+        job.signal()
+
+    async def read():
+        asyncio.get_running_loop().call_later(0.01, finish)
+        return [result async for batch in job.follow(pause=3600) for result in batch]
+
+    assert asyncio.run(asyncio.wait_for(read(), 60)) == ["first", "last"]

@@ -266,3 +266,16 @@ def test_a_russian_phone(visit, served):
     page.get_by_role("link", name="English").click()
     expect(page.locator("#generate")).to_contain_text("Generate")
     expect(page.locator("#text")).to_have_value(STORY)
+
+
+def test_an_idle_page_stops_asking_for_frames(page):
+    page.wait_for_function(
+        """() => {
+            const [id, last] = [requestAnimationFrame(() => {}), window.lastFrame];
+            window.lastFrame = id;
+            return id - last === 1;
+        }""",
+        polling=300,
+        timeout=60_000,
+    )
+    assert page.input_value("#text") == "" and press(page, "#generate")
