@@ -275,7 +275,7 @@ def test_an_idle_page_stops_asking_for_frames(page):
             window.lastFrame = id;
             return id - last === 1;
         }""",
-        polling=300,
+        polling=3000,  # seldom, since the probe itself breaks the steady gap
         timeout=60_000,
     )
     assert page.input_value("#text") == "" and press(page, "#generate")
