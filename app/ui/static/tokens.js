@@ -5,7 +5,7 @@ import { byId, make, say } from "./shared.js";
 
 const SHOWN = 1500;
 const level = (p) => (p >= 0.5 ? 0 : p >= 0.1 ? 1 : p >= 0.01 ? 2 : 3);
-const percent = (p) => `${(100 * p).toFixed(p < 0.1 ? 1 : 0)}%`;
+const percent = (p) => (p < 0.001 ? "<0.1%" : `${(100 * p).toFixed(p < 0.1 ? 1 : 0)}%`);
 const visible = (text) => text.replaceAll("\n", "↵").replace(/^ +$/, "␣").replaceAll("\ufffd", "…") || "…";
 let onBranch;
 
@@ -28,11 +28,13 @@ function showRivals(token, span) {
   document.querySelector("#tokens .picked")?.classList.remove("picked");
   span.classList.add("picked");
   const listed = token.rivals.some((rival) => rival.id === token.id);
-  const buttons = (listed ? token.rivals : [...token.rivals, token]).map((rival) =>
+  const rivals = listed ? token.rivals : [...token.rivals, token];
+  const spaced = ({ text }) => (rivals.some((other) => ` ${other.text}` === text) ? `␣${text.slice(1)}` : text);
+  const buttons = rivals.map((rival) =>
     make(
       "button",
       { className: rival.id === token.id ? "small current" : "small", onclick: () => onBranch(token, rival) },
-      make("b", {}, visible(rival.text)),
+      make("b", {}, visible(spaced(rival))),
       ` ${percent(rival.p)}`,
     ),
   );
