@@ -14,7 +14,7 @@ import model
 from app import console, doctor, facts, files, generate, options
 from model import ModelError, report
 from model.hub_cache import cached_folder
-from mpu_compat import read_ahead
+from mpu_compat.files import read_ahead
 
 if TYPE_CHECKING:
     from model.engine import Model

@@ -11,7 +11,7 @@ from model.config import GPTConfig
 from model.gpt import GPT
 from model.int8 import Int8Linear
 from model.placement import Plan
-from mpu_compat.stored import aligned_empty
+from mpu_compat.files.stored import aligned_empty
 
 _CALIBRATION_TOKENS = 64
 _READERS = 2  # most of the time goes into faulting in fresh memory, which threads can share

@@ -21,7 +21,7 @@ class Unsupported(ModelError):
 @contextmanager
 def file_faults() -> Iterator[None]:
     """Report a damaged or unreadable file as a ModelError."""
-    from mpu_compat.stored import CheckpointError
+    from mpu_compat.files.stored import CheckpointError
 
     try:
         yield

@@ -13,8 +13,8 @@ from model.errors import ModelError, file_faults
 from model.placement import NAMES, TYPES
 from model.tokenization import find_tokenizer
 from model.tokenization.base import Tokenizer
-from mpu_compat.containers import Container
-from mpu_compat.unpickle import is_understood
+from mpu_compat.files.containers import Container
+from mpu_compat.files.unpickle import is_understood
 
 FORMAT_VERSION = 1
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpu_compat.stored import zero_pages
+from mpu_compat.files.stored import zero_pages
 
 _BAND = 1 << 20  # weights converted at once
 

@@ -26,7 +26,7 @@ from model.placement import Plan
 from model.predictor import is_out_of_memory
 from model.tokenization import find_tokenizer
 from model.tokenization.base import Tokenizer
-from mpu_compat.containers import Container
+from mpu_compat.files.containers import Container
 
 Name = str | os.PathLike[str]
 

@@ -42,8 +42,8 @@ def main() -> int:
     # The current folder's modules must not shadow the libraries', only follow the script's rules.
     home = str(Path(__file__).resolve().parents[1])
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd()) or entry == home]
+    from mpu_compat.files.stored import CheckpointError
     from mpu_compat.standins import install
-    from mpu_compat.stored import CheckpointError
 
     install()
     script, sys.argv = Path(sys.argv[1]), sys.argv[1:]

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mpu_compat.containers import open_container
+from mpu_compat.files.containers import open_container
+from mpu_compat.files.stored import CheckpointError, Region, StoredTensor
+from mpu_compat.files.unpickle import Foreign
 from mpu_compat.parallel import ONE_PROCESS
-from mpu_compat.stored import CheckpointError, Region, StoredTensor
-from mpu_compat.unpickle import Foreign
 
 
 def is_shard(path: Path) -> bool:

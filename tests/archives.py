@@ -7,8 +7,8 @@ import torch
 import yaml
 
 from model.checkpoints import _tensors
-from mpu_compat.containers import open_container
-from mpu_compat.stored import Region
+from mpu_compat.files.containers import open_container
+from mpu_compat.files.stored import Region
 from tests.support import DATA, expected
 
 

@@ -197,7 +197,9 @@ def test_an_undecided_head_count_is_asked_for():
 
 
 def test_inspect_reads_no_weights(cli, monkeypatch):
-    monkeypatch.setattr("mpu_compat.stored.StoredTensor.read", lambda self: pytest.fail("read"))
+    monkeypatch.setattr(
+        "mpu_compat.files.stored.StoredTensor.read", lambda self: pytest.fail("read")
+    )
     facts = json.loads(cli("inspect", "--model", DATA / "rugpt2-mp2", "--json").out)
     assert (facts["layers"], facts["width"], facts["heads"], facts["tensor_shards"]) == (
         2,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from model.backends import crew, kernels, simd
 from model.backends.eager import Eager
 from model.gpt import GPT, Block
-from mpu_compat.stored import aligned_empty
+from mpu_compat.files.stored import aligned_empty
 
 MAX_KERNEL_TOKENS = 64
 _KINDS = {

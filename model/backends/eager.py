@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from model.gpt import GPT
-from mpu_compat.stored import zero_pages
+from mpu_compat.files.stored import zero_pages
 
 
 class Eager:

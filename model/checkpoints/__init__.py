@@ -10,9 +10,9 @@ from model.checkpoints.nemo import with_nemo_parts
 from model.checkpoints.options import as_options, find_options
 from model.checkpoints.record import Checkpoint, Tensors, some
 from model.errors import ModelError, Unsupported
-from mpu_compat.containers import Container, open_container
-from mpu_compat.stored import StoredTensor
-from mpu_compat.unpickle import Foreign
+from mpu_compat.files.containers import Container, open_container
+from mpu_compat.files.stored import StoredTensor
+from mpu_compat.files.unpickle import Foreign
 
 _STATE_KEYS = ("model", "module", "state_dict", "model_state_dict")
 _MAX_ENTRIES = 200_000

@@ -11,7 +11,7 @@ from model.checkpoints import hub
 from model.checkpoints.options import Options, read_json, read_text
 from model.checkpoints.record import some
 from model.errors import ModelError
-from mpu_compat.stored import Region
+from mpu_compat.files.stored import Region
 
 TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
 _RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d\d)(?:(?:_pp_rank)?_(\d{3}))?")

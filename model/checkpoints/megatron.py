@@ -20,7 +20,7 @@ from model.checkpoints.record import (
 from model.checkpoints.sparsity import find_sparsity
 from model.config import GPTConfig
 from model.errors import ModelError, Unsupported
-from mpu_compat.stored import StoredTensor, aligned_empty
+from mpu_compat.files.stored import StoredTensor, aligned_empty
 
 _LAYER = r"transformer\.layers\.(\d+)\."
 _QKV = "transformer.layers.0.attention.query_key_value.weight"

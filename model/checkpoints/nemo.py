@@ -15,8 +15,8 @@ import yaml
 from model.checkpoints.locate import Source, arrange, is_rank_folder
 from model.checkpoints.options import MAX_TEXT_BYTES, Options, as_options, read_text
 from model.errors import ModelError
-from mpu_compat.containers import MAX_COMPRESSION
-from mpu_compat.stored import Region
+from mpu_compat.files.containers import MAX_COMPRESSION
+from mpu_compat.files.stored import Region
 
 CONFIG = "model_config.yaml"
 MAX_MEMBERS = 10_000

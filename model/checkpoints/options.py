@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from model.errors import ModelError
-from mpu_compat.containers import impostor
-from mpu_compat.unpickle import Foreign
+from mpu_compat.files.containers import impostor
+from mpu_compat.files.unpickle import Foreign
 
 MAX_TEXT_BYTES = 128 << 20
 Options = dict[str, Any]

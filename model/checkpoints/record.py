@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model.config import Config, GPTConfig, Shapes
 from model.errors import ModelError, Unsupported
-from mpu_compat.stored import StoredTensor, aligned_empty
+from mpu_compat.files.stored import StoredTensor, aligned_empty
 
 Tensors = dict[str, StoredTensor]
 

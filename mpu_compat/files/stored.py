@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpu_compat import read_ahead
+from mpu_compat.files import read_ahead
 
 _READ_AT_ONCE = 16 << 20
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import torch
 
-from mpu_compat.stored import StoredTensor
+from mpu_compat.files.stored import StoredTensor
 
 MAX_OPERATIONS = 4_000_000
 

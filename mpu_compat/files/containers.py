@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from mpu_compat.stored import CheckpointError, Region, Storage, StoredTensor, is_count
-from mpu_compat.unpickle import STORAGE_TYPES, Foreign, Unpickler
+from mpu_compat.files.stored import CheckpointError, Region, Storage, StoredTensor, is_count
+from mpu_compat.files.unpickle import STORAGE_TYPES, Foreign, Unpickler
 
 MAX_INDEX_BYTES = 256 << 20
 MAX_COMPRESSION = 200  # weights barely compress; a zip bomb does, a thousandfold
