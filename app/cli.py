@@ -90,7 +90,7 @@ def _print_json(value: dict[str, Any]) -> None:
 
 def _inspect(args: argparse.Namespace) -> int:
     _need_torch()
-    from model.inspection import inspect
+    from model.loading.inspection import inspect
 
     found = inspect(args.model, args.tokenizer, args.num_attention_heads)
     if args.json:
@@ -102,7 +102,7 @@ def _inspect(args: argparse.Namespace) -> int:
 
 def _convert(args: argparse.Namespace) -> int:
     _need_torch()
-    from model.export import convert
+    from model.loading.export import convert
 
     done = convert(
         args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision
@@ -115,7 +115,7 @@ def _convert(args: argparse.Namespace) -> int:
 def _perplexity(args: argparse.Namespace) -> int:
     texts = [files.read_file(path, args.encoding) for path in args.files]
     loaded = _load(args)
-    from model.scoring import Score
+    from model.generation.scoring import Score
 
     console.tell(facts.headline(loaded.facts))
     for path, text in zip(args.files, texts):

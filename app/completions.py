@@ -8,8 +8,8 @@ from model import ModelError
 from model.settings import Settings, parse_settings
 
 if TYPE_CHECKING:
-    from model.decoding import Request
     from model.engine import Model
+    from model.generation.sequence import Request
 
 MAX_PROMPT = 200_000  # characters or ids
 MAX_TOKENS = 4096
@@ -110,8 +110,8 @@ def _entry(pieces: tuple[str, ...], own: float, rivals: Any) -> Logprob:
 def _prompt_logprobs(
     loaded: "Model", ids: list[int], top: int, cancelled: Callable[[], bool]
 ) -> list[Logprob]:
-    from model.scoring import check_stride, logprob_tables
-    from model.text import Continuation
+    from model.generation.scoring import check_stride, logprob_tables
+    from model.tokenization.continuation import Continuation
 
     text = Continuation(loaded.tokenizer, "", [])
     entries: list[Logprob] = [(text.push(token), None, None) for token in ids[:1]]

@@ -53,7 +53,7 @@ def torch_import_fault() -> Fault | None:
 def _examine_torch() -> dict[str, Any]:
     import torch
 
-    from model.placement import gpu_failure
+    from model.loading.placement import gpu_failure
     from mpu_compat.layer_norm import proven_fused_class
 
     device = torch.device("cuda", 0)
@@ -70,7 +70,7 @@ def _examine_torch() -> dict[str, Any]:
 
 def _kernel_fault() -> Fault | None:
     try:
-        importlib.import_module("model.backends.cpu")
+        importlib.import_module("model.backends.cpu.backend")
     except Exception as error:
         if "AVX2" in str(error):
             return Fault(f"The fast CPU path cannot load: {error}.", "")

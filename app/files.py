@@ -10,7 +10,7 @@ from app.encodings import decode
 from model import ModelError
 
 if TYPE_CHECKING:
-    from model.decoding import Sample, Update
+    from model.generation.sequence import Sample, Update
 
 MAX_FILE_BYTES = 32 << 20
 RESULT_FORMAT = 1

@@ -13,8 +13,8 @@ from model import ModelError, report
 from model.settings import Settings
 
 if TYPE_CHECKING:
-    from model.decoding import Sample
     from model.engine import Model
+    from model.generation.sequence import Sample
 
 _REASONS = {
     "eos": "the model ended the text",

@@ -168,7 +168,7 @@ class Worker:
         """The old model goes before the new one's weights are read, and returns if that fails."""
         if fault := doctor.torch_import_fault():
             raise ModelError(f"{fault.problem} To fix that, run: {fault.fix}")
-        from model.loading import prepare
+        from model.loading.assemble import prepare
 
         previous = self.choice
         try:

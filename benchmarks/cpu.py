@@ -17,7 +17,8 @@ import torch
 import model
 from benchmarks import peers, synthetic
 from benchmarks.timing import heading, interleaved, row
-from model import export, sampling
+from model.backends import sampling
+from model.loading import export
 
 GPT2, OTHER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW, THREADS = "The old lighthouse keeper had", 128, 2

@@ -10,7 +10,7 @@ import torch
 import model
 from benchmarks import peers, synthetic
 from benchmarks.timing import heading, interleaved, row
-from model import export
+from model.loading import export
 
 NEW = 128
 

@@ -11,7 +11,7 @@ from benchmarks.timing import heading, row
 
 MIB = 2**20
 CHILD = """
-import json, sys, time, psutil, model, model.loading, model.backends.cpu
+import json, sys, time, psutil, model, model.loading.assemble, model.backends.cpu.backend
 began = time.perf_counter()
 loaded = model.load(sys.argv[1], num_attention_heads=16, device="cpu", precision=sys.argv[2])
 seconds = time.perf_counter() - began

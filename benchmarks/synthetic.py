@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from model.config import GPTConfig
+from model.networks.config import GPTConfig
 
 VOCABULARY = 50000
 

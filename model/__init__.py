@@ -27,7 +27,7 @@ def load(
     precision: str = "auto",
 ) -> "Model":
     """Open a checkpoint file, a folder or a Hugging Face hub id."""
-    from model.loading import prepare
+    from model.loading.assemble import prepare
 
     return prepare(source, tokenizer, num_attention_heads, device, precision)()
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model import scoring
 from model.backends import Backend
-from model.decoding import Request, Sample, Update, write
 from model.errors import ModelError
-from model.predictor import Predictor
+from model.generation import scoring
+from model.generation.scheduler import Predictor
+from model.generation.sequence import Request, Sample, Update, write
 from model.settings import MAX_PROMPT_CHARACTERS, Settings, parse_settings
 from model.tokenization.base import Tokenizer
 

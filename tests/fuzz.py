@@ -20,7 +20,7 @@ from pathlib import Path
 from safetensors.torch import save
 
 from model import ModelError
-from model.loading import open_model
+from model.loading.assemble import open_model
 from model.tokenization.youtokentome import YouTokenToMe
 from mpu_compat.safe_load import load
 from tests.archives import nemo_bytes

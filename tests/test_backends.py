@@ -10,14 +10,14 @@ import transformers as hf
 
 import model
 from model import ModelError
-from model.backends import cpu
+from model.backends.cpu import backend as cpu
+from model.backends.cuda.graphs import Graphed
 from model.backends.eager import Eager
-from model.backends.graphs import Graphed
-from model.building import build_gpt
-from model.config import GPTConfig, Sparsity
-from model.placement import CPU, TYPES, Plan
-from model.predictor import Predictor
-from model.scoring import finite_logits
+from model.generation.scheduler import Predictor
+from model.generation.scoring import finite_logits
+from model.loading.building import build_gpt
+from model.loading.placement import CPU, TYPES, Plan
+from model.networks.config import GPTConfig, Sparsity
 from tests.support import (
     DATA,
     as_checkpoint,
@@ -217,7 +217,7 @@ def test_float16_checkpoints_stay_float16_on_the_kernels(rugpt2):
 
 
 def test_eager_takes_over_when_the_kernels_cannot_load(monkeypatch, notices):
-    monkeypatch.setitem(sys.modules, "model.backends.cpu", None)
+    monkeypatch.setitem(sys.modules, "model.backends.cpu.backend", None)
     loaded = load_fixture("rugpt2-fp16")
     assert loaded.facts["running"] == {"device": "cpu", "precision": "fp32", "backend": "torch"}
     assert len(notices) == 1 and "plain torch" in notices[0]
@@ -246,7 +246,7 @@ def test_an_overflow_in_float16_continues_in_float32(notices):
 
 def test_generation_recovers_from_an_overflow_and_gives_up_on_damaged_weights(monkeypatch, notices):
     half = Plan(CPU, torch.float16, torch.float16, 8)
-    monkeypatch.setattr("model.placement.plan", lambda *_, **__: half)
+    monkeypatch.setattr("model.loading.placement.plan", lambda *_, **__: half)
     loaded = load_fixture("rugpt2-fp16")
     stream = loaded.stream("На старом маяке", greedy=True, max_new_tokens=5)
     first = next(stream)

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 import model
 from model import ModelError
 from model.checkpoints.options import count
-from model.config import GPTConfig, Sparsity
-from model.gpt import sparse_visibility
-from model.inspection import inspect
+from model.loading.inspection import inspect
+from model.networks.config import GPTConfig, Sparsity
+from model.networks.gpt import sparse_visibility
 from mpu_compat.safe_load import load
 from tests.archives import flat_weights, nemo_bytes, nemo_config
 from tests.support import (

@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
-from model import cards, placement
+from model import cards
 from model.cards import Card
+from model.loading import placement
 from mpu_compat import layer_norm
 from tests.fakes import FAKE_APEXES, MISSING_DLL
 from tests.support import environment, python, write_files

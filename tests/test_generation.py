@@ -5,7 +5,7 @@ import torch
 
 import model
 from model import ModelError
-from model.decoding import window_start
+from model.generation.sequence import window_start
 from tests.support import copy_fixture, expected, load_fixture, rewrite
 
 PROMPT = "На старом маяке"

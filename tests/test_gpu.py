@@ -7,7 +7,7 @@ import torch
 
 import model
 from benchmarks import synthetic
-from model.backends.graphs import Graphed
+from model.backends.cuda.graphs import Graphed
 from tests.support import FIXTURES, assert_close, assert_matches_upstream, expected, load_fixture
 from tests.test_backends import CONFIGS, check_gpt, check_overflow
 

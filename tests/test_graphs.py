@@ -8,13 +8,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from model import Settings, sampling
+from model import Settings
+from model.backends import sampling
+from model.backends.cuda.graphs import Graphed
 from model.backends.eager import Eager
-from model.backends.graphs import Graphed
-from model.building import build_gpt
-from model.config import GPTConfig, Sparsity
-from model.placement import CPU, Plan
-from model.predictor import Predictor
+from model.generation.scheduler import Predictor
+from model.loading.building import build_gpt
+from model.loading.placement import CPU, Plan
+from model.networks.config import GPTConfig, Sparsity
 from tests.support import as_checkpoint, assert_close, random_weights
 
 CONFIG = GPTConfig(2, 16, 64, 2, 300, 40, sparsity=Sparsity(8, 2, 2, frozenset({0})))

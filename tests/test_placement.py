@@ -3,9 +3,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from model import ModelError, cards, placement
+from model import ModelError, cards
 from model.checkpoints.record import Checkpoint, Weight
-from model.config import GPTConfig
+from model.loading import placement
+from model.networks.config import GPTConfig
 from tests.support import load_fixture
 
 GIB = 2**30

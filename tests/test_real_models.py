@@ -9,9 +9,10 @@ import torch
 import transformers as hf
 
 import model
-from model import ModelError, heads
+from model import ModelError
 from model.checkpoints import hub
-from model.loading import open_model
+from model.loading import heads
+from model.loading.assemble import open_model
 from tests.support import GPT2, ROOT, assert_close
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("gpt2")]

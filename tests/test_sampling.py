@@ -5,7 +5,8 @@ import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model import ModelError, Settings, sampling
+from model import ModelError, Settings
+from model.backends import sampling
 from model.settings import parse_settings
 
 SEEDS = st.integers(0, 2**31)

@@ -11,9 +11,9 @@ import pytest
 import model
 import mpu_compat
 from app import api, options
-from model.decoding import Sample
 from model.engine import Model
-from model.scoring import Score
+from model.generation.scoring import Score
+from model.generation.sequence import Sample
 from tests.support import ROOT, python
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model.text import Continuation
-from model.tidy import tidy
 from model.tokenization import standard
+from model.tokenization.continuation import Continuation
 from model.tokenization.dictionary import Dictionary
+from model.tokenization.tidy import tidy
 from model.tokenization.youtokentome import YouTokenToMe
 from tests.support import DATA
 from tests.test_youtokentome import TEXTS

@@ -15,8 +15,8 @@ from model import ModelError
 from model.settings import Settings
 
 if TYPE_CHECKING:
-    from model.decoding import Request, Sample
     from model.engine import Model
+    from model.generation.sequence import Request, Sample
 
 MAX_SAMPLES = 100_000
 _AT_ONCE = 16

@@ -22,8 +22,8 @@ from app.worker import Job, Worker
 from model import ModelError
 
 if TYPE_CHECKING:
-    from model.decoding import Update
     from model.engine import Model
+    from model.generation.sequence import Update
 
 Body = Annotated[Any, Depends(json_body)]
 Form = TypeVar("Form", bound=BaseModel)
@@ -76,7 +76,7 @@ def _write(loaded: "Model", job: Job, asked: Writing, loads: int) -> Iterator[di
 
 def _usage(loaded: "Model", text: str) -> dict[str, int]:
     """How much of the text the model sees. `cut` is where that begins, in a browser's units."""
-    from model.decoding import window_start
+    from model.generation.sequence import window_start
 
     tokens = len(loaded.prompt_ids(text))
     slid = window_start(tokens, loaded.context)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from model.gpt import GPT
+from model.networks.gpt import GPT
 from mpu_compat.files.stored import zero_pages
 
 

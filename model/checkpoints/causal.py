@@ -3,8 +3,8 @@
 from model.checkpoints.gpt2 import claimed_end_ids
 from model.checkpoints.options import Options, as_options, count, shown
 from model.checkpoints.record import Checkpoint, Tensors, Weight
-from model.config import RECURRENT_CONTEXT, TransformersConfig
 from model.errors import ModelError, Unsupported
+from model.networks.config import RECURRENT_CONTEXT, TransformersConfig
 
 _WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _RECURRENT = ("rwkv", "mamba", "mamba2", "falcon_mamba")

@@ -14,8 +14,8 @@ from model.checkpoints.record import (
     matrix_shape,
     refuse_features,
 )
-from model.config import RECURRENT_CONTEXT, ConvConfig, Shapes, with_biases
 from model.errors import ModelError, Unsupported
+from model.networks.config import RECURRENT_CONTEXT, ConvConfig, Shapes, with_biases
 
 _FEATURES = {
     r"^encoder\.": "an encoder: it is a translation model",

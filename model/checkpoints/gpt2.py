@@ -12,8 +12,8 @@ from model.checkpoints.record import (
     count_layers,
     matrix_shape,
 )
-from model.config import GPTConfig
 from model.errors import ModelError, Unsupported
+from model.networks.config import GPTConfig
 
 TABLES = {
     "wte": "word_embeddings",

@@ -18,8 +18,8 @@ from model.checkpoints.record import (
     refuse_features,
 )
 from model.checkpoints.sparsity import find_sparsity
-from model.config import GPTConfig
 from model.errors import ModelError, Unsupported
+from model.networks.config import GPTConfig
 from mpu_compat.files.stored import StoredTensor, aligned_empty
 
 _LAYER = r"transformer\.layers\.(\d+)\."

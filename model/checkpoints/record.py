@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.config import Config, GPTConfig, Shapes
 from model.errors import ModelError, Unsupported
+from model.networks.config import Config, GPTConfig, Shapes
 from mpu_compat.files.stored import StoredTensor, aligned_empty
 
 Tensors = dict[str, StoredTensor]

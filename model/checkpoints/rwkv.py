@@ -11,7 +11,7 @@ from model.checkpoints.record import (
     matrix_shape,
     refuse_features,
 )
-from model.config import RECURRENT_CONTEXT, Shapes, TransformersConfig, with_biases
+from model.networks.config import RECURRENT_CONTEXT, Shapes, TransformersConfig, with_biases
 
 _FEATURES = {
     r"att\.(x_r|k_k|r_k)$": "RWKV-7",

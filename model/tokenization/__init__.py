@@ -7,8 +7,8 @@ from pathlib import Path
 
 from model.checkpoints.locate import Source, resolve
 from model.checkpoints.record import Checkpoint
-from model.config import ConvConfig, TransformersConfig
 from model.errors import ModelError
+from model.networks.config import ConvConfig, TransformersConfig
 from model.tokenization import standard
 from model.tokenization.base import Tokenizer
 from model.tokenization.dictionary import Dictionary

@@ -1,6 +1,6 @@
 """Tokens to the text that continues a prompt, released only once it can no longer change."""
 
-from model import tidy
+from model.tokenization import tidy
 from model.tokenization.base import Tokenizer
 
 _CONTEXT_TOKENS = 16

@@ -10,13 +10,13 @@ import transformers
 from torch import Tensor, nn
 
 from model import report
-from model.building import narrowed
 from model.checkpoints.record import Checkpoint, some
-from model.config import TransformersConfig
 from model.errors import ModelError, Unsupported
-from model.int8 import Int8Linear
-from model.placement import Plan
-from model.predictor import is_out_of_memory
+from model.generation.scheduler import is_out_of_memory
+from model.loading.building import narrowed
+from model.loading.placement import Plan
+from model.networks.config import TransformersConfig
+from model.networks.formats import Int8Linear
 from mpu_compat.layers import ColumnParallelLinear
 
 _STATE_ARGUMENTS = ("cache", "past_key_values", "state")

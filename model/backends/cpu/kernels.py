@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numba import carray, njit
 
-from model.backends import simd
-from model.backends.simd import (
+from model.backends.cpu import simd
+from model.backends.cpu.simd import (
     FLOAT32,
     ITEM_BYTES,
     atomic_add,

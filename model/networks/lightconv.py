@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model.config import ConvConfig
+from model.networks.config import ConvConfig
 from mpu_compat.layers import linear
 
 State = tuple[int, list[Tensor]]

@@ -12,13 +12,13 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from model import report
-from model.building import narrowed
 from model.checkpoints import gpt2
 from model.checkpoints.record import Checkpoint, Weight
-from model.config import ConvConfig, GPTConfig
 from model.errors import ModelError, file_faults
-from model.loading import Name, Opened, open_model
-from model.placement import TYPES
+from model.loading.assemble import Name, Opened, open_model
+from model.loading.building import narrowed
+from model.loading.placement import TYPES
+from model.networks.config import ConvConfig, GPTConfig
 from model.tokenization.base import write_json
 from model.tokenization.standard import name_padding_rows
 

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from model.backends import kernels
+from model.backends.cpu import kernels
 
 Table = NDArray[np.int64]
 _MAX_THREADS = 16

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from model.backends import crew, kernels, simd
+from model.backends.cpu import kernels, simd, threads
 from model.backends.eager import Eager
-from model.gpt import GPT, Block
+from model.networks.gpt import GPT, Block
 from mpu_compat.files.stored import aligned_empty
 
 MAX_KERNEL_TOKENS = 64
@@ -23,7 +23,7 @@ _KINDS = {
 
 def cores_for(tokens: int) -> AbstractContextManager[None]:
     """For a network that mixes `KernelLinear` with torch's own operations."""
-    return crew.taking_all_cores() if tokens <= MAX_KERNEL_TOKENS else nullcontext()
+    return threads.taking_all_cores() if tokens <= MAX_KERNEL_TOKENS else nullcontext()
 
 
 def _operation(*fields: Tensor | int | None) -> list[int]:
@@ -56,7 +56,7 @@ class KernelLinear(nn.Module):
         x, out = x.contiguous(), x.new_empty((*x.shape[:-1], self._outputs))
         program = self._program.copy()
         program[0, 1:3] = x.data_ptr(), out.data_ptr()
-        crew.run(program, np.empty((tokens, 2), np.int64), tokens * self._size * self._outputs, 1)
+        threads.run(program, np.empty((tokens, 2), np.int64), tokens * self._size * self._outputs, 1)
         return out
 
 
@@ -118,7 +118,7 @@ class Kernels(Eager):
             count, columns = len(part), torch.from_numpy(part)
             # The lookups also prove that every id and position is in range.
             self._x[:count] = self.network.embed(columns[:, 2], columns[:, 1], torch.float32)
-            crew.run(
+            threads.run(
                 self._program, part[:, :2].copy(), count * self._x.shape[1] ** 2 * 12, self.context
             )
             hidden.append(self._normed.numpy()[:count][part[:, 3] == 1])

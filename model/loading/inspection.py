@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from model import checkpoints, heads
+from model import checkpoints
 from model.checkpoints.locate import Source
 from model.checkpoints.record import Checkpoint
-from model.config import GPTConfig
 from model.errors import ModelError, file_faults
-from model.placement import NAMES, TYPES
+from model.loading import heads
+from model.loading.placement import NAMES, TYPES
+from model.networks.config import GPTConfig
 from model.tokenization import find_tokenizer
 from model.tokenization.base import Tokenizer
 from mpu_compat.files.containers import Container

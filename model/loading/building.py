@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from model import report
 from model.checkpoints.record import Checkpoint
-from model.config import GPTConfig
-from model.gpt import GPT
-from model.int8 import Int8Linear
-from model.placement import Plan
+from model.loading.placement import Plan
+from model.networks.config import GPTConfig
+from model.networks.formats import Int8Linear
+from model.networks.gpt import GPT
 from mpu_compat.files.stored import aligned_empty
 
 _CALIBRATION_TOKENS = 64

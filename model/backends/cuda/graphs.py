@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model import report
 from model.backends.eager import Eager
-from model.gpt import GPT
+from model.networks.gpt import GPT
 
 SPAN_BUCKET = 256
 Replay = Callable[[], Tensor]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.config import GPTConfig, Sparsity
+from model.networks.config import GPTConfig, Sparsity
 from mpu_compat.layer_norm import LayerNorm
 from mpu_compat.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 

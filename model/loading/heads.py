@@ -8,11 +8,12 @@ import math
 import torch
 import torch.nn.functional as F
 
-from model import placement, report
-from model.building import build_gpt
+from model import report
 from model.checkpoints.record import Checkpoint
-from model.config import GPTConfig
 from model.errors import ModelError
+from model.loading import placement
+from model.loading.building import build_gpt
+from model.networks.config import GPTConfig
 
 PUBLISHED = {  # (layers, width): heads
     (12, 768): 12,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model import report
 from model.errors import ModelError
-from model.predictor import Predictor
+from model.generation.scheduler import Predictor
 
 _AT_ONCE = 256  # positions; each has a logit for every token in the vocabulary
 

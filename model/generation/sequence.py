@@ -10,11 +10,11 @@ from typing import Literal
 import numpy as np
 
 from model import report
-from model.predictor import Predictor
-from model.sampling import NO_IDS, Choice, Draw, choose, repeating_ids
+from model.backends.sampling import NO_IDS, Choice, Draw, choose, repeating_ids
+from model.generation.scheduler import Predictor
 from model.settings import Settings
-from model.text import Continuation
 from model.tokenization.base import Tokenizer
+from model.tokenization.continuation import Continuation
 
 FinishReason = Literal["eos", "stop", "length", "cancelled"]
 END_PIECE = "<|endoftext|>"

@@ -9,21 +9,22 @@ from typing import Any
 
 import torch
 
-from model import checkpoints, heads, placement, report
+from model import checkpoints, report
 from model.backends import Backend
+from model.backends.cuda.graphs import Graphed
 from model.backends.eager import Eager
-from model.backends.graphs import Graphed
 from model.backends.rowwise import RowByRow
-from model.building import build_gpt, narrowed
 from model.checkpoints.locate import Source
 from model.checkpoints.record import Checkpoint
-from model.config import ConvConfig, GPTConfig
 from model.engine import Model
 from model.errors import ModelError, file_faults
-from model.inspection import describe
-from model.lightconv import LightConv
-from model.placement import Plan
-from model.predictor import is_out_of_memory
+from model.generation.scheduler import is_out_of_memory
+from model.loading import heads, placement
+from model.loading.building import build_gpt, narrowed
+from model.loading.inspection import describe
+from model.loading.placement import Plan
+from model.networks.config import ConvConfig, GPTConfig
+from model.networks.lightconv import LightConv
 from model.tokenization import find_tokenizer
 from model.tokenization.base import Tokenizer
 from mpu_compat.files.containers import Container
@@ -93,7 +94,7 @@ def prepare(
 def _kernels(quiet: bool = False) -> Any:
     """The CPU kernels' module, which compiles them on its first import, or None."""
     try:
-        return importlib.import_module("model.backends.cpu")
+        return importlib.import_module("model.backends.cpu.backend")
     except Exception as error:
         if not quiet:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -114,7 +115,7 @@ def make_backend(checkpoint: Checkpoint, plan: Plan) -> Backend:
 
     fast = plan.device.type == "cpu" and plan.arithmetic == torch.float32
     if not isinstance(config, GPTConfig):
-        from model.backends.huggingface import TransformersReader
+        from model.backends.transformers import TransformersReader
 
         reader = TransformersReader(checkpoint, plan, _kernels() if fast else None)
         return RowByRow(reader, config.context, plan.max_rows)

@@ -1,0 +1,1 @@
+"""What runs on an NVIDIA card only."""

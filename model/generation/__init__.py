@@ -1,0 +1,1 @@
+"""From requests to text: sequences, and the scheduler that runs them together."""
