@@ -19,6 +19,7 @@ RUN python3 dependencies.py "${TORCH_VARIANT}"
 COPY README.md ./
 COPY mpu_compat mpu_compat
 COPY model model
+COPY solotron solotron
 COPY app app
 RUN .venv/bin/python -m pip install --no-deps . \
     && useradd --uid 10001 --create-home solotron \

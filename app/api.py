@@ -12,9 +12,11 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from app import completions
-from app.completions import Chunk, Completion
-from app.worker import Busy, Job, NoModel, Worker
+from app import completion_request, completions
+from app.completion_request import Completion
+from app.completions import Chunk
+from app.job import Job
+from app.worker import Busy, NoModel, Worker
 from model import ModelError
 
 _STREAM_PAUSE = 0.02
@@ -151,7 +153,7 @@ def routes(worker: Worker) -> APIRouter:
 
     @router.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        asked = completions.parse(await json_body(request))
+        asked = completion_request.parse(await json_body(request))
         job = worker.submit(
             lambda loaded, job: completions.chunks(loaded, asked, job.cancelled.is_set)
         )

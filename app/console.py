@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from model.report import Stage
+
+_OFTEN_BRIEF = (Stage.LOADING, Stage.MEASURING)  # these get a bar only after a second
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -47,8 +50,8 @@ class Reporter:
             self.close()
             self._label, self._began = label, time.monotonic()
         if self._bar is None:
-            if label.startswith(("Loading", "Measuring")) and time.monotonic() < self._began + 1:
-                return  # often over at once
+            if label in _OFTEN_BRIEF and time.monotonic() < self._began + 1:
+                return
             from tqdm import tqdm
 
             pause = 0.1 if sys.stderr.isatty() else 5

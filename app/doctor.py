@@ -13,6 +13,7 @@ import psutil
 
 from app.facts import size
 from model import cards
+from model.errors import UnsuitableProcessor
 from mpu_compat.apex_kind import apex_kind
 from mpu_compat.yttm import real_package
 
@@ -53,7 +54,7 @@ def torch_import_fault() -> Fault | None:
 def _examine_torch() -> dict[str, Any]:
     import torch
 
-    from model.loading.placement import gpu_failure
+    from mpu_compat.gpu import gpu_failure
     from mpu_compat.layer_norm import proven_fused_class
 
     device = torch.device("cuda", 0)
@@ -71,9 +72,9 @@ def _examine_torch() -> dict[str, Any]:
 def _kernel_fault() -> Fault | None:
     try:
         importlib.import_module("model.backends.cpu.backend")
+    except UnsuitableProcessor as error:
+        return Fault(f"The fast CPU path cannot load: {error}.", "")
     except Exception as error:
-        if "AVX2" in str(error):
-            return Fault(f"The fast CPU path cannot load: {error}.", "")
         fix = cards.pip_command("install --force-reinstall numba llvmlite threadpoolctl")
         return Fault(f"The fast CPU path cannot load ({str(error)[:200]}).", fix)
     return None

@@ -4,16 +4,17 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from app.encodings import decode
 from model import ModelError
 
 if TYPE_CHECKING:
-    from model.generation.sequence import Sample, Update
+    from model.generation.writing import Sample, Update
 
 MAX_FILE_BYTES = 32 << 20
 RESULT_FORMAT = 1
+UpdateOrWait = TypeVar("UpdateOrWait", bound="Update | None")
 SEPARATOR = "\n-----\n\n"
 
 
@@ -67,19 +68,22 @@ def as_text(sample: "Sample", index: int) -> str:
 
 
 def in_order(
-    updates: Iterable["Update"], on_finish: Callable[[], object] = bool
-) -> Iterator["Update"]:
-    """The updates of sample 0 as they come, then those of sample 1, and so on."""
+    updates: Iterable[UpdateOrWait], on_finish: Callable[[], object] = lambda: None
+) -> Iterator["UpdateOrWait | Update"]:
+    """The updates of sample 0 as they come, then those of sample 1, and so on. None passes."""
     current = 0
     waiting: dict[int, list[Update]] = {}
     try:
         for update in updates:
+            if update is None:
+                yield update
+                continue
             waiting.setdefault(update.index, []).append(update)
             if update.sample:
                 on_finish()
             while ready := waiting.pop(current, None):
                 yield from ready
-                current += ready[-1].sample is not None
+                current += ready[-1].ends
     except Exception:  # samples that finished behind a failed one are still worth having
         for index in sorted(waiting):
             if waiting[index][-1].sample:

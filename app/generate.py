@@ -14,7 +14,7 @@ from model.settings import Settings
 
 if TYPE_CHECKING:
     from model.engine import Model
-    from model.generation.sequence import Sample
+    from model.generation.writing import Sample
 
 _REASONS = {
     "eos": "the model ended the text",
@@ -84,7 +84,8 @@ def _write(
     args: argparse.Namespace,
     output: IO[str] | None,
 ) -> bool:
-    """False if it was interrupted."""
+    """False if it was interrupted. A failed sample is raised once the others have finished."""
+    failures: dict[int, Exception] = {}
     total, finished, begun = len(prompts) * settings.num_samples, 0, -1
     shown = output is None or args.echo
     # On one terminal, a bar and streamed text would write over each other.
@@ -106,14 +107,21 @@ def _write(
     if bar:
         report.progress("Samples", 0, total)
     with console.gentle_interrupt() as interrupted:
-        updates = loaded.run(loaded.requests(prompts, settings), settings, None, interrupted.is_set)
+        updates = loaded.run(loaded.requests(prompts, settings), interrupted.is_set)
         for update in files.in_order(updates, count):
             sample = update.sample
+            if update.error:
+                failures[update.index + 1] = update.error
+                if update.index != begun:
+                    continue
             if not args.json:
                 if update.index != begun:
+                    emit(
+                        files.SEPARATOR * (begun >= 0)
+                        + prompts[update.index // settings.num_samples]
+                    )
                     begun = update.index
-                    emit(files.SEPARATOR * bool(begun) + prompts[begun // settings.num_samples])
-                emit(update.text + ("\n" if sample else ""))
+                emit(update.text + ("\n" if update.ends else ""))
             if sample and args.json:
                 old = {"length": len(sample.ids), "finished": sample.finish_reason == "eos"}
                 emit(files.as_json(sample, **(old if args.genfile else {})))
@@ -121,4 +129,11 @@ def _write(
                 console.tell(_summary(sample))
     if output:
         console.tell(f"Wrote {finished} of {total} samples to {args.output_file}.")
+    if failures:
+        if total > 1:
+            numbers = ", ".join(map(str, list(failures)[:20])) + (
+                ", ..." if len(failures) > 20 else ""
+            )
+            console.tell(f"{len(failures)} of {total} samples failed: number {numbers}.")
+        raise next(iter(failures.values()))
     return not interrupted.is_set()

@@ -2,11 +2,12 @@
 
 import argparse
 import os
-from pathlib import Path
 from typing import Any, NoReturn
 
 from app import old_flags
 from model import ModelError
+from model.errors import SettingError
+from model.paths import as_path
 from model.settings import DEFAULT_MODEL, PRECISIONS, Settings, parse_settings
 
 COMMANDS = {
@@ -26,10 +27,6 @@ _EPILOG = (
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ModelError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
-
-
-def user_path(text: str) -> Path:
-    return Path(os.path.expanduser(text if os.path.exists(text) else text.strip().strip("\"'")))
 
 
 def _model_flags(parser: Parser) -> None:
@@ -95,19 +92,19 @@ def build_parser(command: str | None) -> Parser:
     elif command == "generate":
         group = parser.add_argument_group("input (else piped text, or an interactive prompt)")
         group.add_argument("--prompt", metavar="TEXT", help="the text to continue")
-        group.add_argument("--prompt-file", type=user_path, metavar="FILE", help="one prompt")
+        group.add_argument("--prompt-file", type=as_path, metavar="FILE", help="one prompt")
         group.add_argument(
-            "--input-file", type=user_path, metavar="FILE", help="a prompt on each line"
+            "--input-file", type=as_path, metavar="FILE", help="a prompt on each line"
         )
         _encoding_flag(group)
         _sampling_flags(parser)
-        add("--output-file", type=user_path, metavar="FILE", help="JSON lines if it ends in .jsonl")
+        add("--output-file", type=as_path, metavar="FILE", help="JSON lines if it ends in .jsonl")
         add("--overwrite", action="store_true", help="replace an existing output file")
         old_flags.add_to(parser)
     elif command == "convert":
-        add("--output", type=user_path, required=True, metavar="DIR", help="a new or empty folder")
+        add("--output", type=as_path, required=True, metavar="DIR", help="a new or empty folder")
     elif command == "perplexity":
-        add("files", type=user_path, nargs="+", metavar="FILE", help="texts of any length")
+        add("files", type=as_path, nargs="+", metavar="FILE", help="texts of any length")
         add("--stride", type=int, metavar="N", help="tokens between windows (half the context)")
         _encoding_flag(parser)
     if command not in (None, "convert"):
@@ -133,4 +130,8 @@ def settings_of(args: argparse.Namespace) -> Settings:
     values = {n: v for n in Settings.model_fields if (v := getattr(args, n)) is not None}
     if "stop" in values:
         values["stop"] = [text.replace("\\n", "\n") for text in values["stop"]]
-    return parse_settings(values)
+    try:
+        return parse_settings(values)
+    except SettingError as error:
+        flag = f"--{error.setting}".replace("_", "-")
+        raise SettingError(f"{error} Change {flag}.", error.setting) from None

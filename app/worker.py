@@ -1,25 +1,25 @@
-"""One thread owns the model. Everything else hands it jobs, which run in turn."""
+"""One thread owns the model. Everything else hands it jobs, which share the model's steps."""
 
-import asyncio
 import gc
-import logging
 import queue
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
 from app import console, doctor
 from app.facts import headline
-from model import ModelError, report
+from app.job import Job
+from model import ModelError
 
 if TYPE_CHECKING:
     from model.engine import Model
 
 MAX_QUEUE = 64
-_log = logging.getLogger("solotron")
+_POLL_SECONDS = 0.05  # while every job waits for its reader
+_GIVEN_UP_SECONDS = 10  # a load does not wait for a stream that has gone unread so long
 
 
 class Busy(ModelError):
@@ -39,56 +39,8 @@ class ModelChoice:
     precision: str = "auto"
 
 
-class Job:
-    """What its work yields is collected here, for one reader."""
-
-    def __init__(self, work: "Callable[[Job], Iterable[Any]]") -> None:
-        self.work = work
-        self.cancelled, self.done = threading.Event(), threading.Event()
-        self.results: deque[Any] = deque()
-        self.notices: list[str] = []
-        self.stage: tuple[str, int, int] | None = None
-        self.error: Exception | None = None
-        self._wake: Callable[[], object] | None = None
-        self._pausing = False  # then only the end wakes the reader: each wake-up takes a core
-
-    def notice(self, message: str) -> None:
-        self.notices.append(message)
-
-    def progress(self, label: str, done: int, total: int) -> None:
-        self.stage = (label, done, total)
-
-    def signal(self) -> None:
-        if self._pausing and not self.done.is_set():
-            return
-        wake, self._wake = self._wake, None
-        if wake:
-            with suppress(RuntimeError):  # the server's loop has closed
-                wake()
-
-    async def follow(self, pause: float = 0) -> AsyncIterator[list[Any]]:
-        """Results in batches, `pause` seconds apart until the end. Leaving early cancels it."""
-        loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        try:
-            while True:
-                ready.clear()
-                self._pausing, self._wake = False, lambda: loop.call_soon_threadsafe(ready.set)
-                finished = self.done.is_set()
-                if self.results:
-                    self._pausing = True
-                    yield [self.results.popleft() for _ in range(len(self.results))]
-                    await asyncio.sleep(0)
-                    if pause and not finished:
-                        with suppress(TimeoutError):
-                            await asyncio.wait_for(ready.wait(), pause)
-                elif finished:
-                    break
-                else:
-                    await ready.wait()
-            if self.error:
-                raise self.error
-        finally:
-            self.cancelled.set()
+class _Load(Job):
+    """It waits for the jobs before it, and those after it wait for it."""
 
 
 class Worker:
@@ -101,6 +53,8 @@ class Worker:
         self._on_loaded = on_loaded
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._open: set[Job] = set()
+        self._waiting: deque[Job] = deque()
+        self._active: list[Job] = []
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="model", daemon=True)
         self._thread.start()
@@ -111,17 +65,21 @@ class Worker:
             return "loading"
         return "ready" if self.model else "none"
 
-    def submit(self, work: "Callable[[Model, Job], Iterable[Any]]") -> Job:
+    def submit(
+        self, work: "Callable[[Model, Job], Iterable[Any]]", background: bool = False
+    ) -> Job:
+        """A `background` job is ended by a change of model, instead of holding that up."""
+
         def with_model(job: Job) -> Iterable[Any]:
             if self.model is None:
                 cause = f": {self.loading.error}" if self.loading and self.loading.error else "."
                 raise NoModel(f"No model is loaded{cause} Load one on the page's Model tab.")
             return work(self.model, job)
 
-        return self._enqueue(Job(with_model))
+        return self._enqueue(Job(with_model, background))
 
     def load(self, choice: ModelChoice) -> Job:
-        self.loading = job = self._enqueue(Job(lambda job: self._swap(choice, job)))
+        self.loading = job = self._enqueue(_Load(lambda job: self._swap(choice, job)))
         self.wanted = choice
         return job
 
@@ -136,33 +94,54 @@ class Worker:
 
     def _enqueue(self, job: Job) -> Job:
         with self._lock:
-            if sum(not other.cancelled.is_set() for other in self._open) >= MAX_QUEUE:
+            if sum(not (j.cancelled.is_set() or j.done.is_set()) for j in self._open) >= MAX_QUEUE:
                 raise Busy(f"{MAX_QUEUE} requests are waiting already. Try again shortly.")
             self._open.add(job)
         self._jobs.put(job)
         return job
 
     def _serve(self) -> None:
-        while job := self._jobs.get():
+        closing = False
+        while True:
+            stepped = self._take_a_turn()
+            if closing and not (self._active or self._waiting):
+                return
+            patience = _POLL_SECONDS if self._active or self._waiting else None
+            with suppress(queue.Empty):
+                arrival = self._jobs.get(block=not stepped, timeout=patience)
+                while arrival:
+                    self._waiting.append(arrival)
+                    arrival = self._jobs.get_nowait()
+                closing = True
+
+    def _take_a_turn(self) -> bool:
+        """Let every job work until it needs a step, then take one. False if none needed it."""
+        needed = [job.advance() for job in self._active]
+        while self._waiting and self._may_start(self._waiting[0]):
+            job = self._waiting.popleft()
+            needed.append(job.advance())
+            self._active.append(job)
+        if any(needed) and self.model:
             try:
-                with report.listening(job):
-                    for result in () if job.cancelled.is_set() else job.work(job):
-                        job.results.append(result)
-                        job.signal()
-            except ModelError as error:
-                job.error = (
-                    type(error)(str(error))
-                    if isinstance(error, NoModel)
-                    else ModelError(str(error))
-                )
+                self.model.scheduler.step()
             except Exception as error:
-                _log.exception("A job failed")
-                job.error = RuntimeError(f"Something went wrong ({type(error).__name__}: {error}).")
-            # The errors above are copies, since a traceback would keep an old model in memory.
+                self._end_active(error)
+        if finished := [job for job in self._active if job.done.is_set()]:
+            self._active = [job for job in self._active if job not in finished]
             with self._lock:
-                self._open.discard(job)
-            job.done.set()
-            job.signal()
+                self._open.difference_update(finished)
+        return any(needed)
+
+    def _may_start(self, job: Job) -> bool:
+        return not isinstance(job, _Load) or all(
+            other.done.is_set() or other.background or other.paused_seconds > _GIVEN_UP_SECONDS
+            for other in self._active
+        )
+
+    def _end_active(self, error: Exception) -> None:
+        for job in self._active:
+            if not job.done.is_set():
+                job.end(error)
 
     def _swap(self, choice: ModelChoice, job: Job) -> Iterable[Any]:
         """The old model goes before the new one's weights are read, and returns if that fails."""
@@ -191,6 +170,7 @@ class Worker:
     def _drop(self) -> None:
         import torch
 
+        self._end_active(ModelError("The model was changed, so the work has stopped."))
         self.model = self.choice = None
         gc.collect()
         torch.cuda.empty_cache()

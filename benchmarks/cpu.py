@@ -18,6 +18,7 @@ import model
 from benchmarks import peers, synthetic
 from benchmarks.timing import heading, interleaved, row
 from model.backends import sampling
+from model.generation.penalties import Penalties
 from model.loading import export
 
 GPT2, OTHER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -192,7 +193,7 @@ def busy(rounds: int, scratch: Path) -> None:
 
 def filters(rounds: int, scratch: Path) -> None:
     loaded = ours("int8")
-    ids = np.array(loaded.encode(PROSE))
+    ids = loaded.encode(PROSE)
     logits = loaded.logits(ids)[-NEW:]
     on = {
         "top_p": 0.9,
@@ -200,12 +201,16 @@ def filters(rounds: int, scratch: Path) -> None:
         "repetition_penalty": 1.1,
         "presence_penalty": 0.1,
         "frequency_penalty": 0.1,
+        "no_repeat_ngram_size": 3,
     }
 
     def sample(settings) -> None:
-        for step in logits:
-            draw = sampling.Draw(ids, ids, sampling.repeating_ids(ids, 3), 0.5)
-            sampling.choose(step[None], [draw], settings)
+        history = Penalties(settings, ids[:1], sampling.NO_IDS, (), loaded.vocab)
+        for token in ids[1:-NEW]:
+            history.append(token)
+        for token, step in zip(ids[-NEW:], logits):
+            history.append(token)
+            sampling.choose(step[None], [sampling.Draw(settings, history.edits(0), 0.5)])
 
     runs = {f"top-k {k}": partial(sample, model.Settings(top_k=k, **on)) for k in (peers.TOP_K, 0)}
     seconds = interleaved(runs | {"token": partial(write, loaded, PROMPT, NEW)}, rounds)
@@ -226,9 +231,25 @@ def other(rounds: int, scratch: Path) -> None:
         row(label, f"{48 / taken:.1f}")
 
 
+def recurrent(rounds: int, scratch: Path) -> None:
+    synthetic.write_rwkv(scratch / "rwkv")
+    loaded, numbers = model.load(scratch / "rwkv", device="cpu"), itertools.count(1)
+    runs = {
+        "one": partial(write, loaded, synthetic.prompt(5), 48),
+        "eight": partial(write, loaded, synthetic.prompt(5), 48, 8),
+        "prompt": lambda: write(loaded, synthetic.prompt(512 + next(numbers))[-511:], 1),
+    }
+    one, eight, prompt = interleaved(runs, rounds).values()
+    heading(
+        "RWKV-4, 12 by 768, fp16", "One stream, tokens/s", "Eight, in all", "A 512-token prompt, ms"
+    )
+    row(f"{48 / one:.1f}", f"{8 * 48 / eight:.0f}", f"{prompt * 1e3:.0f}")
+
+
 def main() -> None:
     parts = {
-        f.__name__: f for f in (stream, batch, long_prompt, start_up, busy, filters, other, large)
+        f.__name__: f
+        for f in (stream, batch, long_prompt, start_up, busy, filters, other, recurrent, large)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))

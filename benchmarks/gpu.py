@@ -33,7 +33,7 @@ def main(device: str = "cuda", layers: int = 24, width: int = 1024, new: int = N
             for label, taken in seconds.items():
                 if loaded := ours.get(label):
                     precision = loaded.facts["running"]["precision"]
-                    label = f"Solotron {precision}, {loaded.predictor.backend.name}"
+                    label = f"Solotron {precision}, {loaded.scheduler.backend.name}"
                 row(
                     label,
                     f"{rows * new / taken:.0f}",

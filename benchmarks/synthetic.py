@@ -1,10 +1,11 @@
-"""Random weights of real sizes, saved as ruGPT2's trainer saves them. Nothing is downloaded."""
+"""Random weights of real sizes, saved as their trainers save them. Nothing is downloaded."""
 
 from pathlib import Path
 
 import torch
 
-from model.networks.config import GPTConfig
+from model.networks.config import GPTConfig, RWKVConfig
+from model.networks.rwkv import RWKV
 
 VOCABULARY = 50000
 
@@ -24,11 +25,22 @@ def write_rugpt2(folder: Path, layers: int = 24, width: int = 1024, optimizer: b
     file = folder / "iter_0000001/mp_rank_00/model_optim_rng.pt"
     file.parent.mkdir(parents=True)
     torch.save(state, file, _use_new_zipfile_serialization=False)
+    _write_vocabulary(folder)
+    return sum(weight.nbytes for weight in weights.values())
 
+
+def write_rwkv(folder: Path, layers: int = 12, width: int = 768) -> None:
+    torch.manual_seed(0)
+    weights = RWKV(RWKVConfig(layers, width, width, 4 * width, 50048)).half().state_dict()
+    folder.mkdir(parents=True)
+    torch.save({name.replace(".linear", ""): w for name, w in weights.items()}, folder / "rwkv.pth")
+    _write_vocabulary(folder)
+
+
+def _write_vocabulary(folder: Path) -> None:
     codes = [0x2581, *range(0x20000, 0x20000 + VOCABULARY - 5)]  # characters only, and no rules
     lines = [f"{len(codes)} 0", *(f"{code} {4 + i}" for i, code in enumerate(codes)), "1 0 2 3"]
     (folder / "vocab.bpe").write_text("\n".join(lines), encoding="ascii")
-    return sum(weight.nbytes for weight in weights.values())
 
 
 def prompt(tokens: int) -> str:

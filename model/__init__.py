@@ -10,11 +10,15 @@ Importing this package imports nothing heavy, so that `--help` works even where 
 import os
 from typing import TYPE_CHECKING, Any
 
-from model.errors import ModelError
+from .names import share_with_other_name
+
+share_with_other_name(__name__, __file__)
+
+from .errors import ModelError  # noqa: E402
 
 if TYPE_CHECKING:
-    from model.engine import Model
-    from model.settings import Settings
+    from .engine import Model
+    from .settings import Settings
 
 __all__ = ["ModelError", "Settings", "load"]
 
@@ -27,14 +31,14 @@ def load(
     precision: str = "auto",
 ) -> "Model":
     """Open a checkpoint file, a folder or a Hugging Face hub id."""
-    from model.loading.assemble import prepare
+    from .loading.assemble import prepare
 
     return prepare(source, tokenizer, num_attention_heads, device, precision)()
 
 
 def __getattr__(name: str) -> Any:
     if name == "Settings":
-        from model.settings import Settings
+        from .settings import Settings
 
         return Settings
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

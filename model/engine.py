@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model.backends import Backend
-from model.errors import ModelError
-from model.generation import scoring
-from model.generation.scheduler import Predictor
-from model.generation.sequence import Request, Sample, Update, write
-from model.settings import MAX_PROMPT_CHARACTERS, Settings, parse_settings
-from model.tokenization.base import Tokenizer
+from .backends import Backend
+from .errors import ModelError
+from .generation import scoring
+from .generation.scheduler import Scheduler
+from .generation.task import Priority, Task, never
+from .generation.writing import Request, Sample, Update, Writing, never_written
+from .settings import MAX_PROMPT_CHARACTERS, Settings, parse_settings
+from .tokenization.base import Tokenizer
 
 Prompt = str | list[int]
 _MAX_SCORED_CHARACTERS = 32 << 20
@@ -25,8 +26,9 @@ class Model:
     def __init__(
         self, backend: Backend, tokenizer: Tokenizer, vocab: int, facts: dict[str, Any]
     ) -> None:
-        self.predictor, self.tokenizer = Predictor(backend), tokenizer
+        self.scheduler, self.tokenizer = Scheduler(backend), tokenizer
         self.context, self.vocab, self.facts = backend.context, vocab, facts
+        self._never = never_written(tokenizer, vocab)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(_checked_text(text, _MAX_SCORED_CHARACTERS))
@@ -39,28 +41,37 @@ class Model:
         tokens = self.checked_ids(ids)
         if not 0 < len(tokens) <= self.context:
             raise ModelError(f"Give between 1 and {self.context} ids, the model's context.")
-        return scoring.finite_logits(self.predictor, tokens, len(tokens)).to("cpu", copy=True)
+        logits = torch.empty(len(tokens), self.vocab, dtype=torch.float32, device="cpu")
+        for first, table in self.scheduler.drive(scoring.logit_tables(self.scheduler, tokens)):
+            logits[first : first + len(table)] = table
+        return logits
 
     def generate(self, prompt: str | Sequence[str], **settings: Any) -> list[Sample]:
-        """`num_samples` samples for each prompt, in the order of the prompts."""
+        """`num_samples` samples for each prompt, in the order of the prompts.
+
+        If some fail, the others are finished first, and are in the error's `samples`.
+        """
         parsed = parse_settings(settings)
         prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        updates = self.run(self.requests(prompts, parsed), parsed)
-        finished = {update.index: update.sample for update in updates if update.sample}
-        return [finished[index] for index in sorted(finished)]
+        ends = [update for update in self.run(self.requests(prompts, parsed)) if update.ends]
+        ends.sort(key=lambda update: update.index)
+        samples = [update.sample for update in ends if update.sample]
+        if error := next((update.error for update in ends if update.error), None):
+            vars(error)["samples"] = samples
+            raise error
+        return samples
 
     def stream(self, prompt: str, **settings: Any) -> Iterator[str]:
         """The text of one sample, piece by piece."""
         parsed = parse_settings(settings)
         if parsed.num_samples > 1 or not isinstance(prompt, str):
             raise ModelError("`stream` writes one sample of one text. Use `generate` for more.")
-        updates = self.run(self.requests([prompt], parsed), parsed)
-        return (update.text for update in updates if update.text)
+        return _texts(self.run(self.requests([prompt], parsed)))
 
     def score(self, text: str, stride: int | None = None) -> scoring.Score:
         """Mean loss and perplexity. Windows overlap by half unless `stride` says otherwise."""
         stride = scoring.check_stride(stride, self.context)
-        return scoring.score(self.predictor, self.encode(text), stride)
+        return scoring.score(self.scheduler, self.encode(text), stride)
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         try:
@@ -75,7 +86,9 @@ class Model:
         """Tokens carry their space in front, so a space left at the end would derail the model."""
         return self.tokenizer.encode(_checked_text(prompt, MAX_PROMPT_CHARACTERS).rstrip(" "))
 
-    def requests(self, prompts: Sequence[Any], settings: Settings) -> Iterator[Request]:
+    def requests(
+        self, prompts: Sequence[Any], settings: Settings, alternatives: int | None = None
+    ) -> Iterator[Request]:
         """Sample i of a prompt has seed + i; a repeated prompt counts on from its last one."""
         for prompt in prompts:  # every fault shows before the first token
             if isinstance(prompt, list):
@@ -89,20 +102,35 @@ class Model:
             text = prompt if isinstance(prompt, str) else self.decode(prompt).rstrip("\ufffd")
             ids = self.prompt_ids(prompt) if isinstance(prompt, str) else prompt
             for _ in range(settings.num_samples):
-                yield Request(text, ids, seed + used[text])
+                yield Request(text, ids, seed + used[text], settings, alternatives)
                 used[text] += 1
 
         return (request for prompt in prompts for request in of(prompt))
 
-    def run(
+    def follow(
         self,
         requests: Iterable[Request],
-        settings: Settings,
-        alternatives: int | None = None,
-        cancelled: Callable[[], bool] = bool,
+        cancelled: Callable[[], bool] = never,
+        priority: Priority = Priority.NORMAL,
+    ) -> Iterator[Update | None]:
+        """The requests' updates, and None whenever `scheduler.step()` must be called first."""
+        parts = self.tokenizer, self._never, self.vocab, self.context
+        sequences = (Writing(index, request, *parts) for index, request in enumerate(requests))
+        return self.scheduler.follow(Task(sequences, cancelled, priority))
+
+    def run(
+        self, requests: Iterable[Request], cancelled: Callable[[], bool] = never
     ) -> Iterator[Update]:
-        parts = (self.predictor, self.tokenizer, self.vocab)
-        return write(*parts, requests, settings, alternatives, cancelled)
+        """`follow`, for a caller that takes the steps itself."""
+        return self.scheduler.drive(self.follow(requests, cancelled))
+
+
+def _texts(updates: Iterator[Update]) -> Iterator[str]:
+    for update in updates:
+        if update.error:
+            raise update.error
+        if update.text:
+            yield update.text
 
 
 def _checked_text(text: object, limit: int) -> str:

@@ -1,6 +1,7 @@
-"""The one exception that the package raises for faults in its input."""
+"""What the package raises for faults in its input. Code tells them apart by type, never by text."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -16,6 +17,31 @@ class Unsupported(ModelError):
             f"This checkpoint uses {feature}, which is not supported. "
             "If a Hugging Face version of the model exists, give that instead."
         )
+
+
+class SettingError(ModelError):
+    """The message calls settings by their Python names. `setting` is the one to change."""
+
+    def __init__(self, message: str, setting: str | None = None) -> None:
+        super().__init__(message)
+        self.setting = setting
+
+    def renamed(self, names: Mapping[str, str]) -> "SettingError":
+        """The same in the words of another interface."""
+        message = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(self))
+        return SettingError(message, self.setting and names.get(self.setting, self.setting))
+
+
+class OutOfMemory(ModelError):
+    """While a model ran. It is still loaded."""
+
+
+class NotFinite(ModelError):
+    """A text's logits were NaN or infinite, in float32 too."""
+
+
+class UnsuitableProcessor(ImportError):
+    """The CPU kernels cannot run here, and no install would change that."""
 
 
 @contextmanager

@@ -4,7 +4,34 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import StrEnum
 from typing import Protocol
+
+
+class Notice(str):
+    """A notice is its English text. One that code acts on has a type of its own."""
+
+
+class WindowSlid(Notice):
+    context: int
+
+    @classmethod
+    def at(cls, context: int) -> "WindowSlid":
+        notice = cls(
+            f"The text is longer than the model's context of {context} tokens, "
+            "so it sees only the latest part."
+        )
+        notice.context = context
+        return notice
+
+
+class Stage(StrEnum):
+    """The labels of progress, apart from downloads."""
+
+    LOADING = "Loading weights"
+    MEASURING = "Measuring the head count"
+    SCORING = "Scoring tokens"
+    WRITING = "Writing weights"
 
 
 class Listener(Protocol):

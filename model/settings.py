@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from model.errors import ModelError
+from .errors import SettingError
 
 DEFAULT_MODEL = "openai-community/gpt2"
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8")
@@ -73,15 +73,21 @@ class Settings(BaseModel):
             )
         return self
 
+    @model_validator(mode="after")
+    def _greedy_drops_the_default_penalty(self) -> "Settings":
+        """In the field itself, so that equal settings behave alike."""
+        if self.takes_likeliest and "no_repeat_ngram_size" not in self.model_fields_set:
+            vars(self)["no_repeat_ngram_size"] = 0
+        return self
+
     @property
     def takes_likeliest(self) -> bool:
         return self.greedy or self.temperature == 0 or self.top_k == 1
 
     @property
     def banned_run(self) -> int:
-        """The n-gram size in force. It is the one penalty on by default, and greedy drops it."""
-        asked = "no_repeat_ngram_size" in self.model_fields_set
-        return self.no_repeat_ngram_size if asked or not self.takes_likeliest else 0
+        """The length of the runs that may not be repeated; 0 for none."""
+        return self.no_repeat_ngram_size
 
 
 def parse_settings(values: dict[str, Any]) -> Settings:
@@ -90,10 +96,13 @@ def parse_settings(values: dict[str, Any]) -> Settings:
     except ValidationError as error:
         fault = error.errors()[0]
         if not fault["loc"]:
-            raise ModelError(f"{fault['msg'].removeprefix('Value error, ')}.") from None
-        name = fault["loc"][0]
+            message = f"{fault['msg'].removeprefix('Value error, ')}."
+            raise SettingError(message, "max_new_tokens") from None
+        name = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
             known = ", ".join(Settings.model_fields)
-            raise ModelError(f"There is no setting {name!r}. The settings are: {known}.") from None
+            raise SettingError(
+                f"There is no setting {name!r}. The settings are: {known}."
+            ) from None
         given = repr(fault["input"])[:60]
-        raise ModelError(f"{name} cannot be {given}. {fault['msg']}.") from None
+        raise SettingError(f"{name} cannot be {given}. {fault['msg']}.", name) from None

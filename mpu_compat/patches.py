@@ -4,7 +4,6 @@ import builtins
 import io
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
@@ -19,14 +18,6 @@ from mpu_compat.parallel import ONE_PROCESS
 from mpu_compat.safe_load import load
 
 _CPU = torch.device("cpu")
-
-
-def gpu_works() -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return torch.cuda.is_available() and torch.ones(2, device="cuda").sum().item() == 2
-    except Exception:  # a build without kernels for this card
-        return False
 
 
 def _returning(value: Any) -> Callable[..., Any]:

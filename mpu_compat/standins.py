@@ -15,6 +15,7 @@ import torch
 
 import mpu_compat
 from mpu_compat import fp16, patches, yttm
+from mpu_compat.gpu import gpu_failure
 from mpu_compat.layer_norm import LayerNorm, proven_fused_class
 
 Contents = Callable[[], dict[str, Any]]
@@ -159,7 +160,7 @@ def _for_missing(name: str) -> Contents | None:
 @cache
 def install() -> None:
     """Patch this process for old Megatron code. Call it before importing that code."""
-    on_gpu = patches.gpu_works()
+    on_gpu = gpu_failure(torch.device("cuda")) is None
     replacements = _replacements(on_gpu)
     for name in replacements:
         sys.modules.pop(name, None)

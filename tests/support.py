@@ -1,4 +1,4 @@
-"""Fixtures' ground truth, checkpoints made on the spot, and the naive network."""
+"""Fixtures' ground truth, and checkpoints made on the spot."""
 
 import json
 import os
@@ -9,10 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import model
-import mpu_compat
 from model.checkpoints.record import Checkpoint, Weight
 from mpu_compat.safe_load import load
 
@@ -61,8 +59,9 @@ def assert_matches_upstream(loaded, name):
             case["text"], greedy=True, max_new_tokens=len(case["greedy_ids"])
         )
         assert sample.ids == case["greedy_ids"]
-        assert sample.text.removeprefix(" ") == case["greedy_text"].removeprefix(" ")
-        assert case["text"] + sample.text == case.get("full_text", case["text"] + sample.text)
+        joint = " " if "conv" in name else ""  # fairseq decodes the new words on their own
+        whole = case.get("full_text") or case["text"] + joint + case["greedy_text"]
+        assert case["text"] + sample.text == whole
 
 
 def assert_close(actual, wanted, tolerance=1e-4):
@@ -115,27 +114,8 @@ def random_weights(config):
 
 
 def as_checkpoint(config, weights):
-    return Checkpoint(
-        "test", config, {n: Weight(tuple(w.shape), w.dtype, w.clone) for n, w in weights.items()}
-    )
-
-
-def naive_logits(config, weights, ids, sparse_mask=None):
-    """The shim's Megatron block, on the whole text, with no cache."""
-    blocks = mpu_compat.GPT2ParallelTransformer(
-        config.layers, config.width, config.heads, 0, 0, False
-    )
-    blocks.load_state_dict(
-        {n.removeprefix("transformer."): w for n, w in weights.items() if "transformer." in n}
-    )
-    table = weights["word_embeddings.weight"]
-    x = (table[ids] + weights["position_embeddings.weight"][: len(ids)])[None]
-    causal = torch.ones(1, 1, len(ids), len(ids)).tril()
-    with torch.no_grad():
-        for index, layer in enumerate(blocks.layers):
-            sparse = config.sparsity and index in config.sparsity.layers
-            x = layer(x, causal * sparse_mask[:, : len(ids), : len(ids)] if sparse else causal)
-        return F.linear(blocks.final_layernorm(x), table)[0]
+    lazy = {name: Weight(tuple(w.shape), w.dtype, w.clone) for name, w in weights.items()}
+    return Checkpoint("test", config, lazy, standard_form=None)
 
 
 def deepspeed_mask():

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from app import completions, worker
+from app.job import Job
 from app.worker import ModelChoice
 from tests.serving import TINY, held, in_thread, until
 from tests.support import CONTINUATION, DATA, PROMPT, assert_close, expected
@@ -152,9 +153,10 @@ def test_a_client_that_disconnects_cancels_its_work(served, monkeypatch, stream)
 
     def slowly(loaded, asked, cancelled):
         for chunk in chunks(loaded, asked, cancelled):
-            seen.append(chunk)
             yield chunk
-            until(cancelled, 30)
+            if chunk:
+                seen.append(chunk)
+                until(cancelled, 30)
 
     monkeypatch.setattr(completions, "chunks", slowly)
     asked = {"prompt": PROMPT, "max_tokens": 4096, "min_tokens": 4096, "stream": stream}
@@ -212,7 +214,7 @@ def test_memory_stays_flat_over_a_thousand_requests(served):
 def test_swapping_frees_the_old_model_and_a_failed_load_keeps_it(served, complete):
     try:
         for name in ("rwkv4", "dynamicconv", "megatron-v3"):
-            old = weakref.ref(served.worker.model.predictor.backend)
+            old = weakref.ref(served.worker.model.scheduler.backend)
             served.worker.load(ModelChoice(str(DATA / name), device="cpu"))
             failed = served.worker.load(ModelChoice(str(DATA / "yttm")))
             case = expected(name)["prompts"][0]
@@ -226,7 +228,7 @@ def test_swapping_frees_the_old_model_and_a_failed_load_keeps_it(served, complet
 
 
 def test_a_jobs_end_is_not_kept_waiting_by_the_pause_between_updates():
-    job = worker.Job(None)
+    job = Job(None)
     job.results.append("first")
 
     def finish():

@@ -1,51 +1,51 @@
-"""One contract for every backend and precision: whatever was cached, the naive forward's logits."""
+"""Every backend, held to the contract in `contract.py`."""
 
-import random
-import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
-import transformers as hf
 
 import model
 from model import ModelError
-from model.backends.cpu import backend as cpu
+from model.backends import Limits
+from model.backends.cpu.backend import Kernels
 from model.backends.cuda.graphs import Graphed
 from model.backends.eager import Eager
-from model.generation.scheduler import Predictor
-from model.generation.scoring import finite_logits
-from model.loading.building import build_gpt
-from model.loading.placement import CPU, TYPES, Plan
-from model.networks.config import GPTConfig, Sparsity
+from model.generation import scoring
+from model.generation.scheduler import Scheduler
+from model.loading.assemble import open_model
+from model.loading.building import build_network
+from model.loading.placement import CPU, Plan
+from model.networks.config import GPTConfig
+from model.networks.formats import FORMATS, FP16
+from tests import naive
+from tests.contract import (
+    CASES,
+    CONFIGS,
+    LIMITS,
+    LLAMA,
+    VARIANTS,
+    Driver,
+    check_contract,
+    check_gpt,
+    network_of,
+)
+from tests.hugging_face import ATTENDING, SMALL, save_model
 from tests.support import (
     DATA,
-    as_checkpoint,
     assert_close,
     assert_matches_upstream,
-    deepspeed_mask,
     load_fixture,
-    naive_logits,
     random_weights,
     write_files,
 )
 from tests.test_graphs import traced
 
-CONFIGS = {
-    "odd": GPTConfig(2, 39, 156, 3, 90, 101),
-    "wide heads": GPTConfig(1, 150, 600, 2, 90, 7),
-    "sparse": GPTConfig(3, 64, 256, 16, 400, 50, sparsity=Sparsity(128, 16, 8, frozenset({0, 2}))),
-}
-SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
-ATTENDING = SMALL | {
-    "num_attention_heads": 4,
-    "intermediate_size": 48,
-    "max_position_embeddings": 90,
-}
+RECURRENT = ["rwkv4", "lightconv", "dynamicconv", "dynamicconv_adaptive"]
 OTHERS = {
-    "llama": ATTENDING | {"num_key_value_heads": 2},
-    "mistral": ATTENDING | {"num_key_value_heads": 4, "sliding_window": 8},
-    "gpt_neox": ATTENDING,
+    "phi": ATTENDING | {"num_key_value_heads": 2},
+    "starcoder2": ATTENDING | {"num_key_value_heads": 4, "sliding_window": 8},
     "mamba": SMALL,
     "gpt2": {
         "vocab_size": 320,
@@ -57,108 +57,86 @@ OTHERS = {
 }
 
 
-def check_contract(backend, naive, vocab, tolerance, steps=30):
-    """Random appends, rewinds, forks, reorderings and slides, on uneven rows."""
-    rng, predictor, longest = random.Random(1), Predictor(backend), min(backend.context, 400)
-
-    def some(count):
-        return [rng.randrange(vocab) for _ in range(count)]
-
-    rows = [some(3), some(longest - 20)]
-    for step in range(steps):
-        if step % 3:
-            rows = [row + some(1) for row in rows]
-        else:
-            changes = (
-                lambda r: r + some(rng.choice((2, 5, 70))),
-                lambda r: r[: rng.randint(1, len(r))],
-                list,
-                lambda r: some(2),
-            )
-            rows = [rng.choice(changes)(rng.choice(rows)) for _ in range(rng.randint(1, 5))]
-            rows[0] = rows[0] if step % 9 else some(longest - 1)
-        rows = [row if len(row) <= longest else row[-(3 * longest // 4) :] for row in rows]
-        last = min(3, *map(len, rows)) if step % 12 == 3 else 1
-        for row, logits in zip(rows, predictor.predict(rows, last), strict=True):
-            assert logits.dtype == torch.float32
-            assert_close(logits, naive(row)[-last:], tolerance)
-
-
-def check_gpt(name, precision, make, device=CPU, arithmetic=torch.float32):
-    config, mask = CONFIGS[name], deepspeed_mask()
-    weights = random_weights(config)
-    network = build_gpt(
-        as_checkpoint(config, weights), Plan(device, TYPES[precision], arithmetic, 8)
-    )
-    rounding = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.25}[arithmetic]
-    backend = make(network, arithmetic, 8)
-    tolerance = max(rounding, 0.2 if precision == "int8" else 0)
-    check_contract(
-        backend, lambda ids: naive_logits(config, weights, ids, mask), config.vocab, tolerance
-    )
-    return backend
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("precision", TYPES)
-@pytest.mark.parametrize(
-    "make", [Eager, lambda n, _, rows: cpu.Kernels(n, rows)], ids=["eager", "kernels"]
-)
+@pytest.mark.parametrize(("name", "precision"), CASES)
+@pytest.mark.parametrize("make", [Eager, Kernels])
 def test_gpt(name, precision, make):
     check_gpt(name, precision, make)
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("odd", "int8"), ("wide heads", "fp16"), ("sparse", "fp32")]
+    ("name", "precision"),
+    [("odd", "int8"), ("wide heads", "fp16"), ("sparse", "fp32"), ("qwen3", "bf16")]
+    + [(name, "fp32") for name in VARIANTS],
 )
 def test_gpt_replayed_from_recordings(name, precision):
     backend = check_gpt(name, precision, lambda *parts: Graphed(*parts, lambda device: traced))
     assert backend.name == "CUDA graphs"
 
 
-@pytest.mark.parametrize("name", ["rwkv4", "lightconv", "dynamicconv", "dynamicconv_adaptive"])
-@pytest.mark.parametrize("precision", ["auto", "int8"])
+@pytest.mark.parametrize("name", ["odd", "qwen3", "yarn", "bloom", "gated relu"])
+@pytest.mark.parametrize(
+    ("precision", "arithmetic"), [("fp16", torch.float16), ("bf16", torch.bfloat16)]
+)
+def test_gpt_in_a_cards_16_bit_arithmetic(name, precision, arithmetic):
+    check_gpt(name, precision, Eager, CPU, arithmetic)
+
+
+@pytest.mark.parametrize("name", ["odd", "qwen3"])
+def test_int8_is_the_stored_network_rounded(name):
+    config, ids = CONFIGS[name], list(range(40))
+    stored, rounded = random_weights(config), naive.weights_of(network_of(config, "int8"))
+    for key in (key for key in stored if ".layers." in key and stored[key].dim() == 2):
+        error, step = (rounded[key] - stored[key]).abs(), stored[key].abs().amax(1, True) / 127
+        assert error.max() > 0 and (error <= 0.501 * step).all()
+    assert_close(naive.gpt_logits(config, rounded, ids), naive.gpt_logits(config, stored, ids), 0.2)
+
+
+def check_recurrent(name, precision, device="cpu"):
+    checkpoint = open_model(DATA / name, None, None).checkpoint
+    plan = Plan(CPU, FORMATS[precision], torch.float32, LIMITS)
+    weights = naive.weights_of(build_network(checkpoint, plan))
+    logits = naive.rwkv_logits if name == "rwkv4" else naive.lightconv_logits
+    backend = load_fixture(name, precision=precision, device=device).scheduler.backend
+    backend.context = min(90, backend.context)
+    check_contract(backend, lambda ids: logits(checkpoint.config, weights, ids), 200, 2e-4, 18)
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_recurrent_networks(name, precision):
-    tested, fresh = (load_fixture(name, precision=precision).predictor.backend for _ in range(2))
-
-    def naive(ids):
-        fresh.keep([(0, 0)])
-        return fresh.extend([ids], len(ids))[0]
-
-    tested.context = 90
-    check_contract(tested, naive, 200, 2e-4, steps=18)
+    check_recurrent(name, precision)
 
 
-def save_other(kind, folder, dtype=torch.bfloat16):
-    torch.manual_seed(0)
-    network = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **OTHERS[kind]))
-    network.to(dtype).save_pretrained(folder)
-    shutil.copy(DATA / "rwkv4/tokenizer.json", folder)
-    return hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(
-        False
-    )
+@pytest.mark.parametrize("name", ["rwkv4", "dynamicconv"])
+def test_recurrent_samples_run_as_one_batch(name):
+    loaded, shapes = load_fixture(name), []
+    network = loaded.scheduler.backend.network
+    network.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    prompt = "The keeper of the old lighthouse"
+    loaded.generate(prompt, num_samples=8, min_new_tokens=5, max_new_tokens=5)
+    assert shapes == [(1, len(loaded.encode(prompt)) - 1)] + [(8, 1)] * 5
 
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_other_causal_models(kind, tmp_path):
-    theirs = save_other(kind, tmp_path)
-    backend = model.load(tmp_path, device="cpu").predictor.backend
+    theirs = save_model(tmp_path, kind, OTHERS[kind])
+    backend = model.load(tmp_path, device="cpu").scheduler.backend
     assert backend.name.startswith("transformers")
     backend.context = 90
     check_contract(backend, lambda ids: theirs(torch.tensor([ids])).logits[0], 320, 2e-4, steps=18)
 
 
-@pytest.mark.parametrize("kind", ["rwkv4", "dynamicconv", "llama", "mamba"])
+@pytest.mark.parametrize("kind", ["rwkv4", "dynamicconv", "phi", "mamba"])
 def test_a_new_token_is_read_alone(kind, tmp_path):
     if kind in OTHERS:
-        save_other(kind, tmp_path)
+        save_model(tmp_path, kind, OTHERS[kind])
     loaded = model.load(tmp_path if kind in OTHERS else DATA / kind, device="cpu")
-    embedded, norm = [], torch.nn.functional.linear
+    embedded, linear = [], torch.nn.functional.linear
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func in (norm, torch.nn.functional.embedding):
-                embedded.append(args[0].shape[-2 if func is norm else -1])
+            if func in (linear, torch.nn.functional.embedding):
+                embedded.append(args[0].shape[-2 if func is linear else -1])
             return func(*args, **(kwargs or {}))
 
     stream = loaded.stream("The keeper of the", min_new_tokens=20, max_new_tokens=20, seed=0)
@@ -180,31 +158,49 @@ def test_a_new_token_is_read_alone(kind, tmp_path):
     ],
 )
 def test_remote_code_and_other_tasks_are_refused(tmp_path, config, message):
-    save_other("llama", tmp_path)
+    save_model(tmp_path, "llama", ATTENDING)
     write_files(tmp_path, {"config.json": config, "code.py": "raise SystemExit('ran')"})
     with pytest.raises(ModelError, match=message):
         model.load(tmp_path)
 
 
-@pytest.mark.parametrize("precision", TYPES)
-@pytest.mark.parametrize("gelu", ["tanh", "none"])
+@pytest.mark.parametrize("precision", FORMATS)
+@pytest.mark.parametrize(
+    "config",
+    [
+        GPTConfig(2, 200, 333, 5, 300, 1001),
+        GPTConfig(2, 192, 336, 3, 300, 1001, "gelu"),
+        replace(CONFIGS["qwen3"], width=192, context=300, vocab=1001),
+        replace(CONFIGS["grouped alibi"], width=192, context=300, vocab=1001),
+    ],
+    ids=["odd", "even", "qwen3", "alibi"],
+)
 @pytest.mark.windows
-def test_kernels_equal_eager_and_never_depend_on_threads_or_batching(precision, gelu, monkeypatch):
-    config = GPTConfig(2, 200, 333, 5, 64, 1001, gelu)
-    plan = Plan(CPU, TYPES[precision], torch.float32, 8)
-    network, ids = (
-        build_gpt(as_checkpoint(config, random_weights(config)), plan),
-        list(range(5, 28)),
-    )
-    whole = Predictor(cpu.Kernels(network, 8)).predict([ids], len(ids))[0]
-    assert_close(whole, Predictor(Eager(network, torch.float32, 8)).predict([ids], len(ids))[0])
-    for threads in (1, 5, 2):
+def test_kernels_equal_eager_and_never_depend_on_threads_chunks_or_batching(
+    precision, config, monkeypatch
+):
+    network, ids = network_of(config, precision), list(range(5, 295))
+    whole = Driver(Kernels(network, LIMITS)).logits([ids], len(ids))[0]
+    assert_close(whole, Driver(Eager(network, LIMITS)).logits([ids], len(ids))[0])
+    for threads, chunk in ((1, 7), (5, 50), (2, 19)):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        stepwise = Predictor(cpu.Kernels(network, 8))
-        for end in range(1, len(ids) + 1):
-            assert torch.equal(
-                stepwise.predict([ids[:end]] + [[end, 2, 3]] * (end % 3))[0, 0], whole[end - 1]
-            )
+        stepwise = Driver(Kernels(network, LIMITS))
+        for end in (*range(1, 8), *range(280, 290)):
+            texts = [ids[:end]] + [[end, 2, 3]] * (end % 3)
+            assert torch.equal(stepwise.logits(texts, 1, chunk)[0, 0], whole[end - 1])
+
+
+@pytest.mark.parametrize("make", [Eager, Kernels, lambda *parts: Graphed(*parts, lambda _: traced)])
+def test_a_long_context_costs_only_what_is_used(make):
+    config = replace(LLAMA, context=2**40)  # a whole cache would take 256 TiB
+    driver, ids = Driver(make(network_of(config), LIMITS)), [i * 7 % 53 for i in range(1700)]
+    wanted = naive.gpt_logits(config, random_weights(config), ids)
+    for end in (3, 1023, 1024, 1025, 1026, 1700, 4):  # the other text survives each growth
+        long, short = driver.logits([ids[:end], ids[:2] + ids[: end % 9]], 1, 300)[:, 0]
+        assert_close(long, wanted[end - 1])
+        assert_close(
+            short, naive.gpt_logits(config, random_weights(config), ids[:2] + ids[: end % 9])[-1]
+        )
 
 
 @pytest.mark.windows
@@ -216,12 +212,13 @@ def test_float16_checkpoints_stay_float16_on_the_kernels(rugpt2):
     }
 
 
-def test_eager_takes_over_when_the_kernels_cannot_load(monkeypatch, notices):
-    monkeypatch.setitem(sys.modules, "model.backends.cpu.backend", None)
-    loaded = load_fixture("rugpt2-fp16")
+@pytest.mark.parametrize("name", ["rugpt2-fp16", "rwkv4", "lightconv"])
+def test_torch_takes_over_when_the_kernels_cannot_load(monkeypatch, notices, name):
+    monkeypatch.setitem(sys.modules, "model.backends.cpu.layers", None)
+    loaded = load_fixture(name)
     assert loaded.facts["running"] == {"device": "cpu", "precision": "fp32", "backend": "torch"}
     assert len(notices) == 1 and "plain torch" in notices[0]
-    assert_matches_upstream(loaded, "rugpt2-fp16")
+    assert_matches_upstream(loaded, name)
 
 
 def check_overflow(make, device, notices):
@@ -229,14 +226,10 @@ def check_overflow(make, device, notices):
     weights = random_weights(config)
     for name in ("dense_h_to_4h", "dense_4h_to_h"):
         weights[f"transformer.layers.0.mlp.{name}.weight"] *= 512
-    network = build_gpt(
-        as_checkpoint(config, weights), Plan(device, torch.float16, torch.float16, 8)
-    )
-    predictor = Predictor(make(network, torch.float16, 8))
+    scheduler = Scheduler(make(network_of(config, "fp16", device, torch.float16, weights), LIMITS))
     for ids in ([1, 2, 3, 4], [5], [5, 6]):
-        assert_close(
-            finite_logits(predictor, ids, 1), naive_logits(config, weights, ids)[-1:], 1e-3
-        )
+        [(_, logits)] = scheduler.drive(scoring.logit_tables(scheduler, ids, len(ids) - 1))
+        assert_close(logits, naive.gpt_logits(config, weights, ids)[-1:], 1e-3)
     assert len(notices) == 1 and "float32" in notices[0]
 
 
@@ -245,13 +238,13 @@ def test_an_overflow_in_float16_continues_in_float32(notices):
 
 
 def test_generation_recovers_from_an_overflow_and_gives_up_on_damaged_weights(monkeypatch, notices):
-    half = Plan(CPU, torch.float16, torch.float16, 8)
+    half = Plan(CPU, FP16, torch.float16, Limits())
     monkeypatch.setattr("model.loading.placement.plan", lambda *_, **__: half)
     loaded = load_fixture("rugpt2-fp16")
     stream = loaded.stream("На старом маяке", greedy=True, max_new_tokens=5)
-    first = next(stream)
-    loaded.predictor.backend.cache.data.view(torch.int16).numpy()[...] = 0x7E00  # NaN
+    first, backend = next(stream), loaded.scheduler.backend
+    backend.cache.tensor.data.view(torch.int16).numpy()[...] = 0x7E00  # NaN
     assert first + "".join(stream) == " жил рыжий кот." and len(notices) == 1
-    loaded.predictor.backend.network.position_embeddings.weight[0] = torch.nan
+    backend.network.position_embeddings.weight[0] = torch.nan
     with pytest.raises(ModelError, match="NaN"):
         loaded.generate("кот")

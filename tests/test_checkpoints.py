@@ -11,8 +11,9 @@ from model import ModelError
 from model.checkpoints.options import count
 from model.loading.inspection import inspect
 from model.networks.config import GPTConfig, Sparsity
-from model.networks.gpt import sparse_visibility
+from model.networks.masks import sparse_visibility
 from mpu_compat.safe_load import load
+from tests import naive
 from tests.archives import flat_weights, nemo_bytes, nemo_config
 from tests.support import (
     DATA,
@@ -23,7 +24,6 @@ from tests.support import (
     deepspeed_mask,
     expected,
     load_fixture,
-    naive_logits,
     random_weights,
     read_json,
     rewrite,
@@ -297,7 +297,7 @@ def test_sparse_attention_is_read_from_the_deepspeed_config(tmp_path, notices):
     section = read_json(DATA / "rugpt3xl_sparse/layout.json")["hyperparameters"]
     write_files(tmp_path, {"deepspeed_config.json": json.dumps({"sparse_attention": section})})
     sparse = model.load(tmp_path, **options).logits(ids)
-    assert_close(sparse, naive_logits(config, weights, ids, deepspeed_mask()))
+    assert_close(sparse, naive.gpt_logits(config, weights, ids, deepspeed_mask()))
     assert_close(sparse[:128], dense[:128])
     assert (sparse[128:] - dense[128:]).abs().max() > 0.01 and "block-sparse" in notices[0]
 

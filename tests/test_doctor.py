@@ -8,8 +8,7 @@ import torch
 
 from model import cards
 from model.cards import Card
-from model.loading import placement
-from mpu_compat import layer_norm
+from mpu_compat import gpu, layer_norm
 from tests.fakes import FAKE_APEXES, MISSING_DLL
 from tests.support import environment, python, write_files
 
@@ -24,7 +23,7 @@ def examine(cli, monkeypatch):
         monkeypatch.setattr(cards, "best_card", lambda: card)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         if cuda:
-            monkeypatch.setattr(placement, "gpu_failure", lambda device: failure)
+            monkeypatch.setattr(gpu, "gpu_failure", lambda device: failure)
         found, shown = json.loads(cli("doctor", "--json").out), cli("doctor").out
         assert all(f["problem"] in shown and f["fix"] in shown for f in found["faults"])
         return found

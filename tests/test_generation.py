@@ -5,7 +5,7 @@ import torch
 
 import model
 from model import ModelError
-from model.generation.sequence import window_start
+from model.generation.writing import window_start
 from tests.support import copy_fixture, expected, load_fixture, rewrite
 
 PROMPT = "На старом маяке"
@@ -86,17 +86,17 @@ def test_a_ban_on_every_token_is_lifted():
 
 def test_continuing_retrying_and_editing_reuse_the_cache(monkeypatch):
     loaded, fed = load_fixture("rugpt2-fp16"), []
-    extend = loaded.predictor.backend.extend
+    forward = loaded.scheduler.backend.forward
     monkeypatch.setattr(
-        loaded.predictor.backend,
-        "extend",
-        lambda t, n: fed.append(sum(map(len, t))) or extend(t, n),
+        loaded.scheduler.backend,
+        "forward",
+        lambda feeds: fed.append([len(feed.tokens) for feed in feeds]) or forward(feeds),
     )
     text = "На старом маяке жил рыжий кот. Утром кот считал"
     loaded.generate(text, num_samples=4, max_new_tokens=1)
     for again in (text, text + " кот", text + " маяке"):
         loaded.generate(again, max_new_tokens=1)
-    assert fed == [len(loaded.encode(text)), 1, 1, 1]
+    assert fed == [[len(loaded.encode(text)) - 1], [1] * 4, [1], [1], [1]]
 
 
 def test_running_out_of_memory_is_an_error_that_the_model_survives(monkeypatch):
@@ -107,7 +107,7 @@ def test_running_out_of_memory_is_an_error_that_the_model_survives(monkeypatch):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(ModelError, match="Memory ran out"):
-        patch.setattr(loaded.predictor.backend, "_logits", fail)
+        patch.setattr(loaded.scheduler.backend, "forward", fail)
         loaded.generate("кот", num_samples=4)
     assert loaded.generate(PROMPT, seed=1, **WILD)[0].text == before
 

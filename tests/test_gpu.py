@@ -8,8 +8,9 @@ import torch
 import model
 from benchmarks import synthetic
 from model.backends.cuda.graphs import Graphed
+from tests.contract import CONFIGS, check_gpt
 from tests.support import FIXTURES, assert_close, assert_matches_upstream, expected, load_fixture
-from tests.test_backends import CONFIGS, check_gpt, check_overflow
+from tests.test_backends import RECURRENT, check_overflow, check_recurrent
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -22,11 +23,21 @@ CUDA = torch.device("cuda", 0)
         ("fp32", torch.float32),
         ("fp16", torch.float32),
         ("fp16", torch.float16),
+        ("bf16", torch.float32),
+        ("bf16", torch.bfloat16),
+        ("int8", torch.float32),
         ("int8", torch.float16),
     ],
 )
 def test_contract(name, precision, arithmetic):
+    if arithmetic == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card never computes in bfloat16")
     assert check_gpt(name, precision, Graphed, CUDA, arithmetic).name == "CUDA graphs"
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_recurrent_networks(name):
+    check_recurrent(name, "fp32", "cuda")
 
 
 @pytest.mark.parametrize("name", FIXTURES)
@@ -52,7 +63,7 @@ def test_real_size_with_one_host_sync_for_each_token(tmp_path):
     assert_close(loaded.logits(ids), model.load(tmp_path, device="cpu").logits(ids), 0.05)
     settings = {"min_new_tokens": 20, "max_new_tokens": 20, "repetition_penalty": 1.1}
     loaded.generate(prompt, **settings)
-    assert loaded.predictor.backend.name == "CUDA graphs"
+    assert loaded.scheduler.backend.name == "CUDA graphs"
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True, action="always") as heard:

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import CONTINUATION, PROMPT, ROOT, RUGPT2, environment, python, write_files
 
-BUILT_FROM = ("app", "model", "mpu_compat", "pyproject.toml", "README.md")
+BUILT_FROM = ("app", "model", "mpu_compat", "solotron", "pyproject.toml", "README.md")
 
 
 def succeed(*arguments, **options):
@@ -78,6 +78,10 @@ def test_an_install_gives_working_commands(form, tmp_path):
     assert (
         succeed(*flags, program=scripts / "generate", cwd=checkout) == f"{PROMPT}{CONTINUATION}\n"
     )
+    script = (
+        f"import solotron; print(ascii(solotron.load({str(RUGPT2[1])!a}, None, 4).encode('a')))"
+    )
+    assert json.loads(succeed("-c", script, program=own, cwd=checkout))
     assert "perplexity" in succeed("--help", program=scripts / "solotron", cwd=checkout)
     assert (
         json.loads(succeed("-m", "app", "inspect", *RUGPT2, "--json", program=own, cwd=checkout))[

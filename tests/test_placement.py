@@ -10,13 +10,13 @@ from model.networks.config import GPTConfig
 from tests.support import load_fixture
 
 GIB = 2**30
-F32, F16, BF16, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.int8
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 
 def plan(stored, capability, free, precision="auto"):
     config = GPTConfig(24, 1024, 4096, 16, 1024, 50048)  # 1.3 GiB in float32
     checkpoint = Checkpoint(
-        "test", config, {n: Weight(s, stored, None) for n, s in config.shapes().items()}
+        "test", config, {n: Weight(s, stored, None) for n, s in config.shapes().items()}, None
     )
     gpu = capability and placement.Gpu(torch.device("cuda"), capability, int(free * GIB))
     return placement.plan(checkpoint, gpu, precision)
@@ -25,24 +25,24 @@ def plan(stored, capability, free, precision="auto"):
 @pytest.mark.parametrize(
     ("stored", "capability", "free", "wanted", "notice"),
     [
-        (F16, (6, 1), 8, ("cuda", F32, F32), None),
-        (F16, (6, 1), 1.8, ("cuda", F16, F32), "fp16"),
-        (F32, (7, 0), 8, ("cuda", F16, F16), None),
-        (BF16, (7, 5), 8, ("cuda", F16, F16), None),
-        (BF16, (8, 6), 8, ("cuda", BF16, BF16), None),
-        (F16, (8, 6), 1.5, ("cuda", F16, F16), "at a time"),
-        (F16, (8, 6), 1.1, ("cuda", INT8, F16), "int8"),
-        (F16, (8, 6), 0.5, ("cpu", F16, F32), "Running on the CPU"),
-        (F32, None, 8, ("cpu", F32, F32), None),
-        (BF16, None, 8, ("cpu", BF16, F32), None),
-        (F32, None, 1.2, ("cpu", F16, F32), "fp16"),
-        (F32, None, 0.8, ("cpu", INT8, F32), "int8"),
+        (F16, (6, 1), 8, ("cuda", "fp32", F32), None),
+        (F16, (6, 1), 1.8, ("cuda", "fp16", F32), "fp16"),
+        (F32, (7, 0), 8, ("cuda", "fp16", F16), None),
+        (BF16, (7, 5), 8, ("cuda", "fp16", F16), None),
+        (BF16, (8, 6), 8, ("cuda", "bf16", BF16), None),
+        (F16, (8, 6), 1.5, ("cuda", "fp16", F16), "at a time"),
+        (F16, (8, 6), 1.1, ("cuda", "int8", F16), "int8"),
+        (F16, (8, 6), 0.5, ("cpu", "fp16", F32), "Running on the CPU"),
+        (F32, None, 8, ("cpu", "fp32", F32), None),
+        (BF16, None, 8, ("cpu", "bf16", F32), None),
+        (F32, None, 1.2, ("cpu", "fp16", F32), "fp16"),
+        (F32, None, 0.8, ("cpu", "int8", F32), "int8"),
     ],
 )
 def test_auto_precision(stored, capability, free, wanted, notice, notices, monkeypatch):
     monkeypatch.setattr(placement, "free_memory", lambda: int((8 if capability else free) * GIB))
     chosen = plan(stored, capability, free)
-    assert (chosen.device.type, chosen.storage, chosen.arithmetic) == wanted
+    assert (chosen.device.type, chosen.format.name, chosen.arithmetic) == wanted
     assert [notice in text for text in notices] == ([True] if notice else [])
 
 

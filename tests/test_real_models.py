@@ -13,7 +13,7 @@ from model import ModelError
 from model.checkpoints import hub
 from model.loading import heads
 from model.loading.assemble import open_model
-from tests.support import GPT2, ROOT, assert_close
+from tests.support import GPT2, ROOT, assert_close, python
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("gpt2")]
 PROSE = (ROOT / "benchmarks/prose.txt").read_text(encoding="utf-8")
@@ -84,7 +84,13 @@ def test_the_head_count_is_measured_with_the_table_switched_off(name, by_head, m
             lambda w: w.unflatten(0, (3, 12, -1)).transpose(0, 1), weights[key].shape
         )
     found = heads.settle(
-        replace(known, config=replace(known.config, heads=0), weights=weights, qkv_by_head=by_head),
+        replace(
+            known,
+            config=replace(known.config, heads=0),
+            heads_open=True,
+            weights=weights,
+            qkv_by_head=by_head,
+        ),
         None,
     )
     assert found.config.heads == 12 and found.heads_from.startswith("measured")
@@ -132,6 +138,12 @@ def test_smollm2_equals_transformers():
     assert sample.prompt_ids == hf.AutoTokenizer.from_pretrained(hub.fetch(name)).encode(PROMPT)
     assert sample.ids == greedy(network, sample.prompt_ids, 40)
     assert_close(loaded.logits(sample.ids), network(torch.tensor([sample.ids])).logits[0], 1e-3)
+    odd = "In 1984,  25 ёжиков<|im_end|>\n\n 7"
+    assert loaded.encode(odd) == hf.AutoTokenizer.from_pretrained(hub.fetch(name)).encode(odd)
+    done = python(
+        "-c", f"import model, sys; model.load('{name}').generate('A'); print(*sys.modules)"
+    )
+    assert "torch" in done.out.split() and "transformers" not in done.out.split(), done.err
 
 
 def test_a_cached_model_needs_no_hub_and_another_gets_a_message(monkeypatch):

@@ -1,3 +1,5 @@
+from array import array
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from model import ModelError, Settings
 from model.backends import sampling
+from model.generation import penalties
 from model.settings import parse_settings
 
 SEEDS = st.integers(0, 2**31)
@@ -23,23 +26,35 @@ SETTINGS = st.builds(
 )
 
 
-def case(seed, chosen, vocab=600):
+def edits_after(prompt, written, chosen, vocab=600):
+    history = penalties.Penalties(chosen, prompt, sampling.NO_IDS, (), vocab)
+    for token in written:
+        history.append(token)
+    return history.edits(0)
+
+
+def case(seed, rows, vocab=600):
+    """`rows` has each one's settings, and how many alternatives it asks for."""
     rng = np.random.default_rng(seed)
-    logits = torch.from_numpy(rng.normal(0, 3, (3, vocab)).astype(np.float32))
-    texts = rng.integers(0, 5, (3, int(rng.integers(1, 30))))
-    bans = (sampling.repeating_ids(text, chosen.banned_run) for text in texts)
-    return (
-        logits,
-        texts,
-        [sampling.Draw(t, t[3:], ban, rng.random()) for t, ban in zip(texts, bans)],
-    )
+    logits = torch.from_numpy(rng.normal(0, 3, (len(rows), vocab)).astype(np.float32))
+    texts = rng.integers(0, 5, (len(rows), int(rng.integers(1, 30)))).tolist()
+    draws = [
+        sampling.Draw(chosen, edits_after(text[:3], text[3:], chosen), rng.random(), top)
+        for text, (chosen, top) in zip(texts, rows)
+    ]
+    return logits, texts, draws
 
 
-@settings(max_examples=300)
-@given(SEEDS, SETTINGS)
-def test_each_filter_equals_transformers(seed, chosen):
-    chosen = chosen.model_copy(update={"presence_penalty": 0, "frequency_penalty": 0})
-    logits, texts, draws = case(seed, chosen)
+@settings(max_examples=200)
+@given(SEEDS, st.lists(SETTINGS, min_size=1, max_size=3))
+def test_each_filter_equals_transformers_with_each_rows_own_settings(seed, rows):
+    rows = [row.model_copy(update={"presence_penalty": 0, "frequency_penalty": 0}) for row in rows]
+    logits, texts, draws = case(seed, [(row, None) for row in rows])
+    wanted = [by_transformers(*parts) for parts in zip(logits, texts, rows)]
+    torch.testing.assert_close(sampling.filtered(logits, draws), torch.cat(wanted))
+
+
+def by_transformers(logits, text, chosen):
     theirs = [(hf.RepetitionPenaltyLogitsProcessor, chosen.repetition_penalty)]
     theirs += [(hf.NoRepeatNGramLogitsProcessor, chosen.no_repeat_ngram_size)]
     if not chosen.takes_likeliest:
@@ -48,52 +63,85 @@ def test_each_filter_equals_transformers(seed, chosen):
             (hf.TopKLogitsWarper, chosen.top_k),
         ]
         theirs += [(hf.TopPLogitsWarper, chosen.top_p), (hf.MinPLogitsWarper, chosen.min_p)]
-    wanted = logits.clone()
+    wanted = logits[None].clone()
     for processor, value in theirs:
-        wanted = processor(value)(torch.from_numpy(texts).long(), wanted) if value else wanted
-    torch.testing.assert_close(sampling.filtered(logits, draws, chosen), wanted)
+        wanted = processor(value)(torch.tensor([text]), wanted) if value else wanted
+    return wanted
 
 
 @settings(max_examples=300)
-@given(SEEDS, SETTINGS, st.sampled_from([None, 0, 2]), st.sampled_from([20, 600, 11_001]))
-def test_the_cpu_sampler_equals_the_one_for_the_device(seed, chosen, top, vocab):
-    logits, _, draws = case(seed, chosen, vocab)
-    naive = sampling.unpack(sampling.choose_on_device(logits, draws, chosen, top).tolist(), top)
-    for fast, slow in zip(sampling.choose(logits, draws, chosen, top), naive, strict=True):
+@given(
+    SEEDS,
+    st.lists(st.tuples(SETTINGS, st.sampled_from([None, 0, 2, 25])), min_size=1, max_size=3),
+    st.sampled_from([20, 600, 11_001]),
+)
+def test_the_cpu_sampler_equals_the_one_for_the_device(seed, rows, vocab):
+    logits, _, draws = case(seed, rows, vocab)
+    naive = sampling.unpack(sampling.choose_on_device(logits, draws).tolist(), draws)
+    for fast, slow in zip(sampling.choose(logits, draws), naive, strict=True):
         assert fast.token == slow.token
         assert fast.logprob == pytest.approx(slow.logprob, abs=1e-4)
         assert dict(fast.alternatives) == pytest.approx(dict(slow.alternatives), abs=1e-4)
 
 
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from([0, 0, 0, 1, 9]))), st.integers(1, 5))
+def test_the_index_of_runs_equals_a_search_of_the_window(steps, size):
+    index, ids, start = penalties.Ngrams(size), array("q"), 0
+    for token, slide in steps:
+        ids.append(token)
+        start = min(start + slide, len(ids) - 1)
+        seen = ids[start:].tolist()
+        runs = [seen[at : at + size] for at in range(len(seen) - size + 1)]
+        wanted = [run[-1] for run in runs if run[:-1] == seen[len(seen) - size + 1 :]]
+        assert (index.repeating(ids, start) or []) == wanted
+
+
+def test_penalties_look_back_no_further_than_their_window(monkeypatch):
+    monkeypatch.setattr(penalties, "PENALTY_WINDOW", 3)
+    chosen = Settings(repetition_penalty=2, presence_penalty=1, no_repeat_ngram_size=1)
+    edits = edits_after([1], [2, 3, 4, 5], chosen)
+    assert [list(ids) for ids in (edits.scaled, edits.shifted, edits.banned)] == [[3, 4, 5]] * 3
+
+
 def test_tokens_are_drawn_in_proportion():
-    shares, none = [0.1, 0.0, 0.6, 0.3], sampling.NO_IDS
-    draws = [sampling.Draw(none, none, none, (i + 0.5) / 100) for i in range(100)]
-    choices = sampling.choose(
-        torch.tensor([shares] * 100).log(), draws, Settings(temperature=1, top_p=0)
-    )
+    shares, chosen = [0.1, 0.0, 0.6, 0.3], Settings(temperature=1, top_p=0)
+    draws = [
+        sampling.Draw(chosen, edits_after([0], [], chosen), (i + 0.5) / 100) for i in range(100)
+    ]
+    choices = sampling.choose(torch.tensor([shares] * 100).log(), draws)
     assert np.bincount([choice.token for choice in choices]).tolist() == [10, 0, 60, 30]
 
 
 def test_presence_and_frequency_penalties_count_only_new_tokens():
-    draw = sampling.Draw(np.array([0, 1, 1, 2]), np.array([1, 1, 2]), sampling.NO_IDS, 0)
-    chosen = Settings(greedy=True, presence_penalty=1, frequency_penalty=0.25)
-    assert sampling.filtered(torch.zeros(1, 4), [draw], chosen).tolist() == [[0, -1.5, -1.25, 0]]
+    edits = edits_after([0], [1, 1, 2], Settings(presence_penalty=1, frequency_penalty=0.25))
+    assert sampling.edited(torch.zeros(1, 4), [edits]).tolist() == [[0, -1.5, -1.25, 0]]
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_non_finite_logits_are_caught_before_sampling(value):
-    logits, _, draws = case(0, Settings())
+def test_non_finite_logits_are_caught_in_their_own_row(value):
+    logits, _, draws = case(0, [(Settings(), None)] * 3)
+    first, _, last = sampling.choose(logits, draws)
     logits[1, 7] = value
-    assert sampling.choose(logits, draws, Settings()) is None
-    assert (
-        sampling.unpack(sampling.choose_on_device(logits, draws, Settings(), None).tolist(), None)
-        is None
-    )
+    assert sampling.choose(logits, draws) == [first, None, last]
+    table = sampling.choose_on_device(logits, draws).tolist()
+    assert sampling.unpack(table, draws) == [first, None, last]
 
 
 def test_greedy_drops_the_default_penalty_but_not_one_asked_for():
     assert Settings().banned_run and not Settings(greedy=True).banned_run
     assert Settings(greedy=True, no_repeat_ngram_size=3).banned_run == 3
+
+
+@pytest.mark.parametrize(
+    "values", [{}, {"greedy": True}, {"temperature": 0}, {"top_k": 1, "no_repeat_ngram_size": 6}]
+)
+def test_settings_behave_the_same_once_saved_and_loaded(values):
+    chosen = Settings(**values)
+    for again in (
+        Settings(**chosen.model_dump()),
+        Settings.model_validate_json(chosen.model_dump_json()),
+    ):
+        assert again == chosen and again.banned_run == chosen.banned_run
 
 
 @pytest.mark.parametrize(
@@ -108,5 +156,6 @@ def test_greedy_drops_the_default_penalty_but_not_one_asked_for():
     ],
 )
 def test_a_bad_setting_is_named(values):
-    with pytest.raises(ModelError, match=next(iter(values))):
+    with pytest.raises(ModelError, match=next(iter(values))) as caught:
         parse_settings(values)
+    assert caught.value.setting in (*values, "max_new_tokens") or "colour" in values

@@ -10,10 +10,11 @@ import pytest
 
 import model
 import mpu_compat
+import solotron
 from app import api, options
 from model.engine import Model
 from model.generation.scoring import Score
-from model.generation.sequence import Sample
+from model.generation.writing import Sample
 from tests.support import ROOT, python
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
@@ -30,8 +31,22 @@ def test_imports_flow_one_way(package, barred):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                imported.add(node.module.partition(".")[0])
+                imported.add(package if node.level else node.module.partition(".")[0])
     assert package in imported and not imported & (barred | {"tests", "benchmarks"})
+
+
+def test_no_part_of_model_imports_a_later_one_or_the_packages_own_name():
+    order = "names errors report paths settings cards hub_cache networks checkpoints tokenization backends generation engine loading __init__".split()  # noqa: SIM905
+    for path in (ROOT / "model").rglob("*.py"):
+        parts = path.relative_to(ROOT / "model").with_suffix("").parts
+        assert not re.search(
+            r"""(?m)^\s*from model\b|import_module\(["']model""", path.read_text(encoding="utf-8")
+        )
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                for name in names:
+                    assert order.index(name.partition(".")[0]) < order.index(parts[0]), path
 
 
 @pytest.mark.parametrize(
@@ -58,7 +73,9 @@ def signature(name, function):
 
 def public_surface():
     yield from (f"model.{name}" for name in model.__all__)
+    yield from (f"solotron.{name}" for name in solotron.__all__)
     yield signature("model.load", model.load)
+    yield signature("solotron.load", solotron.load)
     for name in ("encode", "decode", "logits", "generate", "stream", "score"):
         yield signature(f"Model.{name}", getattr(Model, name))
     for record in (Sample, Score):

@@ -1,8 +1,10 @@
+import copy
 import shutil
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from model.tokenization import standard
 from model.tokenization.continuation import Continuation
@@ -63,10 +65,61 @@ def test_the_stream_equals_decoding_everything_at_once(family, tmp_path):
 
 @given(
     st.text("ab\nё", max_size=30),
-    st.lists(st.text("ab\nё", min_size=1, max_size=3), min_size=1, max_size=1),
+    st.lists(st.text("ab\nё", min_size=1, max_size=3), min_size=1, max_size=3),
 )
-def test_text_ends_before_a_stop_string(text, stops):
-    assert streamed(BYTES, "x", BYTES.encode(text), stops=tuple(stops)) == text.split(stops[0])[0]
+@example("abaё", ["baё", "aba"])
+@example("aab", ["ab", "aab"])
+def test_text_ends_before_the_first_stop_string_to_appear(text, stops):
+    ids, wanted = BYTES.encode(text), text
+    for count in range(len(ids), 0, -1):
+        so_far = BYTES.decode(ids[:count])
+        if hits := [so_far.index(stop) for stop in stops if stop in so_far]:
+            wanted = so_far[: min(hits)]
+    assert streamed(BYTES, "x", ids, stops=tuple(stops)) == wanted
+
+
+def sentencepiece_like():
+    pieces = [
+        "<unk>",
+        "\u2581",
+        "\u2581a",
+        "b",
+        "\u2581\u2581",
+        *(f"<0x{b:02X}>" for b in "\nё".encode()),
+    ]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    steps = (
+        decoders.Replace("\u2581", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1),
+    )
+    core.decoder = decoders.Sequence(list(steps))
+    return standard.StandardTokenizer("test", core, {}, len(pieces), ())
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, RUGPT2, sentencepiece_like()], ids=lambda t: t.name)
+def test_fixed_pieces_give_what_decoding_gives(tokenizer):
+    decoding = copy.copy(tokenizer)
+    decoding.fixed_piece = lambda token: None
+    assert sum(bool(tokenizer.fixed_piece(token)) for token in range(tokenizer.size)) > 3
+    tokens = st.integers(0, tokenizer.size - 1) | st.sampled_from(
+        tokenizer.encode(" do not ' s, ё") or [1]
+    )
+
+    @settings(max_examples=300)
+    @given(st.lists(tokens, max_size=3), st.lists(tokens, max_size=70), st.booleans())
+    def same(prompt, ids, stops):
+        fast, slow = (
+            Continuation(t, t.decode(prompt), prompt, (" and",) * stops)
+            for t in (tokenizer, decoding)
+        )
+        for token in ids:
+            if not slow.stopped:
+                assert (fast.push(token), fast.piece) == (slow.push(token), slow.piece)
+        assert fast.finish() == slow.finish()
+
+    same()
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,24 @@
-"""A prompt file, run in the background a few prompts at a time so that writing can go on."""
+"""A prompt file, run in the background behind the page and the API."""
 
 import secrets
 import threading
 import time
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from app import files
+from app.job import Job
 from app.ui.storage import home
-from app.worker import Busy, Job, Worker
+from app.worker import Busy, Worker
 from model import ModelError
 from model.settings import Settings
 
 if TYPE_CHECKING:
     from model.engine import Model
-    from model.generation.sequence import Request, Sample
+    from model.generation.writing import Update
 
 MAX_SAMPLES = 100_000
-_AT_ONCE = 16
 
 
 class Batch:
@@ -30,8 +29,7 @@ class Batch:
         if self.total > MAX_SAMPLES:
             raise ModelError(f"A batch is limited to {MAX_SAMPLES:,} samples. Split the file.")
         self._worker, self._prompts, self._settings = worker, prompts, settings
-        self._requests: Iterator[Request] | None = None
-        self._stopped, self._loads = threading.Event(), 0
+        self._stopped = threading.Event()
         self._error, self._latest, self.running = "", "", True
         self._stem = (
             home() / "batches" / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"
@@ -48,18 +46,15 @@ class Batch:
         progress = {"finished": self.finished, "total": self.total, "running": self.running}
         return progress | {"error": self._error, "latest": self._latest, "id": self._stem.name}
 
-    def _next_part(self, loaded: "Model", job: Job) -> Iterator["Sample"]:
-        if self._requests is None:
-            self._requests = loaded.requests(self._prompts, self._settings)
-            self._loads = self._worker.loads
-        elif self._loads != self._worker.loads:
-            raise ModelError("The model was changed, so the batch has stopped.")
+    def _endings(self, loaded: "Model", job: Job) -> Iterator["Update | None"]:
+        from model.generation.task import Priority
 
         def cancelled() -> bool:
             return self._stopped.is_set() or job.cancelled.is_set()
 
-        updates = loaded.run(islice(self._requests, _AT_ONCE), self._settings, None, cancelled)
-        return (update.sample for update in files.in_order(updates) if update.sample)
+        requests = loaded.requests(self._prompts, self._settings)
+        updates = files.in_order(loaded.follow(requests, cancelled, Priority.BACKGROUND))
+        return (update for update in updates if update is None or update.ends)
 
     def _run(self) -> None:
         try:
@@ -67,24 +62,30 @@ class Batch:
                 files.open_output(self.path("txt"), False) as text,
                 files.open_output(self.path("jsonl"), False) as lines,
             ):
-                while self.finished < self.total and not self._stopped.is_set():
+                while not self._stopped.is_set():
                     try:
-                        job = self._worker.submit(self._next_part)
+                        self._save(self._worker.submit(self._endings, background=True), text, lines)
+                        break
                     except Busy:
                         self._stopped.wait(1)
-                        continue
-                    while not job.done.wait(0.2) or job.results:
-                        while job.results:
-                            sample = job.results.popleft()
-                            text.write(files.as_text(sample, self.finished))
-                            lines.write(files.as_json(sample))
-                            text.flush()
-                            lines.flush()
-                            self.finished += 1
-                            self._latest = (sample.prompt + sample.text)[-2000:]
-                    if job.error:
-                        raise job.error
         except (ModelError, OSError, RuntimeError) as error:
             self._error = str(error)
         finally:
-            self._requests, self.running = None, False  # the requests hold on to the model
+            self._stopped.set()  # so that the job ends too
+            self.running = False
+
+    def _save(self, job: Job, text: IO[str], lines: IO[str]) -> None:
+        while not job.done.wait(0.2) or job.results:
+            while job.results:
+                update = job.results.popleft()
+                if (sample := update.sample) is None:
+                    self._error = f"Sample {update.index + 1} failed. {update.error}"
+                    continue
+                text.write(files.as_text(sample, self.finished))
+                lines.write(files.as_json(sample))
+                text.flush()
+                lines.flush()
+                self.finished += 1
+                self._latest = (sample.prompt + sample.text)[-2000:]
+        if job.error:
+            raise job.error

@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from app.completions import MAX_TOKENS
+from app.completion_request import MAX_TOKENS
 from app.ui.translations import Words
 from model import ModelError
 from model.settings import Settings, parse_settings

@@ -14,16 +14,19 @@ from starlette.responses import Response
 
 from app import facts, files
 from app.api import JobStream, json_body
-from app.completions import MAX_TOKENS
+from app.completion_request import MAX_TOKENS
+from app.job import Job
 from app.ui import drafts
 from app.ui.batch import Batch
 from app.ui.controls import MAX_COMPARED, settings_from
-from app.worker import Job, Worker
+from app.worker import Worker
 from model import ModelError
+from model.errors import SettingError
+from model.report import WindowSlid
 
 if TYPE_CHECKING:
     from model.engine import Model
-    from model.generation.sequence import Update
+    from model.generation.writing import Update
 
 Body = Annotated[Any, Depends(json_body)]
 Form = TypeVar("Form", bound=BaseModel)
@@ -57,26 +60,45 @@ def _event(update: "Update") -> dict[str, Any]:
     if choice := update.choice:
         event["id"] = choice.token
     if choice and choice.logprob is not None:
-        rivals = zip(choice.alternatives, update.pieces[1:])
+        alternatives = zip(choice.alternatives, update.pieces[1:])
         event["p"] = round(math.exp(choice.logprob), 5)
-        event["rivals"] = [{"id": i, "p": round(math.exp(p), 5), "text": t} for (i, p), t in rivals]
+        event["rivals"] = [
+            {"id": i, "p": round(math.exp(p), 5), "text": t} for (i, p), t in alternatives
+        ]
     if sample := update.sample:
         event["end"] = sample.finish_reason
+    if update.error:
+        event |= _error_event(update.error)
     return event
 
 
-def _write(loaded: "Model", job: Job, asked: Writing, loads: int) -> Iterator[dict[str, Any]]:
+def _error_event(error: Exception) -> dict[str, Any]:
+    return {
+        "error": str(error),
+        "setting": error.setting if isinstance(error, SettingError) else None,
+    }
+
+
+def _write(
+    loaded: "Model", job: Job, asked: Writing, loads: int
+) -> Iterator[dict[str, Any] | None]:
+    from model.generation.task import Priority
+
     settings = settings_from(asked.settings | {"num_samples": asked.samples})
     forced = tuple(loaded.checked_ids(asked.forced))
-    requests = [replace(r, forced=forced) for r in loaded.requests([asked.text], settings)]
+    requests = [
+        replace(r, forced=forced) for r in loaded.requests([asked.text], settings, _ALTERNATIVES)
+    ]
     yield {"seeds": [str(r.seed) for r in requests], "tokens": len(requests[0].ids), "loads": loads}
-    yield from map(_event, loaded.run(requests, settings, _ALTERNATIVES, job.cancelled.is_set))
-    yield from ({"notice": notice} for notice in job.notices if "context of" not in notice)
+    for update in loaded.follow(requests, job.cancelled.is_set, Priority.INTERACTIVE):
+        yield None if update is None else _event(update)
+    # The page shows a slid window in its own way.
+    yield from ({"notice": notice} for notice in job.notices if not isinstance(notice, WindowSlid))
 
 
 def _usage(loaded: "Model", text: str) -> dict[str, int]:
     """How much of the text the model sees. `cut` is where that begins, in a browser's units."""
-    from model.generation.sequence import window_start
+    from model.generation.writing import window_start
 
     tokens = len(loaded.prompt_ids(text))
     slid = window_start(tokens, loaded.context)
@@ -120,7 +142,7 @@ def routes(worker: Worker, batches: list[Batch]) -> APIRouter:
                 async for events in job.follow(_PAUSE):
                     yield json.dumps(events) + "\n"
             except (ModelError, RuntimeError) as error:
-                yield json.dumps([{"error": str(error)}]) + "\n"
+                yield json.dumps([_error_event(error)]) + "\n"
 
         return JobStream(job, lines(), "application/x-ndjson")
 

@@ -1,26 +1,93 @@
-"""What the predictor needs from anything that runs a network."""
+"""What the scheduler needs from anything that runs a network.
 
-from typing import Protocol
+A backend keeps each text's cache in a numbered slot. It never chooses slots or compares texts.
+"""
 
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
+from .sampling import Choice, Draw, choose
 
-class Backend(Protocol):
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int = 8  # texts in one step
+    slots: int = 12  # texts that keep their caches, those rows included
+    cache_bytes: float = math.inf
+
+
+class Feed(NamedTuple):
+    """`tokens` follow the `start` tokens that `slot` holds; the last `wanted` need logits."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    wanted: int
+
+
+class Backend(ABC):
     name: str
-    context: int
-    max_rows: int
+    arithmetic = torch.float32
+    chunk: int  # the most prompt tokens to read in one step
+    shared_chunk: int  # the same, while someone else waits for each step's token
 
-    def keep(self, prefixes: list[tuple[int, int]]) -> list[int]:
-        """Row i becomes the first n tokens of old row `source`. Returns the lengths really kept.
+    def __init__(self, context: int, limits: Limits, values_per_token: int) -> None:
+        """`values_per_token` is 0 for a cache that does not grow."""
+        self.context, self.limits, self._values_per_token = context, limits, values_per_token
 
-        With n = 0, `source` need not exist.
+    @abstractmethod
+    def forward(self, feeds: list[Feed]) -> Tensor:
+        """Float32 logits [all the wanted tokens, vocab], in the order of the feeds."""
+
+    def step(self, feeds: list[Feed], draws: list[Draw]) -> list[Choice | None]:
+        """A choice for each feed that wants one token's logits; None if those are not finite."""
+        return choose(self.forward(feeds), draws)
+
+    @abstractmethod
+    def keep(self, slot: int, source: int, length: int) -> None:
+        """`slot` becomes the first `length` tokens of `source`, which may be itself.
+
+        With a length of 0, neither needs to exist.
         """
 
-    def extend(self, tokens: list[list[int]], last: int) -> Tensor:
-        """Append at least `last` tokens to each row. Returns float32 logits [rows, last, vocab]."""
+    def can_rewind(self, slot: int) -> bool:
+        """Whether `keep` can take fewer tokens from this slot than it holds."""
+        return True
 
+    @abstractmethod
+    def drop(self, slot: int) -> None:
+        """Empty the slot, and free its memory where that is possible."""
+
+    @abstractmethod
     def reset(self) -> None:
-        """Drop every row, and free the memory that rows took."""
+        """Drop every slot, whatever state an exception has left it in."""
 
-    def widen(self) -> bool:
+    def has_room(self, lengths: list[int]) -> bool:
+        """Whether caches of these lengths fit in the memory that was planned for them."""
+        size = self._tokens_allocated(lengths) * self._values_per_token * self.arithmetic.itemsize
+        return size <= self.limits.cache_bytes
+
+    def _tokens_allocated(self, lengths: list[int]) -> int:
+        return sum(lengths)
+
+    def use_float32(self) -> bool:
         """Reset, and compute in float32 from now on. False if it did so already."""
+        return False
+
+
+def chunks_for(device: torch.device) -> tuple[int, int]:
+    """`Backend.chunk` and `Backend.shared_chunk` where torch does the arithmetic."""
+    return (512, 64) if device.type == "cpu" else (1024, 256)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only a card's shortage has a type of its own in torch."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        words in str(error)
+        for words in ("allocate memory", "not enough memory", "out of memory", "WinError 1455")
+    )

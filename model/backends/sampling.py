@@ -1,4 +1,4 @@
-"""Choosing the next token of each row.
+"""Choosing the next token of each row, under that row's own settings.
 
 The torch functions are the definition, and run on a GPU with one transfer for the whole step. On
 the CPU, numpy does the same without sorting the vocabulary and without waking torch's threads,
@@ -14,24 +14,37 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model.settings import Settings
+from ..settings import Settings
 
 Ids = NDArray[np.int64]
+Floats = NDArray[np.float32]
 NO_IDS: Ids = np.zeros(0, np.int64)
+NO_AMOUNTS: Floats = np.zeros(0, np.float32)
 _LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class Edits:
+    """All that a row's history does to its logits, in the order of these fields."""
+
+    scaled: Ids  # divided by `factor`, or multiplied if negative; once, however often listed
+    factor: float
+    shifted: Ids  # each listed once
+    amounts: Floats  # added to those
+    banned: Ids
+
+
+@dataclass(slots=True)
 class Draw:
     """What one row brings to a step."""
 
-    seen: Ids  # the text in the window, prompt included
-    written: Ids
-    banned: Ids
-    chance: float  # uniform in [0, 1)
+    settings: Settings  # only the filters are read: the penalties are in `edits`
+    edits: Edits
+    uniform: float  # in [0, 1)
+    alternatives: int | None = None  # asks for log-probabilities, and this many likeliest tokens
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Choice:
     """Log-probabilities are the model's own, before any setting; None when not asked for."""
 
@@ -40,97 +53,127 @@ class Choice:
     alternatives: tuple[tuple[int, float], ...] = ()
 
 
-def repeating_ids(seen: Ids, size: int) -> Ids:
-    """The tokens that would complete a run of `size` that has occurred before."""
-    if size == 0 or len(seen) < size:
-        return NO_IDS
-    ends = np.arange(size - 1, len(seen))
-    for back in range(1, size):
-        ends = ends[seen[ends - back] == seen[-back]]
-        if not len(ends):
-            break
-    return seen[ends]
+def choose(logits: Tensor, draws: list[Draw]) -> list[Choice | None]:
+    """A choice for each row of `logits`, or None where they are not finite."""
+    if not draws:
+        return []
+    if logits.device.type == "cpu":
+        return [_choose_on_cpu(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
+    return unpack(choose_on_device(logits, draws).tolist(), draws)
 
 
-def _subtracted(draw: Draw, settings: Settings) -> tuple[Ids, NDArray[np.float32]]:
-    ids, counts = np.unique(draw.written, return_counts=True)
-    return ids, (settings.presence_penalty + settings.frequency_penalty * counts).astype(np.float32)
+def _send(values: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.as_tensor(values, dtype=dtype).to(like.device, non_blocking=True)
 
 
-def keep_top_k(scores: Tensor, k: int) -> Tensor:
-    if not 0 < k < scores.shape[-1]:
+def edited(logits: Tensor, edits: list[Edits]) -> Tensor:
+    def places(ids: list[Ids]) -> Tensor:
+        return _send(
+            np.concatenate([row + i * logits.shape[1] for i, row in enumerate(ids)]), logits
+        )
+
+    scores = logits.flatten().clone()
+    if any(counts := [len(row.scaled) for row in edits]):
+        at = places([row.scaled for row in edits])
+        factors = _send(np.repeat([row.factor for row in edits], counts), logits, torch.float32)
+        old = scores[at]
+        scores[at] = torch.where(old < 0, old * factors, old / factors)
+    if any(len(row.shifted) for row in edits):
+        amounts = _send(np.concatenate([row.amounts for row in edits]), logits)
+        scores[places([row.shifted for row in edits])] += amounts
+    return scores.index_fill_(0, places([row.banned for row in edits]), -torch.inf).view_as(logits)
+
+
+def keep_top_k(scores: Tensor, ks: list[int]) -> Tensor:
+    ks = [k if k < scores.shape[1] else 0 for k in ks]
+    if not any(ks):
         return scores
-    return scores.masked_fill(scores < scores.topk(k).values[..., -1:], -torch.inf)
+    column = _send(ks, scores)[:, None]
+    least = scores.topk(max(ks)).values.gather(1, (column - 1).clamp(min=0))
+    return scores.masked_fill((scores < least) & (column > 0), -torch.inf)
 
 
-def keep_top_p(scores: Tensor, p: float) -> Tensor:
-    if not 0 < p < 1:
+def keep_top_p(scores: Tensor, ps: list[float]) -> Tensor:
+    if not any(0 < p < 1 for p in ps):
         return scores
+    column = _send([p if 0 < p < 1 else np.inf for p in ps], scores, torch.float64)[:, None]
     ordered = scores.sort(descending=True).values
-    short = (ordered.softmax(-1, dtype=torch.float64).cumsum(-1) < p).sum(-1, keepdim=True)
-    least = ordered.gather(-1, short.clamp(max=scores.shape[-1] - 1))
+    short = (ordered.softmax(-1, dtype=torch.float64).cumsum(-1) < column).sum(-1, keepdim=True)
+    least = ordered.gather(-1, short.clamp(max=scores.shape[1] - 1))
     return scores.masked_fill(scores < least, -torch.inf)
 
 
-def keep_min_p(scores: Tensor, p: float) -> Tensor:
-    if p == 0:
+def keep_min_p(scores: Tensor, ps: list[float]) -> Tensor:
+    if not any(ps):
         return scores
-    return scores.masked_fill((scores - scores.amax(-1, keepdim=True)).exp() < p, -torch.inf)
+    column = _send(ps, scores, torch.float32)[:, None]
+    return scores.masked_fill((scores - scores.amax(-1, keepdim=True)).exp() < column, -torch.inf)
 
 
-def filtered(logits: Tensor, draws: list[Draw], settings: Settings) -> Tensor:
-    """[rows, vocab] scores after the penalties and filters, in transformers' order."""
-
-    def send(array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(logits.device, non_blocking=True)
-
-    def flat(ids: list[Ids]) -> Tensor:
-        return send(np.concatenate([row + i * logits.shape[1] for i, row in enumerate(ids)]))
-
-    scores = logits.flatten().clone()
-    if (penalty := settings.repetition_penalty) != 1:
-        at = flat([draw.seen for draw in draws])
-        old = scores[at]
-        scores[at] = torch.where(old < 0, old * penalty, old / penalty)
-    if settings.presence_penalty or settings.frequency_penalty:
-        ids, amounts = zip(*(_subtracted(draw, settings) for draw in draws))
-        scores[flat(list(ids))] -= send(np.concatenate(amounts))
-    scores = scores.index_fill_(0, flat([d.banned for d in draws]), -torch.inf).view(logits.shape)
-    if settings.takes_likeliest:
+def filtered(logits: Tensor, draws: list[Draw]) -> Tensor:
+    """[rows, vocab] scores after the edits and filters, in transformers' order."""
+    scores = edited(logits, [draw.edits for draw in draws])
+    rows = [None if draw.settings.takes_likeliest else draw.settings for draw in draws]
+    if not any(rows):
         return scores
-    scores = keep_top_k(scores / max(settings.temperature, _LEAST_TEMPERATURE), settings.top_k)
-    return keep_min_p(keep_top_p(scores, settings.top_p), settings.min_p)
+    temperatures = [max(row.temperature, _LEAST_TEMPERATURE) if row else 1 for row in rows]
+    scores = scores / _send(temperatures, scores, torch.float32)[:, None]
+    scores = keep_top_k(scores, [row.top_k if row else 0 for row in rows])
+    scores = keep_top_p(scores, [row.top_p if row else 0 for row in rows])
+    return keep_min_p(scores, [row.min_p if row else 0 for row in rows])
 
 
-def choose_on_device(
-    logits: Tensor, draws: list[Draw], settings: Settings, top: int | None
-) -> Tensor:
+def choose_on_device(logits: Tensor, draws: list[Draw]) -> Tensor:
     """One row of numbers for each: finite or not, the token, then any log-probabilities."""
-    scores = filtered(logits, draws, settings)
+    scores = filtered(logits, draws)
     tokens = scores.argmax(-1, keepdim=True)
-    if not settings.takes_likeliest:
+    if not all(draw.settings.takes_likeliest for draw in draws):
+        # A number that is never reached leaves the likeliest token.
+        uniforms = [np.inf if draw.settings.takes_likeliest else draw.uniform for draw in draws]
         shares = scores.softmax(-1, dtype=torch.float64)
-        chances = torch.tensor([[draw.chance] for draw in draws], dtype=torch.float64)
-        reached = (shares.cumsum(-1) > chances.to(logits.device, non_blocking=True)) & (shares > 0)
+        reached = shares.cumsum(-1) > _send(uniforms, logits, torch.float64)[:, None]
+        reached &= shares > 0
         first = reached.byte().argmax(-1, keepdim=True)
         tokens = torch.where(reached.any(-1, keepdim=True), first, tokens)
     columns = [logits.amax(-1, keepdim=True).isfinite(), tokens]
-    if top is not None:
+    if asked := [draw.alternatives for draw in draws if draw.alternatives is not None]:
         logprobs = logits.log_softmax(-1)
-        best = logprobs.topk(top)
+        best = logprobs.topk(min(max(asked), logits.shape[1]))
         columns += [logprobs.gather(-1, tokens), best.indices, best.values]
     return torch.cat([column.double() for column in columns], dim=-1)
 
 
-def _choose_row(logits: NDArray[np.float32], draw: Draw, settings: Settings) -> int:
-    scores = logits.copy()
-    if (penalty := settings.repetition_penalty) != 1:
-        old = scores[draw.seen]
-        scores[draw.seen] = np.where(old < 0, old * penalty, old / penalty)
-    if settings.presence_penalty or settings.frequency_penalty:
-        ids, amounts = _subtracted(draw, settings)
-        scores[ids] -= amounts
-    scores[draw.banned] = -np.inf
+def unpack(table: list[list[float]], draws: list[Draw]) -> list[Choice | None]:
+    choices: list[Choice | None] = []
+    for (finite, token, *more), draw in zip(table, draws, strict=True):
+        if not finite:
+            choices.append(None)
+        elif draw.alternatives is None:
+            choices.append(Choice(int(token)))
+        else:
+            logprob, *best = more
+            pairs = tuple(zip(map(int, best[: len(best) // 2]), best[len(best) // 2 :]))
+            choices.append(Choice(int(token), logprob, pairs[: draw.alternatives]))
+    return choices
+
+
+def _choose_on_cpu(logits: Floats, draw: Draw) -> Choice | None:
+    if not np.isfinite(logits.max()):
+        return None
+    token = _token_on_cpu(logits, draw)
+    if draw.alternatives is None:
+        return Choice(token)
+    return _with_logprobs(logits, token, min(draw.alternatives, len(logits)))
+
+
+def _token_on_cpu(logits: Floats, draw: Draw) -> int:
+    scores, edits, settings = logits.copy(), draw.edits, draw.settings
+    if len(edits.scaled):
+        old = scores[edits.scaled]
+        scores[edits.scaled] = np.where(old < 0, old * edits.factor, old / edits.factor)
+    if len(edits.shifted):
+        scores[edits.shifted] += edits.amounts
+    scores[edits.banned] = -np.inf
     if settings.takes_likeliest:
         return int(scores.argmax())
 
@@ -152,12 +195,12 @@ def _choose_row(logits: NDArray[np.float32], draw: Draw, settings: Settings) -> 
     kept = np.flatnonzero(shares >= np.float32(least))
     running = np.cumsum(shares[kept], dtype=np.float64)
     pick = kept[
-        min(int(np.searchsorted(running, draw.chance * running[-1], "right")), len(kept) - 1)
+        min(int(np.searchsorted(running, draw.uniform * running[-1], "right")), len(kept) - 1)
     ]
     return int(pick if candidates is None else candidates[pick])
 
 
-def _largest(scores: NDArray[np.float32], k: int) -> NDArray[np.intp]:
+def _largest(scores: Floats, k: int) -> NDArray[np.intp]:
     """The ids of the k largest scores and of their equals, in id order."""
     ids = None
     if len(scores) >= 256 * k:  # k of the maxima of any 4k groups reach this, so the k best do too
@@ -168,7 +211,7 @@ def _largest(scores: NDArray[np.float32], k: int) -> NDArray[np.intp]:
     return kept if ids is None else ids[kept]
 
 
-def _with_logprobs(logits: NDArray[np.float32], token: int, top: int) -> Choice:
+def _with_logprobs(logits: Floats, token: int, top: int) -> Choice:
     peak = logits.max()
     shifted = logits - peak
     total = float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
@@ -176,30 +219,3 @@ def _with_logprobs(logits: NDArray[np.float32], token: int, top: int) -> Choice:
     return Choice(
         token, float(logits[token]) - total, tuple((i, float(logits[i]) - total) for i in best)
     )
-
-
-def choose(
-    logits: Tensor, draws: list[Draw], settings: Settings, top: int | None = None
-) -> list[Choice] | None:
-    """None if the logits are not finite. `top` asks for log-probabilities and that many rivals."""
-    top = top and min(top, logits.shape[1])
-    if logits.device.type == "cpu":
-        rows = logits.numpy()
-        if not np.isfinite(rows.max(axis=1)).all():
-            return None
-        tokens = [_choose_row(row, draw, settings) for row, draw in zip(rows, draws)]
-        if top is None:
-            return [Choice(token) for token in tokens]
-        return [_with_logprobs(row, token, top) for row, token in zip(rows, tokens)]
-    return unpack(choose_on_device(logits, draws, settings, top).tolist(), top)
-
-
-def unpack(table: list[list[float]], top: int | None) -> list[Choice] | None:
-    if not all(row[0] for row in table):
-        return None
-    if top is None:
-        return [Choice(int(row[1])) for row in table]
-    return [
-        Choice(int(row[1]), row[2], tuple(zip(map(int, row[3 : 3 + top]), row[3 + top :])))
-        for row in table
-    ]

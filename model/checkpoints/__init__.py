@@ -4,15 +4,16 @@ import os
 import re
 from typing import Any
 
-from model.checkpoints import causal, fairseq, gpt2, megatron, rwkv
-from model.checkpoints.locate import Source, locate, resolve
-from model.checkpoints.nemo import with_nemo_parts
-from model.checkpoints.options import as_options, find_options
-from model.checkpoints.record import Checkpoint, Tensors, some
-from model.errors import ModelError, Unsupported
 from mpu_compat.files.containers import Container, open_container
 from mpu_compat.files.stored import StoredTensor
 from mpu_compat.files.unpickle import Foreign
+
+from ..errors import ModelError, Unsupported
+from . import causal, fairseq, families, gpt2, megatron, rwkv
+from .locate import Source, locate, resolve
+from .nemo import with_nemo_parts
+from .options import as_options, find_options
+from .record import Checkpoint, Tensors, some
 
 _STATE_KEYS = ("model", "module", "state_dict", "model_state_dict")
 _MAX_ENTRIES = 200_000
@@ -61,7 +62,8 @@ def interpret(source: Source, files: list[list[Container]]) -> Checkpoint:
     bare = not any(key in root for key in _STATE_KEYS)  # as transformers saves weights
     described = bare and "model_type" in settings and not rwkv.recognises(tensors)
     if described and (settings["model_type"] != "gpt2" or gpt2.unusual_setting(settings)):
-        return causal.read(settings, tensors)
+        checkpoint = causal.read(settings, tensors)
+        return families.on_our_network(checkpoint, settings) or checkpoint
     if megatron.recognises(tensors):
         return megatron.read(source, root, stages)
     if gpt2.recognises(tensors):

@@ -1,10 +1,10 @@
-"""Any other Hugging Face model: described here, and built by transformers."""
+"""Any other Hugging Face model, as transformers would build it."""
 
-from model.checkpoints.gpt2 import claimed_end_ids
-from model.checkpoints.options import Options, as_options, count, shown
-from model.checkpoints.record import Checkpoint, Tensors, Weight
-from model.errors import ModelError, Unsupported
-from model.networks.config import RECURRENT_CONTEXT, TransformersConfig
+from ..errors import ModelError, Unsupported
+from ..networks.config import PLANNED_TOKENS, RECURRENT_CONTEXT, TransformersConfig
+from .gpt2 import claimed_end_ids
+from .options import Options, as_options, count, shown
+from .record import Checkpoint, Tensors, Weight
 
 _WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _RECURRENT = ("rwkv", "mamba", "mamba2", "falcon_mamba")
@@ -29,7 +29,7 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
     heads = count(text, "num_attention_heads", "n_head", "num_heads", "attention_heads")
     context = count(text, "max_position_embeddings", "n_positions", "max_seq_len") or 2048
     kept = width * (count(text, "num_key_value_heads") or heads) // heads if heads else width
-    cache_values = 2 * layers * min(context, 4096) * kept  # its cache grows as it is used
+    cache_values = 2 * layers * min(context, PLANNED_TOKENS) * kept
     if kind in _RECURRENT:
         context, cache_values = RECURRENT_CONTEXT, 64 * layers * width
     vocab = count(text, "vocab_size")
@@ -41,9 +41,12 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
         for key, value in settings.items()
         if not key.startswith("_") and "implementation" not in key and key != "auto_map"
     }
+    weights = {name: Weight.of(tensor) for name, tensor in tensors.items()}
     return Checkpoint(
         f"Hugging Face {kind}",
-        TransformersConfig(layers, width, heads, context, vocab, cache_values, inert),
-        {name: Weight.of(tensor) for name, tensor in tensors.items()},
+        TransformersConfig(layers, width, heads, context, vocab, cache_values),
+        weights,
+        lambda _: (inert, weights),
+        auto_tokenizer=True,
         end_ids=claimed_end_ids(text),
     )

@@ -4,18 +4,20 @@ import math
 import re
 from typing import Any
 
-from model.checkpoints.options import Options, as_options, count, shown
-from model.checkpoints.record import (
+from ..errors import ModelError, Unsupported
+from ..networks.config import RECURRENT_CONTEXT, ConvConfig, Shapes, with_biases
+from .options import Options, as_options, count, shown
+from .record import (
+    HEAD,
     Checkpoint,
     Tensors,
     Weight,
     check_weights,
     count_layers,
     matrix_shape,
+    no_standard_form,
     refuse_features,
 )
-from model.errors import ModelError, Unsupported
-from model.networks.config import RECURRENT_CONTEXT, ConvConfig, Shapes, with_biases
 
 _FEATURES = {
     r"^encoder\.": "an encoder: it is a translation model",
@@ -57,7 +59,8 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
     kernels = []
     for layer in range(count_layers(weights, r"layers\.(\d+)\.")):
         at = f"layers.{layer}."
-        if fixed := weights.get(f"{at}conv.weight"):  # [heads, 1, K], or [heads, K] from CUDA
+        if "layers.0.conv.weight" in weights:  # [heads, 1, K], or [heads, K] from CUDA
+            fixed = weights.get(f"{at}conv.weight", weights["layers.0.conv.weight"])
             kernels.append(max(1, math.prod(fixed.shape) // heads))
             flat = (heads, kernels[-1])
             shapes[f"{at}conv.weight"] = flat if len(fixed.shape) == 2 else (heads, 1, kernels[-1])
@@ -82,21 +85,38 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
         shapes["embed_positions.weight"], context = (max(places, 4), width), places - 2
     shapes |= _output_shapes(weights, options, vocab, width)
     check_weights(weights, shapes)
-    if "embed_out" in weights:
-        weights["embed_out.weight"] = weights.pop("embed_out")
+    weights = dict(_as_ours(name, weight, heads) for name, weight in weights.items())
+    bands = range(count_layers(weights, r"head\.linear\.tail\.(\d+)\."))
+    unplaced = options.get("no_token_positional_embeddings")
     config = ConvConfig(
         width=width,
+        inner=inner,
         heads=heads,
         context=context,
         vocab=vocab,
         kernels=tuple(kernels),
+        dynamic="layers.0.conv.weight" not in weights,
         glu=glu,
         softmax=_is_on(options.get("weight_softmax", True)),
-        sinusoidal=not learned and not options.get("no_token_positional_embeddings"),
-        start=0 if options.get("add_bos_token") else 2,
+        positions="learned" if learned else "none" if unplaced else "sinusoidal",
+        tied=not any(name.startswith("head.") for name in weights),
+        bands=tuple(matrix_shape(weights, f"head.linear.tail.{band}.2.weight") for band in bands),
     )
-    kind = "lightweight" if "layers.0.conv.weight" in weights else "dynamic"
-    return Checkpoint(f"fairseq lightconv_lm, {kind}", config, weights)
+    return Checkpoint(
+        f"fairseq lightconv_lm, {'dynamic' if config.dynamic else 'lightweight'}",
+        config,
+        weights,
+        lambda _: no_standard_form("lightconv_lm"),
+        dictionary_start=0 if options.get("add_bos_token") else 2,
+    )
+
+
+def _as_ours(name: str, weight: Weight, heads: int) -> tuple[str, Weight]:
+    if name.endswith(".conv.weight"):
+        return name, weight.then(lambda filters: filters, (heads, 1, weight.shape[-1]))
+    return HEAD if name == "embed_out" else name.replace(
+        "adaptive_softmax.", "head.linear."
+    ), weight
 
 
 def _is_on(value: Any) -> bool:
@@ -104,7 +124,7 @@ def _is_on(value: Any) -> bool:
 
 
 def _output_shapes(weights: dict[str, Weight], options: Options, vocab: int, width: int) -> Shapes:
-    if "adaptive_softmax.head.weight" not in weights:
+    if "adaptive_softmax.tail.0.2.weight" not in weights:
         tied = options.get("share_decoder_input_output_embed")
         return {} if tied else {"embed_out": (vocab, width)}
     bands = count_layers(weights, r"adaptive_softmax\.tail\.(\d+)\.")

@@ -1,19 +1,22 @@
 """GPT-2 under transformers' weight names, in a Hugging Face folder or a trainer's file."""
 
 import re
-from typing import Any, Literal
+from typing import Any
 
-from model.checkpoints.options import Options, count, epsilon, shown
-from model.checkpoints.record import (
+from ..errors import ModelError, Unsupported
+from ..networks.config import Activation, GPTConfig
+from .options import Options, count, epsilon, shown
+from .record import (
+    HEAD,
     Checkpoint,
+    StandardForm,
     Tensors,
     Weight,
     check_weights,
     count_layers,
     matrix_shape,
+    no_standard_form,
 )
-from model.errors import ModelError, Unsupported
-from model.networks.config import GPTConfig
 
 TABLES = {
     "wte": "word_embeddings",
@@ -28,11 +31,11 @@ BLOCK = {
     "mlp.c_fc": "mlp.dense_h_to_4h",
     "mlp.c_proj": "mlp.dense_4h_to_h",
 }
-_GELUS: dict[str, Literal["tanh", "none"]] = {
-    "gelu_new": "tanh",
-    "gelu_fast": "tanh",
-    "gelu_pytorch_tanh": "tanh",
-    "gelu": "none",
+GELUS: dict[str, Activation] = {
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
 }
 _SWITCHES = {
     "scale_attn_weights": True,
@@ -49,7 +52,7 @@ def recognises(tensors: Tensors) -> bool:
 
 def unusual_setting(options: Options) -> str | None:
     activation = options.get("activation_function", "gelu_new")
-    if not isinstance(activation, str) or activation not in _GELUS:
+    if not isinstance(activation, str) or activation not in GELUS:
         return f"the activation {shown(activation)}"
     changed = (key for key, usual in _SWITCHES.items() if options.get(key, usual) != usual)
     return next((f"the setting {key}" for key in changed), None)
@@ -91,7 +94,7 @@ def read(layout: str, options: Options, tensors: Tensors) -> Checkpoint:
         heads=count(options, "n_head", "num_attention_heads"),
         context=matrix_shape(stored, "wpe.weight")[0],
         vocab=vocab,
-        gelu=_GELUS[options.get("activation_function", "gelu_new")],
+        activation=GELUS[options.get("activation_function", "gelu_new")],
         eps=epsilon(options, "layer_norm_epsilon"),
     )
     ours, shapes, weights = names(config.layers), config.shapes(), {}
@@ -102,8 +105,39 @@ def read(layout: str, options: Options, tensors: Tensors) -> Checkpoint:
             weight = weight.transposed()
         weights[f"{ours.get(part, part)}.{kind}"] = weight
     if head and not head.same_data(stored["wte.weight"]):
-        weights["head.weight"], shapes["head.weight"] = Weight.of(head), (vocab, width)
+        weights[HEAD], shapes[HEAD] = Weight.of(head), (vocab, width)
     elif head is None and options.get("tie_word_embeddings") is False:
-        shapes["head.weight"] = (vocab, width)
+        shapes[HEAD] = (vocab, width)
     check_weights(weights, shapes)
-    return Checkpoint(layout, config, weights, end_ids=claimed_end_ids(options))
+    ends = claimed_end_ids(options)
+    return Checkpoint(layout, config, weights, standard_form, heads_open=True, end_ids=ends)
+
+
+def standard_form(checkpoint: Checkpoint) -> StandardForm:
+    """For any checkpoint of GPT-2's block."""
+    config = checkpoint.config
+    assert isinstance(config, GPTConfig)
+    if config.sparsity:
+        no_standard_form("block-sparse attention")
+    theirs = {ours: f"transformer.{name}" for name, ours in names(config.layers).items()}
+    weights = {}
+    for name, weight in checkpoint.weights.items():
+        part, _, kind = name.rpartition(".")
+        flipped = ".layers." in part and len(weight.shape) == 2
+        weights[f"{theirs.get(part, 'lm_head')}.{kind}"] = (
+            weight.transposed() if flipped else weight
+        )
+    settings = {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "vocab_size": config.vocab,
+        "n_positions": config.context,
+        "n_embd": config.width,
+        "n_layer": config.layers,
+        "n_head": config.heads,
+        "n_inner": config.inner,
+        "activation_function": "gelu_new" if config.activation == "gelu_tanh" else "gelu",
+        "layer_norm_epsilon": config.eps,
+        "tie_word_embeddings": "lm_head.weight" not in weights,
+    }
+    return settings, weights

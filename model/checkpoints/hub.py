@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from model import report
-from model.checkpoints.options import read_json
-from model.errors import ModelError
-from model.hub_cache import cached_folder
+from .. import report
+from ..errors import ModelError
+from ..hub_cache import cached_folder
+from .options import read_json
 
 WEIGHT_FILES = (
     "model.safetensors",

@@ -6,12 +6,14 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from model import report
-from model.checkpoints import hub
-from model.checkpoints.options import Options, read_json, read_text
-from model.checkpoints.record import some
-from model.errors import ModelError
 from mpu_compat.files.stored import Region
+
+from .. import report
+from ..errors import ModelError
+from ..paths import as_path
+from . import hub
+from .options import Options, read_json, read_text
+from .record import some
 
 TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
 _RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d\d)(?:(?:_pp_rank)?_(\d{3}))?")
@@ -32,16 +34,6 @@ class Source:
     def nearby(self) -> list[Path]:
         """This folder and those above it, nearest first."""
         return [self.folder, *self.folder.parents[:4]]
-
-
-def as_path(text: str | os.PathLike[str]) -> Path:
-    """A path as it is pasted: in quotes, with spaces around it, or starting with ~."""
-    text = os.fspath(text)
-    if not os.path.exists(text):
-        text = text.strip().strip("\"'\u201c\u201d\u00ab\u00bb\u202a").strip()
-    if not text:
-        raise ModelError("The path is empty. Give a file, a folder or a Hugging Face hub id.")
-    return Path(os.path.expanduser(text))
 
 
 def resolve(text: str | os.PathLike[str], weights: bool, vocabulary: bool) -> Path:

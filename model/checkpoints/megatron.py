@@ -1,14 +1,19 @@
 """Megatron's GPT as ruGPT2, ru-gpts, DeepSpeed, Megatron-LM 0 to 3 and NeMo save it."""
 
 import re
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from model.checkpoints.locate import Source, missing_shard
-from model.checkpoints.options import Options, as_options, count, epsilon, find_options, shown
-from model.checkpoints.record import (
+from mpu_compat.files.stored import StoredTensor, aligned_empty
+
+from ..errors import ModelError, Unsupported
+from ..networks.config import Activation, GPTConfig
+from . import gpt2
+from .locate import Source, missing_shard
+from .options import Options, as_options, count, epsilon, find_options, shown
+from .record import (
     Checkpoint,
     Tensors,
     Weight,
@@ -17,10 +22,7 @@ from model.checkpoints.record import (
     matrix_shape,
     refuse_features,
 )
-from model.checkpoints.sparsity import find_sparsity
-from model.errors import ModelError, Unsupported
-from model.networks.config import GPTConfig
-from mpu_compat.files.stored import StoredTensor, aligned_empty
+from .sparsity import find_sparsity
 
 _LAYER = r"transformer\.layers\.(\d+)\."
 _QKV = "transformer.layers.0.attention.query_key_value.weight"
@@ -113,7 +115,7 @@ def read(source: Source, root: Options, stages: list[list[Tensors]]) -> Checkpoi
         heads=count(options, "num_attention_heads"),
         context=context,
         vocab=vocab,
-        gelu=_gelu(options, bool(nemo), names, notes) if nested else "tanh",
+        activation=_gelu(options, bool(nemo), names, notes) if nested else "gelu_tanh",
         eps=epsilon(options, "layernorm_epsilon", "norm_epsilon"),
     )
     check_weights(weights, config.shapes())
@@ -124,6 +126,8 @@ def read(source: Source, root: Options, stages: list[list[Tensors]]) -> Checkpoi
         "NeMo" if nemo else f"DeepSpeed, {layout}" if "module" in root else layout,
         config,
         weights,
+        gpt2.standard_form,
+        heads_open=True,
         tensor_shards=len(ranks),
         pipeline_stages=len(stages),
         qkv_by_head=version >= 2,
@@ -132,9 +136,7 @@ def read(source: Source, root: Options, stages: list[list[Tensors]]) -> Checkpoi
     )
 
 
-def _gelu(
-    options: Options, nemo: bool, names: list[str], notes: list[str]
-) -> Literal["tanh", "none"]:
+def _gelu(options: Options, nemo: bool, names: list[str], notes: list[str]) -> Activation:
     if nemo:
         fused = options.get("bias_activation_fusion", options.get("bias_gelu_fusion", True))
     elif options:
@@ -145,7 +147,7 @@ def _gelu(
             f"The checkpoint does not say which GELU it used; taking the default of its time, the "
             f"{'tanh' if fused else 'exact'} form. The other would move logits only slightly."
         )
-    return "tanh" if fused or options.get("openai_gelu") else "none"
+    return "gelu_tanh" if fused or options.get("openai_gelu") else "gelu"
 
 
 def _plain_name(name: str, first_layer: int) -> str:

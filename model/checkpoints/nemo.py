@@ -12,11 +12,12 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from model.checkpoints.locate import Source, arrange, is_rank_folder
-from model.checkpoints.options import MAX_TEXT_BYTES, Options, as_options, read_text
-from model.errors import ModelError
 from mpu_compat.files.containers import MAX_COMPRESSION
 from mpu_compat.files.stored import Region
+
+from ..errors import ModelError
+from .locate import Source, arrange, is_rank_folder
+from .options import MAX_TEXT_BYTES, Options, as_options, read_text
 
 CONFIG = "model_config.yaml"
 MAX_MEMBERS = 10_000

@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from model.errors import ModelError
 from mpu_compat.files.containers import impostor
 from mpu_compat.files.unpickle import Foreign
+
+from ..errors import ModelError
 
 MAX_TEXT_BYTES = 128 << 20
 Options = dict[str, Any]

@@ -5,16 +5,20 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import reduce
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from model.errors import ModelError, Unsupported
-from model.networks.config import Config, GPTConfig, Shapes
 from mpu_compat.files.stored import StoredTensor, aligned_empty
 
+from ..errors import ModelError, Unsupported
+from ..networks.config import Config, GPTConfig, Shapes
+from ..networks.formats import WeightFormat
+
 Tensors = dict[str, StoredTensor]
+HEAD = "head.linear.weight"  # in all our networks, unless it is tied to the word table
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,50 @@ class Weight:
     def transposed(self) -> "Weight":
         return self.then(Tensor.t, self.shape[::-1])
 
+    def with_heads_sorted(self, heads: int) -> "Weight":
+        """Rows of [heads, 3, size] become all queries, all keys, all values."""
+        return self.then(lambda rows: rows.unflatten(0, (heads, 3, -1)).transpose(0, 1), self.shape)
+
+    @classmethod
+    def stacked(cls, parts: list["Weight"]) -> "Weight":
+        """The parts' rows, one after the other."""
+        rows = [part.shape[0] for part in parts]
+        shape = (sum(rows), *parts[0].shape[1:])
+        dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+
+        def read() -> Tensor:
+            whole = aligned_empty(shape, dtype)
+            for target, part in zip(whole.split(rows), parts):
+                target.copy_(part.read())
+            return whole
+
+        return cls(shape, dtype, read)
+
+
+StandardForm = tuple[dict[str, Any], dict[str, Weight]]  # config.json, and transformers' weights
+
+
+def no_standard_form(feature: str) -> NoReturn:
+    raise ModelError(
+        f"transformers has no {feature}, so this model has no Hugging Face form. "
+        "Use it with `generate` or the server instead."
+    )
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     layout: str
     config: Config
-    weights: dict[str, Weight]
+    weights: dict[str, Weight]  # under the names of the network that `config` describes
+    standard_form: Callable[["Checkpoint"], StandardForm]  # how transformers would have it
     heads_from: str = "stored in the checkpoint"
+    heads_open: bool = False  # the count may be given or measured, until `with_heads`
     tensor_shards: int = 1
     pipeline_stages: int = 1
     qkv_by_head: bool = False  # rows are [heads, 3, size], to be sorted once heads are known
     megatron: bool = False
+    auto_tokenizer: bool = False  # its tokenizer is what `AutoTokenizer` makes of the folder
+    dictionary_start: int | None = None  # if it has a fairseq dictionary, the id that begins a text
     end_ids: tuple[int, ...] = ()  # as its config claims, which is often wrong
     notes: list[str] = field(default_factory=list)
 
@@ -65,21 +102,26 @@ class Checkpoint:
             counts[weight.dtype] += math.prod(weight.shape)
         return counts.most_common(1)[0][0]
 
-    def memory(self, storage: torch.dtype) -> int:
-        """Bytes of weights once loaded. Under int8 the embeddings stay, in two bytes each."""
-        tables = 2 * self.config.vocab * self.config.width if storage == torch.int8 else 0
-        return self.parameters * storage.itemsize + tables
+    def memory(self, format: WeightFormat) -> int:
+        """Bytes of weights once loaded. Beside quantised ones, the word table takes 16 bits."""
+        table = 0 if format.dtype else 2 * self.config.vocab * self.config.width
+        return self.parameters * format.bits // 8 + table
 
     def with_heads(self, heads: int, origin: str) -> "Checkpoint":
         assert isinstance(self.config, GPTConfig)
         weights = dict(self.weights)
         for name, weight in self.weights.items():
             if self.qkv_by_head and "query_key_value" in name:
-                weights[name] = weight.then(
-                    lambda rows: rows.unflatten(0, (heads, 3, -1)).transpose(0, 1), weight.shape
-                )
+                weights[name] = weight.with_heads_sorted(heads)
         config = replace(self.config, heads=heads)
-        return replace(self, config=config, weights=weights, heads_from=origin, qkv_by_head=False)
+        return replace(
+            self,
+            config=config,
+            weights=weights,
+            heads_from=origin,
+            heads_open=False,
+            qkv_by_head=False,
+        )
 
 
 def some(names: Any) -> str:

@@ -1,9 +1,12 @@
-"""RWKV-4 as RWKV-v4neo saves it, renamed for transformers' implementation."""
+"""RWKV-4 as RWKV-v4neo saves it."""
 
 import re
 
-from model.checkpoints.record import (
+from ..networks.config import RWKVConfig, Shapes, with_biases
+from .record import (
+    HEAD,
     Checkpoint,
+    StandardForm,
     Tensors,
     Weight,
     check_weights,
@@ -11,7 +14,6 @@ from model.checkpoints.record import (
     matrix_shape,
     refuse_features,
 )
-from model.networks.config import RECURRENT_CONTEXT, Shapes, TransformersConfig, with_biases
 
 _FEATURES = {
     r"att\.(x_r|k_k|r_k)$": "RWKV-7",
@@ -23,7 +25,7 @@ _FEATURES = {
     r"pos_emb": "RWKV's position embeddings",
     r"att\.qq|ffn\.aa": "an experimental RWKV variant",
 }
-_RENAMED = {
+_IN_TRANSFORMERS = {
     "emb": "embeddings",
     "ln0": "pre_ln",
     "att": "attention",
@@ -66,23 +68,27 @@ def read(tensors: Tensors) -> Checkpoint:
     attention = matrix_shape(stored, "blocks.0.att.key.weight")[0]
     inner = matrix_shape(stored, "blocks.0.ffn.key.weight")[0]
     check_weights(stored, _shapes(layers, vocab, width, attention, inner))
+    stored[HEAD] = stored.pop("head.weight")
+    config = RWKVConfig(layers, width, attention, inner, vocab)
+    return Checkpoint("RWKV-4", config, stored, _standard_form, "it has none", auto_tokenizer=True)
 
+
+def _standard_form(checkpoint: Checkpoint) -> StandardForm:
     def renamed(name: str) -> str:
-        parts = [_RENAMED.get(part, part) for part in name.split(".")]
-        return ".".join(parts if parts[0] == "head" else ["rwkv", *parts])
+        parts = [_IN_TRANSFORMERS.get(part, part) for part in name.split(".")]
+        return "head.weight" if name == HEAD else ".".join(["rwkv", *parts])
 
+    config = checkpoint.config
+    assert isinstance(config, RWKVConfig)
     settings = {
         "model_type": "rwkv",
         "architectures": ["RwkvForCausalLM"],
-        "vocab_size": vocab,
-        "hidden_size": width,
-        "num_hidden_layers": layers,
-        "attention_hidden_size": attention,
-        "intermediate_size": inner,
+        "vocab_size": config.vocab,
+        "hidden_size": config.width,
+        "num_hidden_layers": config.layers,
+        "attention_hidden_size": config.attention_width,
+        "intermediate_size": config.inner,
         "rescale_every": 0,  # it serves float16 only, and changes the weights in place
         "tie_word_embeddings": False,
     }
-    config = TransformersConfig(
-        layers, width, 0, RECURRENT_CONTEXT, vocab, 5 * layers * width, settings
-    )
-    return Checkpoint("RWKV-4", config, {renamed(n): w for n, w in stored.items()}, "it has none")
+    return settings, {renamed(name): weight for name, weight in checkpoint.weights.items()}

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from model.checkpoints.locate import Source
-from model.checkpoints.options import Options, as_options, count, read_json, read_text, shown
-from model.errors import ModelError, Unsupported
-from model.networks.config import GPTConfig, Sparsity
+from ..errors import ModelError, Unsupported
+from ..networks.config import GPTConfig, Sparsity
+from .locate import Source
+from .options import Options, as_options, count, read_json, read_text, shown
 
 _RUGPT3_XL = (24, 2048, 2048, 50264)  # layers, width, context, embedding rows
 _RUGPT3_XL_SPARSITY = {

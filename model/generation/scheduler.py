@@ -1,83 +1,175 @@
-"""Whole token sequences in, logits out. This is the only code that knows there is a cache."""
+"""One running batch for all callers: plan a step, run it, and hand out what it gave.
+
+There is no thread here. Whoever waits for a result takes the next step, which moves every running
+sequence, whoever it belongs to. Between steps, sequences join, pause and leave.
+"""
 
 import threading
-from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from model import report
-from model.backends import Backend
-from model.errors import ModelError
+from .. import report
+from ..backends import Backend, Feed, is_out_of_memory
+from ..errors import NotFinite, OutOfMemory
+from .batch import Batch
+from .planning import StepPlan
+from .row_limit import RowLimit
+from .sequence import Sequence
+from .slots import Slots
+from .task import Task, as_failure
+
+Item = TypeVar("Item")
+_NO_MEMORY = (
+    "Memory ran out while writing. The model stays loaded: close other programs, "
+    "or give a shorter text, and try again."
+)
+_DAMAGED = (
+    "The model gives NaN or infinite logits even in float32, so its weights are damaged. "
+    "Download it again, or use an earlier iteration."
+)
 
 
-def shared_prefix(a: list[int], b: list[int]) -> int:
-    most = min(len(a), len(b))
-    if a[:most] == b[:most]:
-        return most
-    return bisect_left(range(most), True, key=lambda n: a[: n + 1] != b[: n + 1])
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error)
-        for words in ("allocate memory", "not enough memory", "out of memory", "WinError 1455")
-    )
-
-
-class Predictor:
+class Scheduler:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._cached: list[list[int]] = []
-        self._lock = threading.Lock()
+        self._slots, self._limit = Slots(backend), RowLimit(backend.limits.rows)
+        self._batch = Batch(self._slots, self._limit)
+        self._turn = threading.Condition()
+        self._stepping: int | None = None  # the thread that is taking a step
 
-    def predict(self, sequences: list[list[int]], last: int = 1) -> Tensor:
-        """Logits [sequences, last, vocab] after each sequence's last `last` tokens."""
-        with self._lock, torch.inference_mode():
-            cached, self._cached = self._cached, []  # an exception must leave no false record
-            rows: list[list[int]] = []
-            prefixes: list[tuple[int, int]] = []
-            row_of = []
-            for sequence in sequences:
-                prefix = _best_prefix(cached, sequence[: len(sequence) - last], len(rows))
-                if len(sequence) - prefix[1] > 1 and sequence in rows:  # read a prompt only once
-                    row_of.append(rows.index(sequence))
-                    continue
-                row_of.append(len(rows))
-                rows.append(list(sequence))
-                prefixes.append(prefix)
+    def follow(self, task: Task) -> Iterator[Any]:
+        """The task's output, and None whenever a step is needed first. Closing this cancels it.
+
+        Notices go to the listener of whoever reads this, once each.
+        """
+        output, told = task.output, set()
+        try:
+            self._batch.arrivals.append(task)
+            while True:
+                ended = task.ended
+                while output:
+                    item = output.popleft()
+                    if not isinstance(item, report.Notice):
+                        yield item
+                    elif item not in told:
+                        told.add(item)
+                        report.notice(item)
+                if ended:
+                    break
+                yield None
+        finally:
+            task.abandoned = True
+        if task.error:
+            raise task.error
+
+    def drive(self, items: Iterable[Item | None]) -> Iterator[Item]:
+        """Take a step for each None."""
+        for item in items:
+            if item is None:
+                self.step()
+            else:
+                yield item
+
+    def step(self) -> None:
+        """Take a step, or wait for the one that another thread is taking."""
+        me = threading.get_ident()
+        try:
+            with self._turn:
+                if self._stepping is not None:
+                    self._turn.wait()
+                    return
+                self._stepping = me
+            with torch.inference_mode(), report.listening(self):
+                self._step()
+        finally:
+            if self._stepping == me:
+                with self._turn:
+                    self._stepping = None
+                    self._turn.notify_all()
+
+    def notice(self, message: str) -> None:
+        """What is said during a step concerns all who run."""
+        for sequence in self._batch.running:
+            sequence.notify(message)
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        """A step is too short to report on."""
+
+    def _step(self) -> None:
+        batch = self._batch
+        batch.refresh()
+        plan = StepPlan(self.backend, self._slots, batch.running)
+        try:
+            if suspects := [sequence for sequence in batch.running if sequence.suspect]:
+                plan.add(suspects[:1])
+            if not plan.feeds:
+                plan.add([sequence for sequence in batch.running if not sequence.suspect])
+            self._run(plan.feeds)
+        except BaseException as error:
+            self._recover([*plan.feeds, *filter(None, [plan.joining])], error)
+            if not isinstance(error, Exception):
+                raise
+        else:
+            batch.changed |= self._limit.count_good_step()
+        if batch.changed:
+            batch.rebuild()
+
+    def _run(self, feeds: dict[Any, Feed]) -> None:
+        """The keys are `Writing` and `Scoring` sequences."""
+        results: list[tuple[Any, Any]] = []  # a choice or logits, or None if they are not finite
+        if writing := [sequence for sequence in feeds if sequence.samples]:
+            drawing = [sequence for sequence in writing if feeds[sequence].wanted]
+            draws = [sequence.draw() for sequence in drawing]
+            results += zip(drawing, self.backend.step([feeds[s] for s in writing], draws))
+        for sequence, feed in feeds.items():
+            if not sequence.samples:
+                logits = self.backend.forward([feed])
+                if feed.wanted:
+                    results.append((sequence, logits if logits.amax(-1).isfinite().all() else None))
+            sequence.slot.tokens += feed.tokens
+        self._hand_out(results)
+
+    def _hand_out(self, results: list[tuple[Any, Any]]) -> None:
+        not_finite = []
+        for sequence, result in results:
+            if result is None:
+                not_finite.append(sequence)
+                continue
             try:
-                kept = self.backend.keep(prefixes)
-                logits = self.backend.extend([row[n:] for row, n in zip(rows, kept)], last)
-            except Exception as error:
-                self.backend.reset()
-                if not is_out_of_memory(error):
+                sequence.suspect = False
+                sequence.advance(result)
+            except BaseException as error:  # it may be half advanced
+                sequence.fail(as_failure(error))
+                if not isinstance(error, Exception):
                     raise
-                self.backend.max_rows = max(1, len(rows) // 2)
-                raise ModelError(
-                    "Memory ran out while writing. The model stays loaded: close other programs, "
-                    "or ask for fewer samples or a shorter text, and try again."
-                ) from None
-            self._cached = rows
-            return logits if len(rows) == len(sequences) else logits[row_of]
+            if sequence.done:
+                self._batch.changed = True
+        if not_finite and self.backend.use_float32():
+            self._batch.forget_caches()
+            self.notice("The numbers overflowed in 16 bits. Continuing in float32.")
+        elif not_finite:
+            for sequence in not_finite:
+                self._slots.drop(sequence.slot)
+                sequence.slot = None
+                sequence.fail(NotFinite(_DAMAGED))
+            self._batch.changed = True
 
-    def recover(self) -> None:
-        """After logits that were not finite: go on in a wider type, or give up."""
-        with self._lock, torch.inference_mode():
-            self._cached = []
-            if not self.backend.widen():
-                self.backend.reset()
-                raise ModelError(
-                    "The model gives NaN or infinite logits even in float32, so its weights are "
-                    "damaged. Download it again, or use an earlier iteration."
-                )
-        report.notice("The numbers overflowed in 16 bits. Continuing in float32.")
-
-
-def _best_prefix(cached: list[list[int]], wanted: list[int], own: int) -> tuple[int, int]:
-    """The cached row with the most of `wanted`; on a tie its own, which needs no copying."""
-    if own < len(cached) and cached[own] == wanted:
-        return own, len(wanted)
-    offers = [(shared_prefix(row, wanted), i == own, i) for i, row in enumerate(cached)]
-    length, _, source = max(offers, default=(0, True, 0))
-    return source, length
+    def _recover(self, involved: list[Sequence], error: BaseException) -> None:
+        """The caches may be half written, so all go. The sequences read their texts again."""
+        alone = len(involved) == 1
+        others_held_memory = len(self._slots) > sum(s.slot is not None for s in involved[:1])
+        self._batch.forget_caches()
+        self._batch.changed = True
+        if not isinstance(error, Exception):
+            return
+        if not involved:
+            raise error
+        if is_out_of_memory(error) and (others_held_memory or not alone):
+            self._limit.halve(len(self._batch.running))
+        elif alone:
+            involved[0].fail(OutOfMemory(_NO_MEMORY) if is_out_of_memory(error) else error)
+        else:
+            for sequence in involved:
+                sequence.suspect = True

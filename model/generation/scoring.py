@@ -1,17 +1,22 @@
-"""Log-probabilities of given tokens, over texts of any length."""
+"""Logits and log-probabilities of given tokens, over texts of any length.
+
+The generators here yield None whenever the scheduler must take a step: see `Scheduler.follow`.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from model import report
-from model.errors import ModelError
-from model.generation.scheduler import Predictor
+from .. import report
+from ..errors import ModelError
+from .scheduler import Scheduler
+from .sequence import Sequence
+from .task import Task, never
 
-_AT_ONCE = 256  # positions; each has a logit for every token in the vocabulary
+Table = tuple[int, Tensor]  # the index of a token, and a row for it and each of the next few
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,37 @@ class Score:
         return cls(loss, math.exp(min(loss, 700)), tokens, stride)
 
 
-def finite_logits(predictor: Predictor, ids: list[int], last: int) -> Tensor:
-    while not (logits := predictor.predict([ids], last)[0]).amax(-1).isfinite().all():
-        predictor.recover()
-    return logits
+class Scoring(Sequence):
+    """Gives the logits after each token from `first` on, a chunk at a time."""
+
+    def __init__(self, ids: list[int], first: int) -> None:
+        super().__init__(ids)
+        self.keeps_cache, self._first = False, first
+        self.error: Exception | None = None
+
+    def reusable(self) -> int:
+        return self._first
+
+    def advance(self, logits: Tensor) -> None:
+        self.output.append((self._first, logits))
+        self._first += len(logits)
+        self.done = self._first == len(self.ids)
+
+    def cancel(self) -> None:
+        self.done = True
+
+    def fail(self, error: Exception) -> None:
+        self.done, self.error = True, error
+
+
+def logit_tables(
+    scheduler: Scheduler, ids: list[int], first: int = 0, cancelled: Callable[[], bool] = never
+) -> Iterator[Table | None]:
+    """Row j of (i, table) follows ids[i + j]. The ids must fit the context."""
+    sequence = Scoring(ids, first)
+    yield from scheduler.follow(Task([sequence], cancelled, max_unread=2))  # tables are large
+    if sequence.error:
+        raise sequence.error
 
 
 def check_stride(stride: int | None, context: int) -> int:
@@ -42,33 +74,32 @@ def check_stride(stride: int | None, context: int) -> int:
 
 
 def logprob_tables(
-    predictor: Predictor, ids: list[int], stride: int
-) -> Iterator[tuple[int, Tensor]]:
-    """(i, table): row j of the table is the distribution that ids[i + j] was predicted from.
+    scheduler: Scheduler, ids: list[int], stride: int, cancelled: Callable[[], bool] = never
+) -> Iterator[Table | None]:
+    """Row j of (i, table) is the distribution that ids[i + j] was predicted from.
 
     Windows of the context's length begin every `stride` tokens, and each scores the tokens that no
     earlier one has. A window's first token has nothing before it, and is not scored by it.
     """
     done = 0
     for begin in range(0, len(ids), stride):
-        end = min(begin + predictor.backend.context, len(ids))
-        for first in range(max(done, begin + 1), end, _AT_ONCE):
-            stop = min(first + _AT_ONCE, end)
-            yield (
-                first,
-                finite_logits(predictor, ids[begin : stop - 1], stop - first).log_softmax(-1),
-            )
-        if (done := end) == len(ids):
+        end, first = min(begin + scheduler.backend.context, len(ids)), max(done, begin + 1)
+        if first < end:
+            for table in logit_tables(
+                scheduler, ids[begin : end - 1], first - begin - 1, cancelled
+            ):
+                yield table and (begin + table[0] + 1, table[1].log_softmax(-1))
+        if (done := end) == len(ids) or cancelled():
             return
 
 
-def score(predictor: Predictor, ids: list[int], stride: int) -> Score:
+def score(scheduler: Scheduler, ids: list[int], stride: int) -> Score:
     if len(ids) < 2:
         raise ModelError("The text is too short to score. Give one of two tokens or more.")
     total, count = 0.0, 0
-    for first, table in logprob_tables(predictor, ids, stride):
+    for first, table in scheduler.drive(logprob_tables(scheduler, ids, stride)):
         targets = torch.tensor(ids[first : first + len(table)], device=table.device)
         total -= table.gather(1, targets[:, None]).sum(dtype=torch.float64).item()
         count += len(table)
-        report.progress("Scoring tokens", first + len(table), len(ids))
+        report.progress(report.Stage.SCORING, first + len(table), len(ids))
     return Score.of(total, count, stride)

@@ -1,70 +1,77 @@
-"""From a GPT checkpoint to a network in memory, a layer at a time."""
+"""From a checkpoint to one of our networks in memory, a layer at a time."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from model import report
-from model.checkpoints.record import Checkpoint
-from model.loading.placement import Plan
-from model.networks.config import GPTConfig
-from model.networks.formats import Int8Linear
-from model.networks.gpt import GPT
-from mpu_compat.files.stored import aligned_empty
+from .. import report
+from ..checkpoints.record import HEAD, Checkpoint
+from ..networks.config import ConvConfig, GPTConfig, RWKVConfig
+from ..networks.formats import INT8, Head, Int8Linear, Linear, narrowed
+from ..networks.gpt import GPT
+from ..networks.lightconv import LightConv
+from ..networks.rwkv import RWKV
+from .placement import Plan
 
+_NETWORKS: dict[type, Any] = {GPTConfig: GPT, RWKVConfig: RWKV, ConvConfig: LightConv}
 _CALIBRATION_TOKENS = 64
 _READERS = 2  # most of the time goes into faulting in fresh memory, which threads can share
 
 
-def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In `dtype`, unless its values would overflow there."""
-    if tensor.dtype == dtype:
-        return tensor
-    if dtype == torch.float16 and tensor.numel():
-        low, high = tensor.aminmax()
-        if max(-low.item(), high.item()) > torch.finfo(dtype).max:
-            return tensor.float()
-    return aligned_empty(tuple(tensor.shape), dtype).copy_(tensor)
-
-
-def build_gpt(checkpoint: Checkpoint, plan: Plan) -> GPT:
-    assert isinstance(checkpoint.config, GPTConfig)
+def build_network(checkpoint: Checkpoint, plan: Plan) -> Any:
+    """The `Network` that the checkpoint's config describes, frozen."""
     with torch.device("meta"):
-        network = GPT(checkpoint.config)
-    int8 = plan.storage == torch.int8
-    weights = dict(checkpoint.weights)
-    stored_head = weights.pop("head.weight", None)
+        network = _NETWORKS[type(checkpoint.config)](checkpoint.config)
+    quantised = plan.format == INT8 and not isinstance(network, LightConv)
+    if plan.format == INT8 and not quantised:
+        report.notice("This kind of model has no int8 form; its weights take 16 bits.")
+    table = next(network.children())  # the word table comes first
+    tied = getattr(network.head.linear, "weight", None) is table.weight
+    modules: dict[str, list[str]] = {}
+    for name in checkpoint.weights:
+        path, _, kind = name.rpartition(".")
+        modules.setdefault(path, []).append(kind)
 
     def place(tensor: Tensor) -> nn.Parameter:
-        half = tensor.dtype if tensor.dtype.itemsize == 2 else torch.float16
-        dtype = plan.arithmetic if tensor.dim() == 1 else half if int8 else plan.storage
+        dtype = plan.format.float_type(tensor.dtype) if tensor.dim() == 2 else plan.arithmetic
         return nn.Parameter(narrowed(tensor, dtype).to(plan.device), requires_grad=False)
 
     def load(path: str) -> None:
-        layer, tensor = network.get_submodule(path), weights[f"{path}.weight"].read()
-        bias = place(weights[f"{path}.bias"].read()) if f"{path}.bias" in weights else None
-        if int8 and tensor.dim() == 2 and path.startswith("transformer."):
-            network.set_submodule(path, Int8Linear(tensor, bias).to(plan.device))
+        tensors = {kind: checkpoint.weights[f"{path}.{kind}"].read() for kind in modules[path]}
+        module = layers[path]
+        if quantised and isinstance(module, Linear) and not path.startswith("head."):
+            bias = place(tensors["bias"]) if "bias" in tensors else None
+            network.set_submodule(path, Int8Linear(tensors["weight"], bias).to(plan.device))
         else:
-            layer.register_parameter("weight", place(tensor))
-            layer.register_parameter("bias", bias)
+            for kind, tensor in tensors.items():
+                module.register_parameter(kind, place(tensor))
 
-    paths = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+    layers = dict(network.named_modules())
     with ThreadPoolExecutor(_READERS) as pool:
-        for done, _ in enumerate(pool.map(load, paths)):
-            report.progress("Loading weights", done + 1, len(paths))
+        for done, _ in enumerate(pool.map(load, modules)):
+            report.progress(report.Stage.LOADING, done + 1, len(modules))
 
-    head = network.word_embeddings.weight
-    if stored_head and not torch.equal(own := place(stored_head.read()), head):
-        head = own
-    network.head.weight = head
-    if int8:
-        _quantise_head(network, head, plan.arithmetic)
+    head = network.head.linear
+    if tied and (HEAD not in checkpoint.weights or torch.equal(head.weight, table.weight)):
+        head.weight = table.weight
+    network.to(plan.device)  # the buffers that it made itself
+    if quantised and _is_gpt2(network):
+        _quantise_head(network)
     return network.eval()
 
 
-def _quantise_head(network: GPT, head: Tensor, arithmetic: torch.dtype) -> None:
+def _is_gpt2(network: nn.Module) -> bool:
+    """A head loses the most by rounding, and the remedy below is measured on this kind alone."""
+    return (
+        isinstance(network, GPT)
+        and network.config.positions == "learned"
+        and network.config.has_bias("norm")
+    )
+
+
+def _quantise_head(network: Any) -> None:
     """A few of the hidden state's dimensions are huge, and would multiply the rounding errors.
 
     So only what must be rounded is. The mean hidden state goes through the exact weights into a
@@ -72,12 +79,14 @@ def _quantise_head(network: GPT, head: Tensor, arithmetic: torch.dtype) -> None:
     each dimension by as much as its column is multiplied, so that the columns which matter most
     get the most of each row's 8 bits.
     """
-    config, norm = network.config, network.transformer.final_layernorm
+    config, norm, head = (
+        network.config,
+        network.transformer.final_layernorm,
+        network.head.linear.weight,
+    )
     count = min(_CALIBRATION_TOKENS, config.context)
     tokens = torch.randint(config.vocab, (1, count), generator=torch.Generator().manual_seed(0))
-    cache = torch.zeros(network.new_cache_shape(1, count), dtype=arithmetic, device=head.device)
-    positions = torch.arange(count, device=head.device)[None]
-    hidden = network(tokens.to(head.device), positions, cache, count)[0].float().nan_to_num(0, 0, 0)
+    hidden = network(tokens.to(head.device))[0].float().nan_to_num(0, 0, 0)
     mean, some_rows = hidden.mean(dim=0), head[:: max(1, config.vocab // 1024)].float()
     centre = some_rows.mean(dim=0)
     gain = ((hidden.std(dim=0, correction=0) + 1e-6) / (some_rows.std(dim=0) + 1e-6)).sqrt()
@@ -89,9 +98,7 @@ def _quantise_head(network: GPT, head: Tensor, arithmetic: torch.dtype) -> None:
     for band, band_bias in zip(head.split(256), bias.split(256)):
         torch.mv(band.float(), mean, out=band_bias)
     on_cpu = centre.cpu(), gain.cpu()
-    network.head = Int8Linear(head, bias, lambda band: band.sub_(on_cpu[0]).mul_(on_cpu[1])).to(
-        head.device
-    )
-    network.head_centre = centre * gain
-    norm.weight.data = (norm.weight / gain).to(arithmetic)
-    norm.bias.data = ((norm.bias - mean) / gain).to(arithmetic)
+    rounded = Int8Linear(head, bias, lambda band: band.sub_(on_cpu[0]).mul_(on_cpu[1]))
+    network.head = Head(rounded.to(head.device), centre * gain)
+    norm.weight.data = (norm.weight / gain).to(norm.weight.dtype)
+    norm.bias.data = ((norm.bias - mean) / gain).to(norm.bias.dtype)

@@ -11,16 +11,13 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from model import report
-from model.checkpoints import gpt2
-from model.checkpoints.record import Checkpoint, Weight
-from model.errors import ModelError, file_faults
-from model.loading.assemble import Name, Opened, open_model
-from model.loading.building import narrowed
-from model.loading.placement import TYPES
-from model.networks.config import ConvConfig, GPTConfig
-from model.tokenization.base import write_json
-from model.tokenization.standard import name_padding_rows
+from .. import report
+from ..checkpoints.record import Checkpoint, Weight
+from ..errors import ModelError, file_faults
+from ..networks.formats import FORMATS, narrowed
+from ..tokenization.base import write_json
+from ..tokenization.standard import name_padding_rows
+from .assemble import Name, Opened, open_model
 
 FORMAT_VERSION = 1
 SHARD_BYTES = 2 << 30
@@ -34,8 +31,11 @@ def convert(
     precision: str = "auto",
 ) -> Checkpoint:
     """`output` appears whole or not at all: it is written under another name and then renamed."""
-    if precision == "int8":
-        raise ModelError("A standard folder cannot hold int8 weights. Use fp32, fp16 or bf16.")
+    format = FORMATS.get(precision)  # None keeps the stored types
+    if format and not format.dtype:
+        raise ModelError(
+            f"A standard folder cannot hold {precision} weights. Use fp32, fp16 or bf16."
+        )
     output = Path(os.path.abspath(output))
     with file_faults():
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -43,7 +43,7 @@ def convert(
                 f"{output} exists already, and is never overwritten. Give a new folder."
             )
         opened = open_model(name, tokenizer, num_attention_heads)
-        settings, weights = _standard_form(opened.checkpoint)
+        settings, weights = opened.checkpoint.standard_form(opened.checkpoint)
         output.parent.mkdir(parents=True, exist_ok=True)
         partial = output.with_name(f".{output.name}.partial")
         lock = FileLock(f"{partial}.lock", timeout=0)
@@ -54,7 +54,7 @@ def convert(
         try:
             shutil.rmtree(partial, ignore_errors=True)  # what a killed run left
             partial.mkdir()
-            _write(opened, settings, weights, TYPES.get(precision), partial)
+            _write(opened, settings, weights, format.dtype if format else None, partial)
             if output.exists():
                 output.rmdir()
             partial.rename(output)
@@ -65,41 +65,6 @@ def convert(
             lock.release()
             Path(lock.lock_file).unlink(missing_ok=True)
     return opened.checkpoint
-
-
-def _standard_form(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Weight]]:
-    config = checkpoint.config
-    if isinstance(config, ConvConfig) or (isinstance(config, GPTConfig) and config.sparsity):
-        what = "lightconv_lm" if isinstance(config, ConvConfig) else "block-sparse attention"
-        raise ModelError(
-            f"transformers has no {what}, so this model has no Hugging Face form. "
-            "Use it with `generate` or the server instead."
-        )
-    if not isinstance(config, GPTConfig):
-        return config.settings, checkpoint.weights
-
-    theirs = {ours: f"transformer.{name}" for name, ours in gpt2.names(config.layers).items()}
-    weights = {}
-    for name, weight in checkpoint.weights.items():
-        part, _, kind = name.rpartition(".")
-        flipped = ".layers." in part and len(weight.shape) == 2
-        weights[f"{theirs.get(part, 'lm_head')}.{kind}"] = (
-            weight.transposed() if flipped else weight
-        )
-    settings = {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        "vocab_size": config.vocab,
-        "n_positions": config.context,
-        "n_embd": config.width,
-        "n_layer": config.layers,
-        "n_head": config.heads,
-        "n_inner": config.inner,
-        "activation_function": "gelu_new" if config.gelu == "tanh" else "gelu",
-        "layer_norm_epsilon": config.eps,
-        "tie_word_embeddings": "lm_head.weight" not in weights,
-    }
-    return settings, weights
 
 
 def _write(
@@ -142,7 +107,7 @@ def _write(
             tensors[name] = (
                 narrowed(tensor, dtype) if dtype and tensor.is_floating_point() else tensor
             )
-            report.progress("Writing weights", len(places), len(weights))
+            report.progress(report.Stage.WRITING, len(places), len(weights))
         save_file(tensors, folder / f"{file}.safetensors", metadata={"format": "pt"})
     if len(shards) > 1:
         write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})

@@ -8,12 +8,12 @@ import math
 import torch
 import torch.nn.functional as F
 
-from model import report
-from model.checkpoints.record import Checkpoint
-from model.errors import ModelError
-from model.loading import placement
-from model.loading.building import build_gpt
-from model.networks.config import GPTConfig
+from .. import report
+from ..checkpoints.record import Checkpoint
+from ..errors import ModelError
+from ..networks.formats import FLOAT_FORMATS, FP32
+from . import placement
+from .building import build_network
 
 PUBLISHED = {  # (layers, width): heads
     (12, 768): 12,
@@ -36,7 +36,7 @@ def candidates(checkpoint: Checkpoint) -> list[int]:
 def from_records(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
     """Settle the count without reading a weight, where that is possible; else it stays 0."""
     config = checkpoint.config
-    if not isinstance(config, GPTConfig):
+    if not checkpoint.heads_open:
         return checkpoint
     if given is not None:
         heads, origin = given, "given by --num-attention-heads"
@@ -63,7 +63,7 @@ def from_records(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
 
 def settle(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
     checkpoint = from_records(checkpoint, given)
-    if not isinstance(checkpoint.config, GPTConfig) or checkpoint.config.heads:
+    if not checkpoint.heads_open:
         return checkpoint
     losses = probe(checkpoint)
     (best, heads), (second, _) = sorted(
@@ -85,23 +85,25 @@ def settle(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
 def probe(checkpoint: Checkpoint) -> dict[int, float]:
     """For each count, the loss on the second copy of random ids: only the right one copies them."""
     config, counts = checkpoint.config, candidates(checkpoint)
-    precision = placement.NAMES.get(checkpoint.dtype, "fp32")
-    network = build_gpt(checkpoint, placement.plan(checkpoint, None, precision))
+    precision = FLOAT_FORMATS.get(checkpoint.dtype, FP32).name
+    network = build_network(checkpoint, placement.plan(checkpoint, None, precision))
     length = max(1, min(_PROBE_LENGTH, config.context // 2))
     generator = torch.Generator().manual_seed(0)
     common = max(1, config.vocab // 2)  # the rarest ids, and padding, were hardly trained
     ids = torch.randint(common, (_PROBE_ROWS, length), generator=generator).repeat(1, 2)
-    positions = torch.arange(2 * length - 1).expand(_PROBE_ROWS, -1)
     scored = max(1, length - 1)  # the second copy's first token cannot be foreseen
     losses = {}
     for done, heads in enumerate(counts):
-        report.progress("Measuring the head count", done + 1, len(counts))
+        report.progress(report.Stage.MEASURING, done + 1, len(counts))
+        candidate = checkpoint.with_heads(heads, "")
         if checkpoint.qkv_by_head:
-            for name, weight in checkpoint.with_heads(heads, "").weights.items():
+            for name, weight in candidate.weights.items():
                 if "query_key_value" in name:
                     network.get_parameter(name).copy_(weight.read())
-        cache = torch.zeros(network.new_cache_shape(_PROBE_ROWS, positions.shape[1], heads))
-        logits = network.head(network(ids[:, :-1], positions, cache, scored))
+        for module in network.modules():  # no shape depends on the count
+            if hasattr(module, "config"):
+                module.config = candidate.config
+        logits = network.head(network(ids[:, :-1], last=scored))
         loss = F.cross_entropy(logits.flatten(0, 1), ids[:, -scored:].flatten()).item()
         losses[heads] = loss if math.isfinite(loss) else math.inf
     return losses

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from model import checkpoints
-from model.checkpoints.locate import Source
-from model.checkpoints.record import Checkpoint
-from model.errors import ModelError, file_faults
-from model.loading import heads
-from model.loading.placement import NAMES, TYPES
-from model.networks.config import GPTConfig
-from model.tokenization import find_tokenizer
-from model.tokenization.base import Tokenizer
 from mpu_compat.files.containers import Container
 from mpu_compat.files.unpickle import is_understood
+
+from .. import checkpoints
+from ..checkpoints.locate import Source
+from ..checkpoints.record import Checkpoint
+from ..errors import ModelError, file_faults
+from ..networks.formats import FLOAT_FORMATS, FORMATS
+from ..tokenization import find_tokenizer
+from ..tokenization.base import Tokenizer
+from . import heads
 
 FORMAT_VERSION = 1
 
@@ -36,7 +36,8 @@ def describe(
     }
     if checkpoint:
         config = checkpoint.config
-        unknown = isinstance(config, GPTConfig) and not config.heads
+        unknown = checkpoint.heads_open and not config.heads
+        stored = FLOAT_FORMATS.get(checkpoint.dtype)
         choices = ", ".join(map(str, heads.candidates(checkpoint))) if unknown else ""
         facts |= {
             "layout": checkpoint.layout,
@@ -51,8 +52,8 @@ def describe(
             "parameters": checkpoint.parameters,
             "tensor_shards": checkpoint.tensor_shards,
             "pipeline_stages": checkpoint.pipeline_stages,
-            "precision": NAMES.get(checkpoint.dtype, str(checkpoint.dtype)),
-            "memory": {name: checkpoint.memory(dtype) for name, dtype in TYPES.items()},
+            "precision": stored.name if stored else str(checkpoint.dtype),
+            "memory": {name: checkpoint.memory(format) for name, format in FORMATS.items()},
             "cache_per_sample": config.cache_values * torch.float32.itemsize,
             "notes": checkpoint.notes,
         }

@@ -5,22 +5,24 @@ Windows spills a full card into system memory instead of failing, so the need is
 
 import os
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
-from model import cards, report
-from model.checkpoints.record import Checkpoint
-from model.errors import ModelError
-from model.settings import PRECISIONS
+from mpu_compat.gpu import gpu_failure
 
-TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
-NAMES = {dtype: name for name, dtype in TYPES.items()}
+from .. import cards, report
+from ..backends import Limits
+from ..checkpoints.record import Checkpoint
+from ..errors import ModelError
+from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT8, WeightFormat
+from ..settings import PRECISIONS
+
 CPU = torch.device("cpu")
 _MAX_ROWS = {"cpu": 8, "cuda": 16}
+_SPARE_SLOTS = 4  # so that a text keeps its cache while a full batch runs
 _WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}  # activations, logits, libraries
 
 
@@ -34,23 +36,9 @@ class Gpu:
 @dataclass(frozen=True)
 class Plan:
     device: torch.device
-    storage: torch.dtype  # of the matrices
+    format: WeightFormat
     arithmetic: torch.dtype
-    max_rows: int
-
-
-def gpu_failure(device: torch.device) -> str | None:
-    """Why torch cannot compute there. `is_available()` is true even on a build for other cards."""
-    if torch.version.cuda is None:
-        return "this torch is a CPU build"
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ones = torch.ones(8, 8, device=device)
-            if (ones @ ones).sum().item() != 512:
-                return "a test calculation gave a wrong result"
-    except Exception as error:
-        return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    return None
+    limits: Limits
 
 
 def find_gpu(device: str) -> Gpu | None:
@@ -90,33 +78,35 @@ def free_memory() -> int:
         return free
 
 
-def _arithmetic(storage: torch.dtype, gpu: Gpu | None) -> torch.dtype:
+def _arithmetic(format: WeightFormat, gpu: Gpu | None) -> torch.dtype:
     if gpu is None or gpu.capability < (7, 0):  # Pascal does float16 at 1/64 rate
         return torch.float32
-    if storage == torch.bfloat16:
-        return storage if gpu.capability >= (8, 0) else torch.float32
-    return torch.float16 if storage == torch.int8 else storage
+    if format == BF16 and gpu.capability < (8, 0):
+        return torch.float32
+    return format.dtype or torch.float16
 
 
-def _choices(stored: torch.dtype, gpu: Gpu | None, kernels: bool) -> list[torch.dtype]:
+def _choices(checkpoint: Checkpoint, gpu: Gpu | None, kernels: bool) -> list[WeightFormat]:
     """What `auto` tries, best first."""
-    stored = stored if stored in NAMES else torch.float32
-    half = stored if stored.itemsize == 2 else torch.float16
+    stored = FLOAT_FORMATS.get(checkpoint.dtype, FP32)
+    half = stored if stored.bits == 16 else FP16
     if gpu is None:
-        return [stored if kernels else torch.float32, half, torch.int8]
+        return [stored if kernels else FP32, half, INT8]
     if gpu.capability < (7, 0):
-        return [torch.float32, half, torch.int8]
-    return [half if gpu.capability >= (8, 0) else torch.float16, torch.int8]
+        return [FP32, half, INT8]
+    return [half if gpu.capability >= (8, 0) else FP16, INT8]
 
 
-def _fit(checkpoint: Checkpoint, storage: torch.dtype, gpu: Gpu | None, free: int) -> Plan | None:
-    device, arithmetic = gpu.device if gpu else CPU, _arithmetic(storage, gpu)
-    spare = free - checkpoint.memory(storage) - _WORKSPACE[device.type]
+def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: int) -> Plan | None:
+    device, arithmetic = gpu.device if gpu else CPU, _arithmetic(format, gpu)
+    spare = free - checkpoint.memory(format) - _WORKSPACE[device.type]
     row = max(1, checkpoint.config.cache_values * arithmetic.itemsize)
     if spare < row:
         return None
-    rows = max(1, int(spare / row / 1.5))  # growing the cache holds the old one for a moment
-    return Plan(device, storage, arithmetic, min(rows, _MAX_ROWS[device.type]))
+    budget = max(row, spare / 1.5)  # growing a cache holds the old one for a moment
+    fitting, most = int(budget / row), _MAX_ROWS[device.type]
+    limits = Limits(min(fitting, most), min(fitting, most + _SPARE_SLOTS), budget)
+    return Plan(device, format, arithmetic, limits)
 
 
 def check_choices(device: str, precision: str) -> None:
@@ -129,24 +119,22 @@ def check_choices(device: str, precision: str) -> None:
 def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool = True) -> Plan:
     """`kernels` says whether the CPU can use narrow weights at full speed."""
     free = gpu.free if gpu else free_memory()
-    choices = (
-        _choices(checkpoint.dtype, gpu, kernels) if precision == "auto" else [TYPES[precision]]
-    )
+    choices = _choices(checkpoint, gpu, kernels) if precision == "auto" else [FORMATS[precision]]
     where = f"the {'card' if gpu else 'computer'} has {free / 2**30:.1f} GiB free"
-    for storage in choices:
-        if fitted := _fit(checkpoint, storage, gpu, free):
-            if storage != choices[0]:
-                report.notice(f"Using {NAMES[storage]} weights to fit the model: {where}.")
-            elif gpu and fitted.max_rows < 4:
-                report.notice(f"Writing {fitted.max_rows} samples at a time at most: {where}.")
+    for format in choices:
+        if fitted := _fit(checkpoint, format, gpu, free):
+            if format != choices[0]:
+                report.notice(f"Using {format.name} weights to fit the model: {where}.")
+            elif gpu and fitted.limits.rows < 4:
+                report.notice(f"Writing {fitted.limits.rows} samples at a time at most: {where}.")
             return fitted
     need = checkpoint.memory(choices[-1]) + checkpoint.config.cache_values * 4
-    problem = f"The model needs {need / 2**30:.1f} GiB in {NAMES[choices[-1]]}, and {where}."
+    problem = f"The model needs {need / 2**30:.1f} GiB in {choices[-1].name}, and {where}."
     if gpu:
         report.notice(f"{problem} Running on the CPU.")
         return plan(checkpoint, None, precision, kernels)
     if swapping := _fit(checkpoint, choices[-1], None, free + psutil.swap_memory().free):
         report.notice(f"{problem} It will be slow until you close other programs.")
         return swapping
-    narrower = "" if choices[-1] == torch.int8 else ", or use --precision int8"
+    narrower = "" if choices[-1] == INT8 else ", or use --precision int8"
     raise ModelError(f"{problem} Close other programs{narrower}.")

@@ -1,10 +1,16 @@
 """One record for each kind of network: all that is needed to build it, apart from the weights."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
+
+from .positions import Rotary
 
 Shapes = dict[str, tuple[int, ...]]
+Activation = Literal["gelu_tanh", "gelu", "silu", "relu", "squared_relu"]
+Biased = Literal["query_key_value", "dense", "mlp", "norm"]
+ALL_BIASES: frozenset[Biased] = frozenset({"query_key_value", "dense", "mlp", "norm"})
 RECURRENT_CONTEXT = 65536  # such networks have no limit of their own
+PLANNED_TOKENS = 4096  # a cache grows as it is used, so memory is planned for no more than this
 
 
 @dataclass(frozen=True)
@@ -22,40 +28,115 @@ class Sparsity:
 
 
 @dataclass(frozen=True)
+class SlidingWindow:
+    """A token sees the latest `window` tokens, itself included."""
+
+    window: int
+    layers: frozenset[int]
+
+
+@dataclass(frozen=True)
 class GPTConfig:
+    """A decoder-only transformer. The defaults are GPT-2's block."""
+
     layers: int
     width: int
     inner: int
     heads: int  # 0 until known
     context: int
     vocab: int  # embedding rows, padding included
-    gelu: Literal["tanh", "none"] = "tanh"  # torch's names: "none" is the exact form
+    activation: Activation = "gelu_tanh"
     eps: float = 1e-5
-    sparsity: Sparsity | None = None
+    sparsity: Sparsity | SlidingWindow | None = None
+    norm: Literal["layer", "rms"] = "layer"
+    positions: Literal["learned", "alibi"] | Rotary = "learned"
+    gated: bool = False  # the first MLP matrix is [activated rows, linear rows]
+    query_groups: int | None = None  # key/value heads, if fewer than `heads`
+    channels_per_head: int | None = None  # if not width / heads
+    biases: frozenset[Biased] = ALL_BIASES  # RMSNorm never has one
+    embedding_norm: bool = False
+    qk_norm: bool = False  # on each head's query and key, before rotation
+    parallel_residual: bool = False  # attention and the MLP both read the block's input
+
+    @property
+    def head_size(self) -> int:
+        return self.channels_per_head or self.width // self.heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.query_groups or self.heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.channels_per_head if self.channels_per_head else self.width
+
+    @property
+    def kv_width(self) -> int:
+        return self.query_groups * self.head_size if self.query_groups else self.query_width
+
+    @property
+    def rotary(self) -> Rotary | None:
+        return self.positions if isinstance(self.positions, Rotary) else None
 
     @property
     def cache_values(self) -> int:
-        """How many numbers one row's cache holds when it is full."""
-        return 2 * self.layers * self.context * self.width
+        """How many numbers are planned for one row's cache."""
+        return 2 * self.layers * min(self.context, PLANNED_TOKENS) * self.kv_width
+
+    def cache_shape(self, rows: int, tokens: int) -> tuple[int, ...]:
+        """Layers, keys and values, rows, key/value heads, tokens, head size."""
+        return (self.layers, 2, rows, self.kv_heads, tokens, self.head_size)
+
+    def sparsity_of(self, layer: int) -> Sparsity | SlidingWindow | None:
+        return self.sparsity if self.sparsity and layer in self.sparsity.layers else None
+
+    def has_bias(self, part: Biased) -> bool:
+        return part in self.biases and not (part == "norm" and self.norm == "rms")
 
     def shapes(self) -> Shapes:
-        width = self.width
-        shapes: Shapes = {
-            "word_embeddings.weight": (self.vocab, width),
-            "position_embeddings.weight": (self.context, width),
-        }
-        parts: Shapes = {"transformer.final_layernorm": (width,)}
+        """Every weight but an untied head, under the names of `GPT`'s modules."""
+        width, mixed = self.width, self.query_width + 2 * self.kv_width
+        shapes: Shapes = {"word_embeddings.weight": (self.vocab, width)}
+        if self.positions == "learned":
+            shapes["position_embeddings.weight"] = (self.context, width)
+
+        def add(name: str, part: Biased, *shape: int) -> None:
+            shapes[f"{name}.weight"] = shape
+            if self.has_bias(part):
+                shapes[f"{name}.bias"] = shape[:1]
+
+        add("transformer.final_layernorm", "norm", width)
+        if self.embedding_norm:
+            add("embedding_layernorm", "norm", width)
         for layer in range(self.layers):
-            for name, shape in {
-                "input_layernorm": (width,),
-                "attention.query_key_value": (3 * width, width),
-                "attention.dense": (width, width),
-                "post_attention_layernorm": (width,),
-                "mlp.dense_h_to_4h": (self.inner, width),
-                "mlp.dense_4h_to_h": (width, self.inner),
-            }.items():
-                parts[f"transformer.layers.{layer}.{name}"] = shape
-        return shapes | with_biases(parts)
+            at = f"transformer.layers.{layer}"
+            add(f"{at}.input_layernorm", "norm", width)
+            add(f"{at}.attention.query_key_value", "query_key_value", mixed, width)
+            add(f"{at}.attention.dense", "dense", width, self.query_width)
+            add(f"{at}.post_attention_layernorm", "norm", width)
+            add(f"{at}.mlp.dense_h_to_4h", "mlp", (1 + self.gated) * self.inner, width)
+            add(f"{at}.mlp.dense_4h_to_h", "mlp", width, self.inner)
+            if self.qk_norm:
+                add(f"{at}.attention.q_layernorm", "norm", self.head_size)
+                add(f"{at}.attention.k_layernorm", "norm", self.head_size)
+        return shapes
+
+
+@dataclass(frozen=True)
+class RWKVConfig:
+    """RWKV-4."""
+
+    layers: int
+    width: int
+    attention_width: int
+    inner: int
+    vocab: int
+    heads: int = 0  # it has none
+    context: int = RECURRENT_CONTEXT
+
+    @property
+    def cache_values(self) -> int:
+        return self.layers * (2 * self.width + 3 * self.attention_width)
 
 
 @dataclass(frozen=True)
@@ -63,14 +144,17 @@ class ConvConfig:
     """fairseq's `lightconv_lm`."""
 
     width: int
+    inner: int
     heads: int
     context: int
     vocab: int
     kernels: tuple[int, ...]  # filter length, per layer
+    dynamic: bool  # each token computes its own filters
     glu: bool
     softmax: bool
-    sinusoidal: bool
-    start: int  # the id that begins every text
+    positions: Literal["learned", "sinusoidal", "none"]
+    tied: bool
+    bands: tuple[tuple[int, int], ...] = ()  # of an adaptive softmax: words and width of each tail
 
     @property
     def layers(self) -> int:
@@ -91,10 +175,9 @@ class TransformersConfig:
     context: int
     vocab: int
     cache_values: int
-    settings: dict[str, Any] = field(repr=False)  # the contents of config.json
 
 
-Config = GPTConfig | ConvConfig | TransformersConfig
+Config = GPTConfig | RWKVConfig | ConvConfig | TransformersConfig
 
 
 def with_biases(parts: Shapes) -> Shapes:

@@ -1,70 +1,133 @@
-"""The GPT-2 network over a preallocated cache, with Megatron's layers and weight names.
+"""The transformer: GPT-2's block and every variant of it that `GPTConfig` describes.
 
-Positions are data and no shape depends on them, so one step can be replayed as a CUDA graph.
-Shapes: R rows, T new tokens, S cache slots in use, H heads, D head size, C width.
+Modules have Megatron's names. Shapes: R rows, T new tokens, S tokens that can be seen, H query
+heads, G key/value heads, D head size, C width. The cache is [layers, 2, R, G, S, D].
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model.networks.config import GPTConfig, Sparsity
 from mpu_compat.layer_norm import LayerNorm
-from mpu_compat.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from mpu_compat.layers import VocabParallelEmbedding
+
+from .base import Network
+from .config import Activation, GPTConfig
+from .formats import Head, Linear
+from .masks import attention_mask
+from .positions import alibi_slopes
+
+Rotation = Callable[[Tensor], Tensor]
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "relu": F.relu,
+    "squared_relu": lambda x: F.relu(x).square(),
+}
 
 
-def sparse_visibility(sparsity: Sparsity, heads: int, positions: Tensor, slots: Tensor) -> Tensor:
-    """[R, H, T, S]: which slots the sparse pattern allows, causality aside."""
-    own_window = positions[:, None, :, None] // sparsity.window == slots // sparsity.window
-    stripe_from_end = (sparsity.window - 1 - slots % sparsity.window) // sparsity.stripe
-    pattern = torch.arange(heads, device=slots.device) % sparsity.patterns
-    return own_window | (stripe_from_end == pattern[:, None, None])
+def _norm(config: GPTConfig, size: int) -> nn.Module:
+    if config.norm == "rms":
+        return nn.RMSNorm(size, config.eps)
+    if config.has_bias("norm"):
+        return LayerNorm(size, config.eps)
+    return nn.LayerNorm(size, config.eps, bias=False)  # apex's has no such form
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.query_key_value: nn.Module = ColumnParallelLinear(width, 3 * width)
-        self.dense: nn.Module = RowParallelLinear(width, width)
+        self.config = config
+        mixed = config.query_width + 2 * config.kv_width  # all queries, all keys, all values
+        self.query_key_value = Linear(config.width, mixed, config.has_bias("query_key_value"))
+        self.dense = Linear(config.query_width, config.width, config.has_bias("dense"))
+        if config.qk_norm:
+            self.q_layernorm = _norm(config, config.head_size)
+            self.k_layernorm = _norm(config, config.head_size)
 
-    def forward(self, x: Tensor, cache: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
-        """`cache` is [2, R, H, S, D]. No mask means that the tokens begin the text."""
-        heads = cache.shape[2]
-        mixed = self.query_key_value(x).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        query, fresh = mixed[0], mixed[1:]
-        cache.scatter_(3, positions[None, :, None, :, None].expand_as(fresh), fresh)
-        gathered = F.scaled_dot_product_attention(
-            query, cache[0], cache[1], attn_mask=mask, is_causal=mask is None
-        )
-        output: Tensor = self.dense(gathered.transpose(1, 2).flatten(2))
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        rotate: Rotation | None,
+        mask: Tensor | None,
+        cache: Tensor | None,
+    ) -> Tensor:
+        config = self.config
+        heads = self.query_key_value(x).unflatten(-1, (-1, config.head_size)).transpose(1, 2)
+        query, key, value = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+        if config.qk_norm:
+            query, key = self.q_layernorm(query), self.k_layernorm(key)
+        if rotate:
+            query, key = rotate(query), rotate(key)
+        if cache is not None:
+            untouched = not (config.qk_norm or rotate)  # then one view holds both: a launch less
+            fresh = heads[:, config.heads :] if untouched else torch.cat([key, value], dim=1)
+            fresh = fresh.unflatten(1, (2, -1)).transpose(0, 1)  # [2, R, G, T, D]
+            cache.scatter_(3, positions[None, :, None, :, None].expand_as(fresh), fresh)
+            key, value = cache
+        output: Tensor = self.dense(_attend(query, key, value, mask).transpose(1, 2).flatten(2))
         return output
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """[R, H, T, D]. No mask means plain causal attention over the new tokens alone."""
+    rows, heads, _, size = query.shape
+    groups = key.shape[1]
+    if mask is None:
+        if groups < heads:
+            key, value = (part.repeat_interleave(heads // groups, dim=1) for part in (key, value))
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    # A group's heads count as more tokens of one head, so that the cache is never copied.
+    grouped = query.reshape(rows, groups, -1, size)
+    return F.scaled_dot_product_attention(grouped, key, value, mask).reshape(query.shape)
 
 
 class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.gelu = config.gelu
-        self.dense_h_to_4h: nn.Module = ColumnParallelLinear(config.width, config.inner)
-        self.dense_4h_to_h: nn.Module = RowParallelLinear(config.inner, config.width)
+        self.activate, self.gated = _ACTIVATIONS[config.activation], config.gated
+        bias = config.has_bias("mlp")
+        self.dense_h_to_4h = Linear(config.width, (1 + config.gated) * config.inner, bias)
+        self.dense_4h_to_h = Linear(config.inner, config.width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.dense_4h_to_h(F.gelu(self.dense_h_to_4h(x), approximate=self.gelu))
+        inner = self.dense_h_to_4h(x)
+        if self.gated:
+            gate, linear = inner.chunk(2, dim=-1)
+            inner = self.activate(gate) * linear
+        else:
+            inner = self.activate(inner)
+        output: Tensor = self.dense_4h_to_h(inner)
         return output
 
 
 class Block(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.input_layernorm = LayerNorm(config.width, eps=config.eps)
-        self.attention = Attention(config.width)
-        self.post_attention_layernorm = LayerNorm(config.width, eps=config.eps)
+        self.parallel_residual = config.parallel_residual
+        self.input_layernorm = _norm(config, config.width)
+        self.attention = Attention(config)
+        self.post_attention_layernorm = _norm(config, config.width)
         self.mlp = MLP(config)
 
     def forward(
-        self, x: Tensor, cache: Tensor, positions: Tensor, mask: Tensor | None, last: int
+        self,
+        x: Tensor,
+        positions: Tensor,
+        rotate: Rotation | None,
+        mask: Tensor | None,
+        cache: Tensor | None,
+        last: int,
     ) -> Tensor:
-        x = (x + self.attention(self.input_layernorm(x), cache, positions, mask))[:, -last:]
-        output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        attended = x + self.attention(self.input_layernorm(x), positions, rotate, mask, cache)
+        read = x if self.parallel_residual else attended
+        change = self.mlp(self.post_attention_layernorm(read[:, -last:]))
+        output: Tensor = attended[:, -last:] + change
         return output
 
 
@@ -72,47 +135,57 @@ class Transformer(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.final_layernorm = LayerNorm(config.width, eps=config.eps)
+        self.final_layernorm = _norm(config, config.width)
 
 
-class GPT(nn.Module):
+class GPT(Network):
+    frequencies: Tensor | None
+    slopes: Tensor | None
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
         self.word_embeddings = VocabParallelEmbedding(config.vocab, config.width)
-        self.position_embeddings = VocabParallelEmbedding(config.context, config.width)
+        if config.positions == "learned":
+            self.position_embeddings = VocabParallelEmbedding(config.context, config.width)
+        if config.embedding_norm:
+            self.embedding_layernorm = _norm(config, config.width)
         self.transformer = Transformer(config)
-        self.head: nn.Module = ColumnParallelLinear(config.width, config.vocab, bias=False)
-        self.head_centre: Tensor | None = None  # a row that was taken out of all the head's rows
+        self.head = Head(Linear.of(self.word_embeddings.weight, None))
+        frequencies = config.rotary.frequencies() if config.rotary else None
+        slopes = alibi_slopes(config.heads) if config.positions == "alibi" else None
+        self.register_buffer("frequencies", frequencies, persistent=False)
+        self.register_buffer("slopes", slopes, persistent=False)
 
-    def new_cache_shape(self, rows: int, slots: int, heads: int | None = None) -> tuple[int, ...]:
-        heads = heads or self.config.heads
-        return (self.config.layers, 2, rows, heads, slots, self.config.width // heads)
+    def look_up(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        x: Tensor = self.word_embeddings(tokens).to(dtype)
+        if self.config.positions == "learned":
+            x = x + self.position_embeddings(positions).to(dtype)
+        return x
 
-    def embed(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        words: Tensor = self.word_embeddings(tokens).to(dtype)
-        places: Tensor = self.position_embeddings(positions).to(dtype)
-        return words + places
-
-    def forward(self, tokens: Tensor, positions: Tensor, cache: Tensor, last: int) -> Tensor:
-        """[R, last, C], ready for `head`. The cache sets the head count and the arithmetic type."""
-        sparsity, count = self.config.sparsity, tokens.shape[1]
-        slots = torch.arange(cache.shape[4], device=cache.device)
-        earlier = slots <= positions[:, None, :, None]  # [R, 1, T, S]
-
-        def additive(visible: Tensor) -> Tensor:
-            return torch.zeros_like(visible, dtype=cache.dtype).masked_fill_(~visible, -torch.inf)
-
-        dense = sparse = None if count == len(slots) else additive(earlier)
-        if sparsity:
-            sparse = additive(
-                earlier & sparse_visibility(sparsity, cache.shape[3], positions, slots)
-            )
-
-        x = self.embed(tokens, positions, cache.dtype)
-        for index, block in enumerate(self.transformer.layers):
-            mask = sparse if sparsity and index in sparsity.layers else dense
-            wanted = last if index == self.config.layers - 1 else count
-            x = block(x, cache[index], positions, mask, wanted)
+    def hidden_states(
+        self, tokens: Tensor, positions: Tensor, cache: Tensor | None, last: int
+    ) -> Tensor:
+        config, count, dtype = self.config, tokens.shape[1], self.arithmetic
+        span = count if cache is None else cache.shape[4]
+        rotate = self._rotation(positions, dtype)
+        masks = {
+            sparsity: attention_mask(config, sparsity, self.slopes, positions, span, dtype)
+            for sparsity in set(map(config.sparsity_of, range(config.layers)))
+        }
+        x = self.look_up(tokens, positions, dtype)
+        if config.embedding_norm:
+            x = self.embedding_layernorm(x)
+        for layer, block in enumerate(self.transformer.layers):
+            own_cache = None if cache is None else cache[layer]
+            needed = last if layer == config.layers - 1 else count
+            x = block(x, positions, rotate, masks[config.sparsity_of(layer)], own_cache, needed)
         hidden: Tensor = self.transformer.final_layernorm(x)
         return hidden
+
+    def _rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation | None:
+        if (rotary := self.config.rotary) is None or self.frequencies is None:
+            return None
+        angles = positions[:, None, :, None].float() * self.frequencies  # [R, 1, T, pairs]
+        cos, sin = ((wave * rotary.gain).to(dtype) for wave in (angles.cos(), angles.sin()))
+        return partial(rotary.rotate, cos=cos, sin=sin)

@@ -1,91 +1,132 @@
-"""fairseq's convolutional language model, as functions over its weights.
+"""fairseq's convolutional language model. Its layers have fairseq's weight names.
 
-A row's state is its position and, for each layer, the last K - 1 inputs of the convolution.
+Shapes: R rows, T new tokens, C width, H heads, K filter length. The cache is float32
+[R, cache values]: for each layer, the convolution's last K inputs.
 """
 
 import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from model.networks.config import ConvConfig
-from mpu_compat.layers import linear
+from mpu_compat.layers import VocabParallelEmbedding
 
-State = tuple[int, list[Tensor]]
-_FIRST_POSITION = 2  # fairseq counts on from the padding id
+from .base import Network
+from .config import ConvConfig
+from .formats import Head, Linear
+
+FIRST_POSITION = 2  # fairseq counts on from the padding id
 
 
-class LightConv:
-    name = "torch"
+class Convolution(nn.Module):
+    """The channels of a head share one filter, whose last tap is the current token."""
 
-    def __init__(
-        self, config: ConvConfig, weights: dict[str, Tensor], arithmetic: torch.dtype
-    ) -> None:
-        self._config, self._weights, self._arithmetic = config, weights, arithmetic
+    def __init__(self, config: ConvConfig, length: int) -> None:
+        super().__init__()
+        self.config, self.length = config, length
+        if config.dynamic:
+            self.weight_linear = Linear(config.width, config.heads * length, False)
+        else:
+            self.weight = nn.Parameter(torch.zeros(config.heads, 1, length))
 
-    def widen(self) -> bool:
-        narrow, self._arithmetic = self._arithmetic != torch.float32, torch.float32
-        return narrow
+    def forward(self, x: Tensor, state: Tensor | None) -> Tensor:
+        """`state` is [R, K, C]."""
+        heads, length = self.config.heads, self.length
+        if state is None:
+            inputs = F.pad(x, (0, 0, length - 1, 0))
+        else:
+            inputs = torch.cat([state[:, 1:].to(x.dtype), x], dim=1)
+            state.copy_(inputs[:, -length:])
+        if self.config.dynamic:
+            filters = self.weight_linear(x).unflatten(-1, (heads, 1, length))
+        else:
+            filters = self.weight
+        if self.config.softmax:
+            filters = filters.softmax(dim=-1)
+        taps = inputs.unfold(1, length, 1).unflatten(2, (heads, -1))  # [R, T, H, C / H, K]
+        mixed: Tensor = (taps @ filters.mT).flatten(2)
+        return mixed
 
-    def rewind(self, state: State, by: int) -> bool:
-        return False
 
-    def read(self, state: State | None, tokens: list[int], last: int) -> tuple[Tensor, State]:
-        config, table = self._config, self._weights["embed_tokens.weight"]
-        x = table[tokens].to(self._arithmetic) * math.sqrt(config.width)  # [tokens, width]
-        start, pasts = state or (0, [x.new_zeros(k - 1, config.width) for k in config.kernels])
-        x = self._add_positions(x, start + _FIRST_POSITION)
-        kept = []
-        for layer, (length, past) in enumerate(zip(config.kernels, pasts)):
-            at = f"layers.{layer}."
-            z = self._linear(f"{at}linear1", self._norm(f"{at}conv_layer_norm", x))
-            z = F.glu(z) if config.glu else z
-            inputs = torch.cat([past, z])
-            kept.append(inputs[len(z) :].clone())
-            taps = inputs.unfold(0, length, 1).unflatten(1, (config.heads, -1))  # [T, H, C/H, K]
-            mixed = (taps @ self._filters(at, z, length)[..., None]).flatten(1)
-            x = x + self._linear(f"{at}linear2", mixed)
-            inner = self._linear(f"{at}fc1", self._norm(f"{at}final_layer_norm", x)).relu()
-            x = x + self._linear(f"{at}fc2", inner)
-        return self._output(x[-last:]).float(), (start + len(tokens), kept)
+class Layer(nn.Module):
+    def __init__(self, config: ConvConfig, length: int) -> None:
+        super().__init__()
+        width, self.glu = config.width, config.glu
+        self.conv_layer_norm = nn.LayerNorm(width)
+        self.linear1 = Linear(width, (1 + config.glu) * width)
+        self.conv = Convolution(config, length)
+        self.linear2 = Linear(width, width)
+        self.final_layer_norm = nn.LayerNorm(width)
+        self.fc1, self.fc2 = Linear(width, config.inner), Linear(config.inner, width)
 
-    def _linear(self, name: str, x: Tensor) -> Tensor:
-        return linear(x, self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias"))
+    def forward(self, x: Tensor, state: Tensor | None) -> Tensor:
+        inner = self.linear1(self.conv_layer_norm(x))
+        x = x + self.linear2(self.conv(F.glu(inner) if self.glu else inner, state))
+        output: Tensor = x + self.fc2(self.fc1(self.final_layer_norm(x)).relu())
+        return output
 
-    def _norm(self, name: str, x: Tensor) -> Tensor:
-        gain, bias = (self._weights[f"{name}.{kind}"].to(x.dtype) for kind in ("weight", "bias"))
-        return F.layer_norm(x, gain.shape, gain, bias)
 
-    def _add_positions(self, x: Tensor, first: int) -> Tensor:
-        if (learned := self._weights.get("embed_positions.weight")) is not None:
-            return x + learned[first : first + len(x)].to(x.dtype)
-        if not self._config.sinusoidal:
-            return x
-        half = self._config.width // 2
-        rates = torch.exp(torch.arange(half, device=x.device) * -(math.log(10000) / (half - 1)))
-        angles = torch.arange(first, first + len(x), device=x.device)[:, None] * rates
-        waves = F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, self._config.width % 2))
-        return x + waves.to(x.dtype)
+class AdaptiveSoftmax(nn.Module):
+    """Log-probabilities: `head` has the common words, and a class for each band of rarer ones."""
 
-    def _filters(self, at: str, z: Tensor, length: int) -> Tensor:
-        """[T or 1, H, K]; the last tap is the current token."""
-        fixed = self._weights.get(f"{at}conv.weight")
-        filters = self._linear(f"{at}conv.weight_linear", z) if fixed is None else fixed.to(z.dtype)
-        filters = filters.view(-1, self._config.heads, length)
-        return filters.softmax(dim=-1) if self._config.softmax else filters
-
-    def _output(self, x: Tensor) -> Tensor:
-        if "adaptive_softmax.head.weight" not in self._weights:
-            return self._linear(
-                "embed_out" if "embed_out.weight" in self._weights else "embed_tokens", x
+    def __init__(self, config: ConvConfig) -> None:
+        super().__init__()
+        self.common = config.vocab - sum(words for words, _ in config.bands)
+        self.head = Linear(config.width, self.common + len(config.bands), False)
+        self.tail = nn.ModuleList(
+            # fairseq has a dropout in the middle, which sets the weights' names.
+            nn.Sequential(
+                Linear(config.width, narrow, False), nn.Identity(), Linear(narrow, words, False)
             )
-        head = self._linear("adaptive_softmax.head", x).float().log_softmax(dim=-1)
-        bands = sum(name.startswith("adaptive_softmax.tail.") for name in self._weights) // 2
-        words = head.shape[1] - bands
-        parts = [head[:, :words]]
-        for band in range(bands):
-            at = f"adaptive_softmax.tail.{band}."
-            tail = self._linear(f"{at}2", self._linear(f"{at}0", x)).float().log_softmax(dim=-1)
-            parts.append(tail + head[:, words + band, None])
-        return torch.cat(parts, dim=1)
+            for words, narrow in config.bands
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        classes = self.head(x).float().log_softmax(dim=-1)
+        parts = [classes[..., : self.common]]
+        for band, tail in enumerate(self.tail, self.common):
+            parts.append(tail(x).float().log_softmax(dim=-1) + classes[..., band, None])
+        return torch.cat(parts, dim=-1)
+
+
+class LightConv(Network):
+    def __init__(self, config: ConvConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = VocabParallelEmbedding(config.vocab, config.width)
+        if config.positions == "learned":
+            places = config.context + FIRST_POSITION
+            self.embed_positions = VocabParallelEmbedding(places, config.width)
+        self.layers = nn.ModuleList(Layer(config, length) for length in config.kernels)
+        if config.bands:
+            self.head = Head(AdaptiveSoftmax(config))
+        elif config.tied:
+            self.head = Head(Linear.of(self.embed_tokens.weight, None))
+        else:
+            self.head = Head(Linear(config.width, config.vocab, False))
+
+    def hidden_states(
+        self, tokens: Tensor, positions: Tensor, cache: Tensor | None, last: int
+    ) -> Tensor:
+        config = self.config
+        x: Tensor = self.embed_tokens(tokens).to(self.arithmetic) * math.sqrt(config.width)
+        if config.positions == "learned":
+            x = x + self.embed_positions(positions + FIRST_POSITION).to(x.dtype)
+        elif config.positions == "sinusoidal":
+            x = x + _sinusoids(positions + FIRST_POSITION, config.width).to(x.dtype)
+        states = (
+            [None] * config.layers
+            if cache is None
+            else cache.unflatten(1, (-1, config.width)).split(config.kernels, dim=1)
+        )
+        for layer, state in zip(self.layers, states):
+            x = layer(x, state)
+        return x[:, -last:]
+
+
+def _sinusoids(positions: Tensor, width: int) -> Tensor:
+    half = width // 2
+    rates = torch.exp(torch.arange(half, device=positions.device) * -(math.log(10000) / (half - 1)))
+    angles = positions[..., None] * rates
+    return F.pad(torch.cat([angles.sin(), angles.cos()], dim=-1), (0, width % 2))

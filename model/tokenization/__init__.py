@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from model.checkpoints.locate import Source, resolve
-from model.checkpoints.record import Checkpoint
-from model.errors import ModelError
-from model.networks.config import ConvConfig, TransformersConfig
-from model.tokenization import standard
-from model.tokenization.base import Tokenizer
-from model.tokenization.dictionary import Dictionary
-from model.tokenization.youtokentome import YouTokenToMe
 from mpu_compat.yttm_file import looks_like_vocabulary
+
+from ..checkpoints.locate import Source, resolve
+from ..checkpoints.record import Checkpoint
+from ..errors import ModelError
+from . import auto, standard
+from .base import Tokenizer
+from .dictionary import Dictionary
+from .youtokentome import YouTokenToMe
 
 _PUBLISHED = {  # by embedding rows
     50048: "ruGPT2's is vocab_50000.bpe, a separate download",
@@ -44,7 +44,7 @@ def find_tokenizer(
 
 
 def _wanted(checkpoint: Checkpoint) -> str:
-    if isinstance(checkpoint.config, ConvConfig):
+    if checkpoint.dictionary_start is not None:
         return "the model's dict.txt"
     return "the model's .bpe vocabulary, its tokenizer.json, or its vocab.json and merges.txt"
 
@@ -63,7 +63,7 @@ def _merges_for(vocab: Path) -> Path | None:
 
 
 def _in_folder(folder: Path, checkpoint: Checkpoint) -> Candidates:
-    if isinstance(checkpoint.config, ConvConfig):
+    if checkpoint.dictionary_start is not None:
         files = _files(folder, "dict*.txt", "data-bin/dict.txt")
     else:
         files = [p for p in _files(folder, "*.bpe", "*.model") if looks_like_vocabulary(p)]
@@ -74,12 +74,12 @@ def _in_folder(folder: Path, checkpoint: Checkpoint) -> Candidates:
 
 def _from_file(path: Path, checkpoint: Checkpoint) -> Candidates:
     config = checkpoint.config
-    if isinstance(config, ConvConfig):
-        return {path: partial(Dictionary, path, config.start)}
+    if checkpoint.dictionary_start is not None:
+        return {path: partial(Dictionary, path, checkpoint.dictionary_start)}
     limits = (config.vocab, checkpoint.end_ids)
     if path.suffix == ".json" and "vocab" not in path.name and path.name != "encoder.json":
-        if isinstance(config, TransformersConfig) and path.with_name("config.json").is_file():
-            return {path: partial(standard.through_transformers, path, *limits)}
+        if checkpoint.auto_tokenizer and path.with_name("config.json").is_file():
+            return {path: partial(auto.from_folder, path, *limits)}
         return {path: partial(standard.from_json, path, *limits)}
     if path.suffix == ".json":
         if merges := _merges_for(path):
@@ -95,7 +95,7 @@ def _from_file(path: Path, checkpoint: Checkpoint) -> Candidates:
 def _choose(found: Candidates, checkpoint: Checkpoint) -> Tokenizer:
     rows = checkpoint.config.vocab
     padding = max(512, 128 * checkpoint.tensor_shards, rows // 10)
-    if isinstance(checkpoint.config, ConvConfig):
+    if checkpoint.dictionary_start is not None:
         padding = 0
     loaded = {path: load() for path, load in found.items()}
     fitting = {path: t for path, t in loaded.items() if rows - padding <= t.size <= rows}

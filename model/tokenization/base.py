@@ -19,6 +19,9 @@ class Tokenizer(Protocol):
     def unsettled(self, text: str) -> int:
         """How many characters at the end of a decoded text a later token could still change."""
 
+    def fixed_piece(self, token: int) -> str | None:
+        """What `token` adds to any settled text, leaving it settled; None if that may vary."""
+
     def save(self, folder: Path) -> None:
         """Write files that `AutoTokenizer` loads with the same ids."""
 

@@ -1,10 +1,13 @@
 """Tokens to the text that continues a prompt, released only once it can no longer change."""
 
-from model.tokenization import tidy
-from model.tokenization.base import Tokenizer
+from weakref import WeakKeyDictionary
+
+from . import tidy
+from .base import Tokenizer
 
 _CONTEXT_TOKENS = 16
 _BROKEN = "\ufffd"  # how half a character decodes
+_fixed_pieces: WeakKeyDictionary[Tokenizer, dict[int, str | None]] = WeakKeyDictionary()
 
 
 def beyond(known: str, text: str) -> str:
@@ -27,6 +30,7 @@ class Continuation:
 
     Decoding does not always reproduce a prompt, so new text is the difference between two
     decodings of the last few tokens, and the user's own text plays no part but for its last spaces.
+    Most tokens add the same piece wherever they stand, and for those nothing is decoded.
     """
 
     def __init__(
@@ -46,6 +50,9 @@ class Continuation:
         self._typed_spaces = len(prompt) - len(prompt.rstrip(" "))
         if prompt[-1:].isspace() and not self._known[-1:].isspace():
             self._typed_spaces = max(1, self._typed_spaces)
+        self._pieces = _fixed_pieces.setdefault(tokenizer, {})
+        self._settled = False  # nothing is waiting, so a fixed piece can simply be added
+        self._behind = False  # `_known` lacks the latest fixed pieces
         self._held = ""  # may be the beginning of a stop string
         self._released: list[str] = []
         self.stopped = False
@@ -61,16 +68,33 @@ class Continuation:
             self._known = self._tokenizer.decode(self._window)
             if not self._known.startswith(_BROKEN):
                 break
-        self._known = self._polish(self._known)
+        self._known, self._behind = self._polish(self._known), False
 
     def _polish(self, text: str) -> str:
         return tidy.tidy(text) if self._tidied else text
 
     def preview(self, token: int) -> str:
         """The text that `token` would add."""
+        if self._behind:
+            self._anchor(self._window)
         return beyond(self._known, self._tokenizer.decode([*self._window, token]))
 
     def push(self, token: int) -> str:
+        if self._settled:
+            if token not in self._pieces:
+                self._pieces[token] = self._tokenizer.fixed_piece(token)
+            if piece := self._pieces[token]:
+                self._window.append(token)
+                self.piece, self._behind = piece, True
+                if self._stops:
+                    return self._cut_at_stops(piece, final=False)
+                self._released.append(piece)
+                return piece
+        return self._push_by_decoding(token)
+
+    def _push_by_decoding(self, token: int) -> str:
+        if self._behind:
+            self._anchor(self._window)
         self._window.append(token)
         self.piece = ""
         text = self._tokenizer.decode(self._window)
@@ -78,12 +102,15 @@ class Continuation:
         piece = self._release(text[: len(text) - waiting], final=False)
         if not waiting and len(self._window) > 2 * _CONTEXT_TOKENS:
             self._anchor(self._window)
+        self._settled = bool(self.piece) and not (waiting or self._tidied or self._typed_spaces)
         return piece
 
     def finish(self) -> str:
         """Whatever was held back, less a character that was cut short."""
         if self.stopped:
             return ""
+        if self._behind:
+            return self._cut_at_stops("", final=True)
         return self._release(self._tokenizer.decode(self._window).rstrip(_BROKEN), final=True)
 
     def _release(self, settled: str, final: bool) -> str:
@@ -94,7 +121,9 @@ class Continuation:
         while self._typed_spaces and fresh:
             self._typed_spaces = self._typed_spaces - 1 if fresh[0] == " " else 0
             fresh = fresh.removeprefix(" ")
+        return self._cut_at_stops(fresh, final)
 
+    def _cut_at_stops(self, fresh: str, final: bool) -> str:
         text = self._held + fresh
         cut = len(text)
         if hits := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

@@ -3,9 +3,9 @@
 from itertools import pairwise
 from pathlib import Path
 
-from model import report
-from model.checkpoints.options import read_text
-from model.errors import ModelError
+from .. import report
+from ..checkpoints.options import read_text
+from ..errors import ModelError
 
 _BOS, _PAD, _EOS, _UNK = range(4)
 _JOINER = "@@"
@@ -79,6 +79,9 @@ class Dictionary:
 
     def unsettled(self, text: str) -> int:
         return 0
+
+    def fixed_piece(self, token: int) -> str | None:
+        return None
 
     def save(self, folder: Path) -> None:
         raise ModelError("A fairseq dictionary has no Hugging Face form. Use `generate` instead.")

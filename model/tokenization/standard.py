@@ -8,12 +8,12 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from model.checkpoints.options import Options, as_options, read_json, read_text
-from model.errors import ModelError
-from model.tokenization.base import write_json
+from ..checkpoints.options import Options, as_options, read_json, read_text
+from ..errors import ModelError
+from .base import write_json
 
 _END, _PADDING = "<|endoftext|>", "<|padding {}|>"
-_ROLES = (
+ROLES = (
     "bos_token",
     "eos_token",
     "unk_token",
@@ -22,6 +22,12 @@ _ROLES = (
     "sep_token",
     "cls_token",
 )
+_PIECES = [
+    {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+    {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+]
 
 
 class StandardTokenizer:
@@ -34,19 +40,20 @@ class StandardTokenizer:
         core.no_truncation()
         core.no_padding()
         self.name, self._core = name, core
-        self._roles = {role: p for role in _ROLES if (p := _piece(declared.get(role)))}
+        self._roles = {role: p for role in ROLES if (p := piece_of(declared.get(role)))}
         self._roles = {r: p for r, p in self._roles.items() if core.token_to_id(p) is not None}
         extra = declared.get("additional_special_tokens")
         special = [
             _END,
             *self._roles.values(),
-            *map(_piece, extra if isinstance(extra, list) else []),
+            *map(piece_of, extra if isinstance(extra, list) else []),
         ]
         added = {token.content for token in core.get_added_tokens_decoder().values()}
         core.add_special_tokens(
             [p for p in special if p and p not in added and core.token_to_id(p) is not None]
         )
         core.encode_special_tokens = bool(declared.get("split_special_tokens"))
+        self._joins_pieces = _joins_pieces(core.decoder)
         self.size = core.get_vocab_size()
         while self.size and core.id_to_token(self.size - 1) == _PADDING.format(self.size - 1):
             self.size -= 1
@@ -71,17 +78,29 @@ class StandardTokenizer:
     def unsettled(self, text: str) -> int:
         return len(text) - len(text.rstrip("\ufffd"))
 
+    def fixed_piece(self, token: int) -> str | None:
+        if not self._joins_pieces or "\ufffd" in (twice := self.decode([token, token])):
+            return None
+        return twice[len(self.decode([token])) :]  # the first may have lost a space
+
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_text(self._core.to_str(), encoding="utf-8")
         # Naming a piece makes transformers cut it out of text, so name only those that we cut out.
         special = {token.content for token in self._core.get_added_tokens_decoder().values()}
-        fallback = {role: _END for role in _ROLES[:3] if _END in special}
+        fallback = {role: _END for role in ROLES[:3] if _END in special}
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "split_special_tokens": self._core.encode_special_tokens,
         }
         write_json(folder / "tokenizer_config.json", config | fallback | self._roles)
+
+
+def _joins_pieces(decoder: Any) -> bool:
+    """Whether it only joins the pieces' texts, as byte-level and SentencePiece decoders do."""
+    description = json.loads(decoder.__getstate__()) if decoder else {}
+    steps = description.get("decoders", [description])
+    return description.get("type") == "ByteLevel" or steps in (_PIECES, _PIECES[:-1])
 
 
 def name_padding_rows(path: Path, rows: int) -> None:
@@ -93,17 +112,17 @@ def name_padding_rows(path: Path, rows: int) -> None:
         write_json(path, description)
 
 
-def _piece(value: Any) -> str | None:
+def piece_of(value: Any) -> str | None:
     value = value.get("content") if isinstance(value, dict) else value
     return value if isinstance(value, str) else None
 
 
-def _declared(folder: Path) -> Options:
+def declared_in(folder: Path) -> Options:
     files = (folder / name for name in ("special_tokens_map.json", "tokenizer_config.json"))
     return {k: v for path in files if path.is_file() for k, v in read_json(path).items() if v}
 
 
-def from_json(path: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
+def read_core(path: Path, rows: int) -> Any:
     try:
         text = read_text(path)
         core = tokenizers.Tokenizer.from_str(text)
@@ -117,11 +136,17 @@ def from_json(path: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokeni
         raise ModelError(
             f"{path} is not a usable tokenizer ({error}). Download it again."
         ) from None
-    return StandardTokenizer(path.name, core, _declared(path.parent), rows, claimed)
+    return core
+
+
+def from_json(path: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
+    return StandardTokenizer(
+        path.name, read_core(path, rows), declared_in(path.parent), rows, claimed
+    )
 
 
 def from_pair(vocab: Path, merges: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
-    ids, declared = read_json(vocab), _declared(vocab.parent)
+    ids, declared = read_json(vocab), declared_in(vocab.parent)
     lines = read_text(merges).splitlines()
     pairs = [
         tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")
@@ -139,23 +164,7 @@ def from_pair(vocab: Path, merges: Path, rows: int, claimed: tuple[int, ...]) ->
     added = {str(i): piece for piece, i in read_json(listed).items()} if listed.is_file() else {}
     added |= as_options(declared.get("added_tokens_decoder"))
     for token in sorted(int(key) for key in added if key.isdecimal()):
-        piece = _piece(added.get(str(token)))
+        piece = piece_of(added.get(str(token)))
         if piece and token < rows and (token == core.get_vocab_size() or ids.get(piece) == token):
             core.add_tokens([piece])
     return StandardTokenizer(f"byte-level BPE, {vocab.name}", core, declared, rows, claimed)
-
-
-def through_transformers(path: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
-    """For the models that transformers runs, whose tokenizer classes adjust `tokenizer.json`."""
-    from transformers import AutoTokenizer
-
-    plain = from_json(path, rows, claimed)
-    try:
-        core = AutoTokenizer.from_pretrained(
-            path.parent, trust_remote_code=False, local_files_only=True
-        ).backend_tokenizer
-    except Exception:  # a class of the repository's own, or one that needs another package
-        return plain
-    if core.get_vocab_size() > rows:
-        return plain
-    return StandardTokenizer(path.name, core, _declared(path.parent), rows, claimed)

@@ -8,10 +8,11 @@ import regex
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-from model.errors import ModelError
-from model.tokenization.base import write_json
 from mpu_compat.yttm import BPE
 from mpu_compat.yttm_file import WORD_START
+
+from ..errors import ModelError
+from .base import write_json
 
 _END, _NEWLINE = "<|endoftext|>", "<|n|>"
 
@@ -26,6 +27,7 @@ class Rules:
     runs: str | None  # what is encoded on its own
     after: tuple[tuple[str, str], ...]  # replacements after decoding
     unsettled: str  # an end of text that may yet become one of the `after` patterns
+    fixed: str | None = None  # pieces that no `after` pattern ties to their neighbours
 
 
 RUGPT2 = Rules(
@@ -41,6 +43,7 @@ RUGPT2 = Rules(
         (r" (?='s|'ve|'re)", ""),
     ),
     unsettled=r"(?:(?<= do) no?|(?: |')[ ']*(?:n'?|v|r)?)+$",
+    fixed=rf"{WORD_START}?(?:[^\x00-\x7f{WORD_START}]+|[.?!,]+)",
 )
 _W = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\u200c\u200d"  # `regex`'s \w, which Oniguruma's is not
 RU_TRANSFORMERS = Rules(
@@ -94,6 +97,13 @@ class YouTokenToMe:
     def unsettled(self, text: str) -> int:
         found = regex.search(self._rules.unsettled, text[-12:].replace("\n", "."))
         return len(found[0]) if found else 0
+
+    def fixed_piece(self, token: int) -> str | None:
+        if token >= self.size or self._rules.fixed is None:
+            return None
+        if not regex.fullmatch(self._rules.fixed, self._bpe.id_to_subword(token)):
+            return None
+        return self.decode([token, token])[len(self.decode([token])) :]
 
     def save(self, folder: Path) -> None:
         vocabulary, rules = self._bpe.vocabulary, self._rules

@@ -4,7 +4,6 @@ Opening one reads its index only, and checks that every tensor lies inside the f
 """
 
 import io
-import json
 import math
 import struct
 import zipfile
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 
+from mpu_compat.files.safetensors_index import read_index
 from mpu_compat.files.stored import CheckpointError, Region, Storage, StoredTensor, is_count
 from mpu_compat.files.unpickle import STORAGE_TYPES, Foreign, Unpickler
 
@@ -165,11 +165,7 @@ def _open_zip(region: Region) -> Container:
 def _open_safetensors(region: Region) -> Container:
     """The library maps the file, which counts as memory in use and locks it on Windows."""
     with region.open() as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        if header_size > MAX_INDEX_BYTES:
-            raise ValueError(f"its index is past the limit of {MAX_INDEX_BYTES >> 20} MiB")
-        header = json.loads(file.read(header_size))
-    header.pop("__metadata__", None)
+        header, start = read_index(file, MAX_INDEX_BYTES)
     tensors = {}
     for name, entry in header.items():
         dtype, shape = _SAFETENSORS_TYPES[entry["dtype"]], tuple(entry["shape"])
@@ -178,9 +174,7 @@ def _open_safetensors(region: Region) -> Container:
             raise ValueError(f"{name} is malformed")
         if end - begin != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"{name} has the wrong size")
-        storage = Storage(
-            dtype, math.prod(shape), region.part(8 + header_size + begin, end - begin)
-        )
+        storage = Storage(dtype, math.prod(shape), region.part(start + begin, end - begin))
         stride = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
         tensors[name] = StoredTensor(storage, 0, shape, stride)
     return Container("safetensors", tensors, frozenset())

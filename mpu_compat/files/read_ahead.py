@@ -4,7 +4,6 @@ This is only a head start: whatever is wrong with the file is left for the real 
 """
 
 import ctypes
-import json
 import mmap
 import os
 import sys
@@ -14,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+from mpu_compat.files.safetensors_index import read_index
 
 _MAX_BYTES = 1 << 30
 _MAX_HEADER_BYTES = 1 << 20
@@ -36,10 +37,7 @@ def _read(path: str, unwanted: threading.Event) -> None:
         # Only where memory is plentiful, or this could change the choice of a precision.
         if total > min(_MAX_BYTES, psutil.virtual_memory().available // 6):
             return
-        header = json.loads(
-            file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
-        )
-        header.pop("__metadata__", None)
+        header, _ = read_index(file, _MAX_HEADER_BYTES)
         for size in (end - at for at, end in sorted(e["data_offsets"] for e in header.values())):
             start = file.tell()
             if unwanted.is_set() or start + size > total:

@@ -1,131 +1,126 @@
-"""The GPT network on the CPU kernels. Long prompts go to torch, whose BLAS is made for them."""
+"""The GPT network on the CPU kernels.
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+Prompts and new tokens go through the same kernels, several texts in one pass, so a text's logits
+are the same to the bit however it was cut, cached or batched.
+"""
+
+from contextlib import nullcontext
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from model.backends.cpu import kernels, simd, threads
-from model.backends.eager import Eager
-from model.networks.gpt import GPT, Block
-from mpu_compat.files.stored import aligned_empty
+from mpu_compat.files.stored import zero_pages
 
-MAX_KERNEL_TOKENS = 64
-_KINDS = {
-    torch.float32: simd.FLOAT32,
-    torch.float16: simd.FLOAT16,
-    torch.bfloat16: simd.BFLOAT16,
-    torch.int8: simd.INT8,
-}
+from ...networks.gpt import GPT
+from .. import Backend, Feed, Limits
+from . import attention, matmul, threads, tiles
+from .layers import KernelHead
+from .program import Program
 
-
-def cores_for(tokens: int) -> AbstractContextManager[None]:
-    """For a network that mixes `KernelLinear` with torch's own operations."""
-    return threads.taking_all_cores() if tokens <= MAX_KERNEL_TOKENS else nullcontext()
+_MAX_PASS = 44 * tiles.BLOCK  # tokens: enough to pay for packing the weights
+_CHUNK_WORK = 3e10  # multiplications: well under a second
+_LEAST_CAPACITY = 1024  # tokens; pages cost nothing until they are written
+_TORCH_GRAIN = 32768  # from this many numbers on, torch wakes its threads
 
 
-def _operation(*fields: Tensor | int | None) -> list[int]:
-    numbers = [f.data_ptr() if isinstance(f, Tensor) else f or 0 for f in fields]
-    return numbers + [0] * (kernels.FIELDS - len(numbers))
-
-
-def _matmul(layer: Any, x: Tensor | int, out: Tensor | int, activation: int) -> list[int]:
-    weight, scale, bias = layer.weight, getattr(layer, "scale", None), layer.bias
-    assert weight.is_contiguous() and (bias is None or bias.dtype == torch.float32)
-    outputs, size = weight.shape
-    kind = _KINDS[weight.dtype]
-    return _operation(kernels.MATMUL, x, out, size, outputs, kind, weight, scale, bias, activation)
-
-
-class KernelLinear(nn.Module):
-    """A linear layer of any stored type on float32 input: by the kernels if the input is short."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-        self._program = np.array([_matmul(layer, 0, 0, kernels.LINEAR)], np.int64)
-        self._size, self._outputs = map(int, self._program[0, 3:5])
-
-    def forward(self, x: Tensor) -> Tensor:
-        tokens = x.numel() // self._size
-        if not 0 < tokens <= MAX_KERNEL_TOKENS or x.dtype != torch.float32:
-            result: Tensor = self.layer(x)
-            return result
-        x, out = x.contiguous(), x.new_empty((*x.shape[:-1], self._outputs))
-        program = self._program.copy()
-        program[0, 1:3] = x.data_ptr(), out.data_ptr()
-        threads.run(program, np.empty((tokens, 2), np.int64), tokens * self._size * self._outputs, 1)
-        return out
-
-
-class Kernels(Eager):
+class Kernels(Backend):
     name = "CPU kernels"
-    step_tokens = MAX_KERNEL_TOKENS
 
-    def __init__(self, network: GPT, max_rows: int) -> None:
-        config = network.config
-        self._x, self._normed, self._change, self._mixed, self._inner = (
-            aligned_empty((MAX_KERNEL_TOKENS, size), torch.float32)
-            for size in (config.width, config.width, config.width, 3 * config.width, config.inner)
+    def __init__(self, network: GPT, limits: Limits) -> None:
+        self.network, config = network, network.config
+        super().__init__(
+            config.context, limits, values_per_token=2 * config.layers * config.kv_width
         )
-        self._head = KernelLinear(network.head)
-        super().__init__(network, torch.float32, max_rows)
+        self._program, self._head = Program(network, _MAX_PASS), KernelHead(network.head)
+        sizes = (shape for name, shape in config.shapes().items() if ".layers." in name)
+        self._work = sum(int(np.prod(shape)) for shape in sizes)  # for each token
+        blocks = int(np.clip(_CHUNK_WORK / self._work, 48, _MAX_PASS)) // tiles.BLOCK
+        self.chunk, self.shared_chunk = blocks * tiles.BLOCK, max(3, blocks // 8) * tiles.BLOCK
+        self._caches: dict[int, Tensor] = {}  # by slot: [layers, 2, 1, G, capacity, D]
 
-    def _adopt(self, cache: Tensor) -> None:
-        super()._adopt(cache)
-        transformer = self.network.transformer
-        program = []
-        for index, block in enumerate(transformer.layers):
-            assert isinstance(block, Block)
-            program += self._block_program(index, block)
-        program.append(self._norm(transformer.final_layernorm, self._change))
-        self._program = np.array(program, np.int64)
+    def reset(self) -> None:
+        self._caches.clear()
 
-    def _norm(self, norm: nn.LayerNorm, change: Tensor | None) -> list[int]:
-        eps = int(np.float32(norm.eps).view(np.int32))
-        buffers = (self._x, self._normed, len(norm.weight), change)
-        return _operation(kernels.ADD_AND_NORM, *buffers, norm.weight, norm.bias, eps)
+    def drop(self, slot: int) -> None:
+        self._caches.pop(slot, None)
 
-    def _block_program(self, index: int, block: Block) -> list[list[int]]:
-        config, normed, change = self.network.config, self._normed, self._change
-        attention = [self._mixed, normed, config.heads, config.width // config.heads]
-        attention += [self.cache[index, 0], self.cache[index, 1], config.context]
-        if (sparsity := config.sparsity) and index in sparsity.layers:
-            attention += [sparsity.window, sparsity.stripe, sparsity.patterns]
-        gelu = kernels.GELU_TANH if config.gelu == "tanh" else kernels.GELU_EXACT
-        return [
-            self._norm(block.input_layernorm, change if index else None),
-            _matmul(block.attention.query_key_value, normed, self._mixed, kernels.LINEAR),
-            _operation(kernels.REMEMBER, *attention),  # type: ignore[arg-type]
-            _operation(kernels.ATTEND, *attention),  # type: ignore[arg-type]
-            _matmul(block.attention.dense, normed, change, kernels.LINEAR),
-            self._norm(block.post_attention_layernorm, change),
-            _matmul(block.mlp.dense_h_to_4h, normed, self._inner, gelu),
-            _matmul(block.mlp.dense_4h_to_h, self._inner, change, kernels.LINEAR),
-        ]
+    def keep(self, slot: int, source: int, length: int) -> None:
+        if length and slot != source:
+            self._copy(self._caches[source], self._reserve(slot, 0, length), length)
+        elif slot in self._caches and self._caches[slot].shape[4] > 4 * max(
+            length, _LEAST_CAPACITY
+        ):
+            self._reallocate(slot, length, length)
 
-    def _step(self, tokens: list[list[int]], last: int) -> Tensor:
-        flat = [  # row, position, id, whether its logits are wanted
-            (row, start + i, token, i >= len(new) - last)
-            for row, (start, new) in enumerate(zip(self.lengths, tokens))
-            for i, token in enumerate(new)
-        ]
-        hidden = []
-        for at in range(0, len(flat), MAX_KERNEL_TOKENS):
-            part = np.array(flat[at : at + MAX_KERNEL_TOKENS], np.int64)
-            count, columns = len(part), torch.from_numpy(part)
-            # The lookups also prove that every id and position is in range.
-            self._x[:count] = self.network.embed(columns[:, 2], columns[:, 1], torch.float32)
-            threads.run(
-                self._program, part[:, :2].copy(), count * self._x.shape[1] ** 2 * 12, self.context
-            )
-            hidden.append(self._normed.numpy()[:count][part[:, 3] == 1])
-        return self._logits(torch.from_numpy(np.concatenate(hidden)).view(len(tokens), last, -1))
+    def _reserve(self, slot: int, held: int, needed: int) -> Tensor:
+        if slot not in self._caches or self._caches[slot].shape[4] < needed:
+            self._reallocate(slot, held, needed)
+        return self._caches[slot]
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._head(hidden)
-        if (centre := self.network.head_centre) is not None:  # in numpy: torch would wake threads
-            logits.numpy()[...] += (hidden.numpy() * centre.numpy()).sum(axis=-1, keepdims=True)
+    def _reallocate(self, slot: int, held: int, needed: int) -> None:
+        capacity = min(self.context, max(_LEAST_CAPACITY, 3 * needed // 2))
+        cache = zero_pages(self.network.config.cache_shape(1, capacity), torch.float32)
+        if held:
+            self._copy(self._caches[slot], cache, held)
+        self._caches[slot] = cache
+
+    @staticmethod
+    def _copy(source: Tensor, target: Tensor, length: int) -> None:
+        target.numpy()[..., :length, :] = source.numpy()[
+            ..., :length, :
+        ]  # torch would wake threads
+
+    def forward(self, feeds: list[Feed]) -> Tensor:
+        table = []  # for each token: its place, its id, whether its logits are wanted
+        for slot, start, tokens, wanted in feeds:
+            end = start + len(tokens)
+            if end > self.context:  # the kernels would write past the cache
+                raise IndexError(f"{end} tokens do not fit the context")
+            cache = self._reserve(slot, start, end)
+            address, capacity = cache.data_ptr(), cache.shape[4]
+            for position, token in enumerate(tokens, start):
+                table.append((address, capacity, position, 0, token, position >= end - wanted))
+        passes = range(0, len(table), _MAX_PASS)
+        hidden = [self._run(np.array(table[at : at + _MAX_PASS], np.int64)) for at in passes]
+        logits: Tensor = self._head(torch.from_numpy(np.concatenate(hidden)))
         return logits
+
+    def _run(self, table: threads.Table) -> np.ndarray:
+        program, config, count = self._program, self.network.config, len(table)
+        places, wanted = table[:, :4], table[:, 5] == 1
+        self._fill_inputs(table[:, 4], places[:, 2])
+        run, longest = _mark_runs(places), int(places[:, 2].max()) + 1
+        scratch = attention.scratch_floats(config.head_size, run, longest)
+        threads.run(
+            program.whole if wanted.any() else program.cache_only,
+            places,
+            count * self._work // config.layers,
+            max(scratch, matmul.panel_floats(program.widest)),
+        )
+        hidden: np.ndarray = program.x.numpy()[:count][wanted]
+        return hidden
+
+    def _fill_inputs(self, tokens: threads.Table, positions: threads.Table) -> None:
+        network, program, count = self.network, self._program, len(tokens)
+        large = count * network.config.width >= _TORCH_GRAIN
+        with threads.taking_all_cores() if large else nullcontext():
+            ids = torch.from_numpy(tokens), torch.from_numpy(positions)
+            program.x[:count] = network.look_up(*ids, torch.float32)
+        if (rotary := network.config.rotary) and network.frequencies is not None:
+            angles = positions[:, None].astype(np.float32) * network.frequencies.numpy()
+            waves = np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)
+            program.waves.numpy()[:count] = np.concatenate(waves, axis=1) * rotary.gain
+
+
+def _mark_runs(places: threads.Table) -> int:
+    """Fill in the length of each run of one text's tokens. Returns the longest."""
+    caches, first = places[:, 0].tolist(), 0
+    for end in range(1, len(caches) + 1):
+        if (
+            end == len(caches)
+            or caches[end] != caches[first]
+            or end - first == attention.LONGEST_RUN
+        ):
+            places[first, 3], first = end - first, end
+    return int(places[:, 3].max())

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from model.backends.cpu import kernels
+from . import kernels
 
 Table = NDArray[np.int64]
 _MAX_THREADS = 16
@@ -35,11 +35,11 @@ def _help(me: int, alarm: threading.Event) -> None:
         alarm.clear()
 
 
-def run(program: Table, places: Table, work: int, longest: int) -> None:
+def run(program: Table, places: Table, work: int, scratch_floats: int) -> None:
     """Use as many threads as torch would. `work` is about how many multiplications there are."""
     threads = min(_taken_from_torch.get() or torch.get_num_threads(), _MAX_THREADS)
     if threads == 1 or work < _MIN_SHARED_WORK:
-        kernels.run(_mailbox, kernels.new_job(program, places, 1, longest), 0)
+        kernels.run(_mailbox, kernels.new_job(program, places, 1, scratch_floats), 0)
         return
     with _lock:
         while len(_alarms) < threads - 1:
@@ -51,7 +51,7 @@ def run(program: Table, places: Table, work: int, longest: int) -> None:
                 alarm.set()
         if not _mailbox[1]:
             _posted[:] = [job for job in _posted if job.ctypes.data == _mailbox[0]]
-        _posted.append(kernels.new_job(program, places, threads, longest))
+        _posted.append(kernels.new_job(program, places, threads, scratch_floats))
         kernels.run(_mailbox, _posted[-1], 0)
 
 

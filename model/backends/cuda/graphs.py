@@ -1,15 +1,17 @@
 """The eager decode step replayed as a CUDA graph, which removes the cost of launching kernels."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from model import report
-from model.backends.eager import Eager
-from model.networks.gpt import GPT
+from ... import report
+from ...networks.gpt import GPT
+from .. import Limits, is_out_of_memory
+from ..eager import Eager
+from ..kv_cache import rounded_length, rounded_rows
 
-SPAN_BUCKET = 256
 Replay = Callable[[], Tensor]
 Recorder = Callable[[Callable[[], Tensor]], Replay]
 
@@ -43,48 +45,67 @@ class CudaRecorder:
 
 
 class Graphed(Eager):
+    """One graph for each rounded number of rows and each rounded length."""
+
     name = "CUDA graphs"
 
     def __init__(
         self,
         network: GPT,
-        arithmetic: torch.dtype,
-        max_rows: int,
+        limits: Limits,
         new_recorder: Callable[[torch.device], Recorder] = CudaRecorder,
     ) -> None:
         self._new_recorder = new_recorder
         self._failed = False
-        super().__init__(network, arithmetic, max_rows)
+        super().__init__(network, limits)
 
-    def _adopt(self, cache: Tensor) -> None:
-        super()._adopt(cache)
-        self._graphs: dict[tuple[int, int], tuple[Tensor, Replay]] = {}  # they point into the cache
+    def reset(self) -> None:
+        super().reset()
+        self._forget_graphs()
+
+    def _forget_graphs(self) -> None:
+        self._graphs: dict[tuple[int, int], tuple[Tensor, Replay]] = {}
         self._recorder: Recorder | None = None
+        self._recorded_on = weakref.ref(self.cache.tensor)  # graphs point into it
 
-    def _step(self, tokens: list[list[int]], last: int) -> Tensor:
+    def _decode(self, tokens: list[int], positions: list[int]) -> Tensor:
         if self._failed:
-            return super()._step(tokens, last)
-        rows = self.capacity_for(len(tokens))
-        span = min((max(self.lengths) // SPAN_BUCKET + 1) * SPAN_BUCKET, self.context)
-        spare = [0] * (rows - len(tokens))  # these write into rows that hold nothing
-        inputs = torch.tensor([[new[0] for new in tokens] + spare, self.lengths + spare])
-        if (rows, span) not in self._graphs:
+            return super()._decode(tokens, positions)
+        cache, count = self.cache.tensor, len(tokens)
+        if self._recorded_on() is not cache:
+            self._forget_graphs()
+        rows = rounded_rows(count, cache.shape[2])
+        span = min(rounded_length(max(positions) + 1), cache.shape[4])
+        # Spare rows write at position 0 of texts that are not running, which is then put back.
+        spare, overwritten = [0] * (rows - count), cache[:, :, count:rows, :, 0]
+        saved = overwritten.clone()
+        logits = self._replay(torch.tensor([tokens + spare, positions + spare]), count, span)
+        overwritten.copy_(saved)
+        return super()._decode(tokens, positions) if logits is None else logits[:count]
+
+    def _replay(self, inputs: Tensor, count: int, span: int) -> Tensor | None:
+        """The next replay overwrites the result. None if graphs do not work here."""
+        key = inputs.shape[1], span
+        if key not in self._graphs:
             try:
-                self._graphs[rows, span] = self._capture(inputs, span)
+                self._graphs[key] = self._capture(inputs, count, span)
             except Exception as error:
+                if is_out_of_memory(error) and count > 1:
+                    raise  # fewer rows may fit
                 self._failed, self.name = True, Eager.name
-                self._graphs.clear()
+                self._forget_graphs()
                 cause = str(error).partition("\n")[0] or type(error).__name__
                 report.notice(f"CUDA graphs failed ({cause}). Continuing without them, slower.")
-                return super()._step(tokens, last)
-        buffer, replay = self._graphs[rows, span]
+                return None
+        buffer, replay = self._graphs[key]
         buffer.copy_(inputs, non_blocking=True)
-        return replay()[: len(tokens)].clone()  # the next replay overwrites its output
+        return replay()
 
-    def _capture(self, inputs: Tensor, span: int) -> tuple[Tensor, Replay]:
+    def _capture(self, inputs: Tensor, count: int, span: int) -> tuple[Tensor, Replay]:
         """Record on other inputs than the check uses, so that a frozen input shows."""
-        decoy = torch.stack([(inputs[0] + 1) % self.network.config.vocab, inputs[1] + 1])
-        decoy[1].clamp_(max=span - 1)  # it writes only to slots that a real step will overwrite
+        decoy = inputs.clone()
+        decoy[0] = (decoy[0] + 1) % self.network.config.vocab
+        decoy[1, :count].add_(1).clamp_(max=span - 1)  # a real step will overwrite these places
         buffer = decoy.to(self.device)
         self._recorder = self._recorder or self._new_recorder(self.device)
         replay = self._recorder(lambda: self.decode(buffer, span))

@@ -1,0 +1,134 @@
+"""Attention over each token's own cache, which is float32 [layers, 2, G, capacity, D].
+
+A token's place is its cache's address, that cache's capacity, its position, and the length of the
+run that it begins: consecutive tokens of one text are done together, so that they share the reading
+of keys and values. A token inside a run has a length of 0.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from . import tiles
+from .matmul import (
+    band_length,
+    direct_product,
+    pack_block,
+    packed_product,
+    panel_floats,
+)
+from .simd import FLOAT32, LANES, largest
+from .tiles import BLOCK, PANEL
+from .vectors import compiled, exp, f32, floats, total_of
+
+LONGEST_RUN = 8 * BLOCK
+_mix_one, _mix_block = tiles.mix(1, 64), tiles.mix(BLOCK, PANEL)
+
+
+def scratch_floats(head_size: int, run: int, longest: int) -> int:
+    """Packed queries, their scores, and a panel of keys."""
+    return LONGEST_RUN * head_size + run * longest + 2 * PANEL + panel_floats(head_size)
+
+
+@compiled
+def _head_in_cache(op: Any, place: Any, part: int, group: int) -> Any:
+    """The address of a head's keys (`part` 0) or values (1)."""
+    groups, size, layer = op[4:7]
+    return place[0] + 4 * ((2 * layer + part) * groups + group) * place[1] * size
+
+
+@compiled
+def remember(op: Any, t: int, place: Any) -> None:
+    """Copy a token's keys and values into its cache."""
+    mixed, _, heads, groups, size = op[1:6]
+    for part in range(2):
+        for group in range(groups):
+            head = t * (heads + 2 * groups) + heads + part * groups + group
+            fresh = floats(mixed, head * size, size)
+            kept = floats(_head_in_cache(op, place, part, group), place[2] * size, size)
+            for i in range(size):
+                kept[i] = fresh[i]
+
+
+@compiled
+def _first_visible(op: Any, position: int) -> Any:
+    window, stripe = op[7:9]  # a window without stripes slides
+    return max(0, position + 1 - window) if window and not stripe else 0
+
+
+@compiled
+def _score(keys: Any, queries: int, stride: int, run: int, scores: int, packed: int) -> None:
+    """scores[i, s] = queries[i] . keys[s]"""
+    _, _, seen, size = keys
+    zero, one = np.int64(0), np.int64(1)  # a literal would have the callee compiled again
+    if run >= BLOCK and seen >= PANEL and size % LANES == 0:
+        for block in range((run + BLOCK - 1) // BLOCK):
+            pack_block(queries, stride, run, size, packed, block)
+        panel = (scores + 4 * (run * seen + PANEL)) // 64 * 64
+        packed_product(keys, packed, run, scores, zero, seen, panel)
+        return
+    for i in range(run):
+        query, row = queries + 4 * i * stride, scores + 4 * i * seen
+        direct_product(keys, query, one, row, zero, band_length(seen))
+
+
+@compiled
+def _weigh(op: Any, head: int, position: int, scores: int, count: int) -> Any:
+    """Turn the scores of the `count` keys up to `position` into shares; returns their sum."""
+    size, _, window, stripe, patterns, slopes = op[5:11]
+    shares, scale = floats(scores, 0, count), f32(1 / np.sqrt(size))
+    if stripe:
+        for s in range(position - position % window):
+            if (window - 1 - s % window) // stripe != head % patterns:
+                shares[s] = -np.inf
+    if slopes:
+        slope = floats(slopes, head, 1)[0] / scale
+        for s in range(count):
+            shares[s] -= slope * f32(count - 1 - s)
+    top = largest((scores, count))
+    for s in range(count):
+        gap = (shares[s] - top) * scale
+        shares[s] = f32(0) if gap < f32(-60) else exp(gap)  # else denormals slow the sums down
+    return total_of(shares)
+
+
+@compiled
+def attend(op: Any, t: int, head: int, place: Any, scratch: int) -> None:
+    mixed, out, heads, groups, size = op[1:6]
+    position, run = place[2], place[3]
+    first, group = _first_visible(op, position), head // (heads // groups)
+    seen, stride = position + run - first, (heads + 2 * groups) * size
+    keys = _head_in_cache(op, place, np.int64(0), group) + 4 * first * size
+    values = _head_in_cache(op, place, np.int64(1), group) + 4 * first * size
+    queries, scores = mixed + 4 * (t * stride + head * size), scratch + 4 * LONGEST_RUN * size
+    _score((np.int64(FLOAT32), keys, seen, size), queries, stride, run, scores, scratch)
+
+    totals = floats(scratch, 0, run)  # the packed queries are done with
+    for i in range(run):
+        begin, end = _first_visible(op, position + i) - first, position + i + 1 - first
+        row = floats(scores, i * seen, seen)
+        row[:begin], row[end:] = 0, 0
+        totals[i] = _weigh(op, head, position + i, scores + 4 * (i * seen + begin), end - begin)
+
+    result, width, i = out + 4 * (t * heads + head) * size, heads * size, 0
+    while i < run:
+        together = BLOCK if run - i >= BLOCK else 1
+        count = position + i + together - first
+        arguments = (
+            scores + 4 * i * seen,
+            seen,
+            count,
+            values,
+            size,
+            result + 4 * i * width,
+            width,
+        )
+        if together == BLOCK:
+            _mix_block(arguments)
+        else:
+            _mix_one(arguments)
+        i += together
+    for i in range(run):
+        y, shrink = floats(result, i * width, size), f32(1) / totals[i]
+        for channel in range(size):
+            y[channel] *= shrink

@@ -1,0 +1,62 @@
+"""Single layers on the kernels, for networks whose other operations are torch's."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpu_compat.files.stored import aligned_empty
+
+from ...networks.formats import Head, Int8Linear, Linear
+from . import kernels, matmul, threads, tiles
+from .program import product
+
+_MAX_TOKENS = 64  # past this, torch's own operations are worth its threads
+
+
+def cores_for(tokens: int) -> AbstractContextManager[None]:
+    """Run a network that has `KernelLinear` layers inside this."""
+    return threads.taking_all_cores() if tokens <= _MAX_TOKENS else nullcontext()
+
+
+def use_kernels(network: nn.Module) -> None:
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, Linear | Int8Linear):
+            network.set_submodule(name, KernelLinear(layer))
+
+
+class KernelLinear(nn.Module):
+    """A linear layer of any format on float32 input: by the kernels up to `max_tokens`."""
+
+    def __init__(self, layer: Any, max_tokens: float = _MAX_TOKENS) -> None:
+        super().__init__()
+        self.layer, self._max_tokens = layer, max_tokens
+        self._outputs, self._size = layer.weight.shape
+        self._program = np.array(product(layer, 0, 0, 0), np.int64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens, size = x.numel() // self._size, self._size
+        if not 0 < tokens <= self._max_tokens or x.dtype != torch.float32:
+            result: Tensor = self.layer(x)
+            return result
+        x, out = x.contiguous(), x.new_empty((*x.shape[:-1], self._outputs))
+        program = self._program.copy()
+        program[:, 1:3] = x.data_ptr(), out.data_ptr()
+        if tokens >= matmul.MANY_TOKENS:
+            packed = aligned_empty((tokens + tiles.BLOCK, size), torch.float32)
+            program[:, -1] = packed.data_ptr()
+        places = np.empty((tokens, kernels.PLACE_FIELDS), np.int64)
+        threads.run(program, places, tokens * size * self._outputs, matmul.panel_floats(size))
+        return out
+
+
+class KernelHead(Head):
+    """`Head` without waking torch's threads."""
+
+    def __init__(self, head: Head) -> None:
+        super().__init__(KernelLinear(head.linear, max_tokens=np.inf), head.centre)
+
+    def add_centre(self, logits: Tensor, hidden: Tensor, centre: Tensor) -> None:
+        logits.numpy()[...] += (hidden.numpy() * centre.numpy()).sum(axis=-1, keepdims=True)

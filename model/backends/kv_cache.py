@@ -1,0 +1,100 @@
+"""The keys and values of all slots in one tensor, which grows with the texts.
+
+A step runs on the tensor's first rows, so that its shapes stay fixed. Slots therefore change rows,
+but only when the set of running texts does.
+"""
+
+import torch
+from torch import Tensor
+
+from mpu_compat.files.stored import zero_pages
+
+from ..networks.config import GPTConfig
+
+_LEAST_CAPACITY = 1024
+
+
+def rounded_rows(rows: int, most: int) -> int:
+    return max(rows, min(1 << (rows - 1).bit_length(), most))
+
+
+def rounded_length(length: int) -> int:
+    """Up to a multiple of 256, or of about a quarter of a long length."""
+    step = max(256, 1 << max(0, (length - 1).bit_length() - 3))
+    return -(-length // step) * step
+
+
+class KVCache:
+    """Past a text's end, a row holds no NaN: a masked one would still reach the logits."""
+
+    def __init__(
+        self, config: GPTConfig, dtype: torch.dtype, device: torch.device, max_rows: int
+    ) -> None:
+        self._config, self._dtype, self._device, self._max_rows = config, dtype, device, max_rows
+        self.tensor = self._zeros(0, 0)  # [layers, 2, rows, G, capacity, D]
+        self._rows: dict[int, int] = {}  # by slot
+        self._lengths: dict[int, int] = {}
+
+    def _zeros(self, rows: int, capacity: int) -> Tensor:
+        shape = self._config.cache_shape(rows, capacity)
+        if self._device.type == "cpu":
+            return zero_pages(shape, self._dtype)
+        return torch.zeros(shape, dtype=self._dtype, device=self._device)
+
+    def shape_for(self, lengths: list[int]) -> tuple[int, int]:
+        """The rows and the capacity that texts of these lengths get."""
+        capacity = min(self._config.context, rounded_length(max(_LEAST_CAPACITY, *lengths)))
+        return rounded_rows(len(lengths), self._max_rows), capacity
+
+    def view(self, slot: int, length: int) -> Tensor:
+        row = self._rows[slot]
+        return self.tensor[:, :, row : row + 1, :, :length]
+
+    def reserve(self, slot: int, length: int) -> None:
+        """The slot is about to hold `length` tokens, no fewer than now."""
+        rows, capacity = self.tensor.shape[2], self.tensor.shape[4]
+        if length > capacity or (slot not in self._rows and len(self._rows) == rows):
+            self._reallocate([*(self._lengths | {slot: length}).values()])
+        if slot not in self._rows:
+            self._rows[slot] = min(set(range(self.tensor.shape[2])) - set(self._rows.values()))
+        self._lengths[slot] = length
+
+    def _reallocate(self, lengths: list[int]) -> None:
+        tensor = self._zeros(*self.shape_for(lengths))
+        for row, (slot, length) in enumerate(self._lengths.items()):
+            tensor[:, :, row : row + 1, :, :length] = self.view(slot, length)
+        self.tensor, self._rows = tensor, {slot: row for row, slot in enumerate(self._lengths)}
+
+    def truncate(self, slot: int, length: int) -> None:
+        if slot not in self._rows:
+            return
+        # One further, which the capture of a graph may have written.
+        self.view(slot, self._lengths[slot] + 1)[..., length:, :].zero_()
+        self._lengths[slot] = length
+        if not length:
+            del self._rows[slot], self._lengths[slot]
+
+    def copy(self, slot: int, source: int, length: int) -> None:
+        self.truncate(slot, 0)
+        self.reserve(slot, length)
+        self.view(slot, length).copy_(self.view(source, length))
+
+    def bring_forward(self, slots: list[int]) -> list[int]:
+        """Move these slots to the first rows, in any order. Returns their rows."""
+        rows = [self._rows[slot] for slot in slots]
+        if max(rows) >= len(slots):
+            free = set(range(len(slots))) - set(rows)
+            for slot in (slot for slot, row in zip(slots, rows) if row >= len(slots)):
+                self._swap(slot, free.pop())
+        return [self._rows[slot] for slot in slots]
+
+    def _swap(self, slot: int, row: int) -> None:
+        other = next((other for other, held in self._rows.items() if held == row), -1)
+        length = max(self._lengths[slot], self._lengths.get(other, 0)) + 1
+        own, target = self.view(slot, length), self.tensor[:, :, row : row + 1, :, :length]
+        saved = target.clone()
+        target.copy_(own)
+        own.copy_(saved)
+        if other in self._rows:
+            self._rows[other] = self._rows[slot]
+        self._rows[slot] = row

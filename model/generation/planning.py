@@ -1,0 +1,94 @@
+"""What each running sequence feeds the network in one step.
+
+Every sequence that needs only its latest token read gets that. Prompts then share one chunk, the
+shortest first, so a long one never holds up the others for more than that chunk.
+"""
+
+from ..backends import Backend, Feed
+from .sequence import Sequence
+from .slots import Slot, Slots, shared_prefix
+from .task import Priority, Task
+
+_MOST_LOGITS = 256  # tokens of one feed; each has a logit for the whole vocabulary
+_WORTH_WAITING_FOR = 16  # tokens
+
+
+class StepPlan:
+    def __init__(self, backend: Backend, slots: Slots, running: dict[Sequence, Task]) -> None:
+        self.feeds: dict[Sequence, Feed] = {}
+        self.joining: Sequence | None = None  # set while its cache is made, which can fail
+        self._backend, self._slots, self._running = backend, slots, running
+
+    def add(self, sequences: list[Sequence]) -> None:
+        others = []
+        for sequence in sequences:
+            slot, ids = sequence.slot, sequence.ids
+            if (
+                slot
+                and sequence.samples
+                and slot.start == sequence.start
+                and slot.start + len(slot.tokens) + 1 == len(ids)
+            ):
+                self.feeds[sequence] = Feed(slot.number, len(slot.tokens), ids[-1:], 1)
+            else:
+                others.append(sequence)
+        if others:
+            self._add_prompts(*self._give_slots(others))
+
+    def _give_slots(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Slot], set[Sequence]]:
+        """Those that have a slot, and those of them whose twins wait to copy it."""
+        for sequence in sequences:
+            if sequence.slot and sequence.slot.start != sequence.start:  # its window has slid
+                self._slots.release(sequence.slot, keep=False)
+                sequence.slot = None
+        readers = {sequence: sequence.slot for sequence in sequences if sequence.slot}
+        awaited = set()
+        for sequence in sequences:
+            if sequence in readers:
+                continue
+            window = sequence.ids[sequence.start :]
+            if leader := _about_to_read(readers, window[: sequence.reusable()]):
+                if leader.ids[leader.start :] == window:
+                    awaited.add(leader)
+                continue
+            self.joining = sequence
+            sequence.slot = self._slots.take(window, sequence.start, sequence.reusable())
+            self.joining = None
+            if sequence.slot is None:
+                break  # nobody overtakes one that waits for memory
+            readers[sequence] = sequence.slot
+        return readers, awaited
+
+    def _add_prompts(self, readers: dict[Sequence, Slot], awaited: set[Sequence]) -> None:
+        def unread(sequence: Sequence) -> int:
+            return len(sequence.ids) - sequence.start - len(readers[sequence].tokens)
+
+        spent = 0
+        for sequence in sorted(readers, key=lambda s: (self._running[s].priority, unread(s))):
+            slot, count = readers[sequence], unread(sequence)
+            held, silent = len(slot.tokens), sequence.reusable() - len(slot.tokens)
+            if count > 1:
+                count = min(count, silent + _MOST_LOGITS, self._chunk_for(sequence) - spent)
+                if sequence in awaited and silent:  # the twins all read the last token together
+                    count = min(count, silent)
+                if count < 1:
+                    continue
+                spent += count
+            tokens = sequence.ids[sequence.start + held : sequence.start + held + count]
+            self.feeds[sequence] = Feed(slot.number, held, tokens, max(0, count - silent))
+
+    def _chunk_for(self, sequence: Sequence) -> int:
+        own = self._running[sequence]
+        served = (self._running[other] for other, feed in self.feeds.items() if feed.wanted)
+        shared = any(task is not own and task.priority != Priority.BACKGROUND for task in served)
+        return self._backend.shared_chunk if shared else self._backend.chunk
+
+
+def _about_to_read(readers: dict[Sequence, Slot], wanted: list[int]) -> Sequence | None:
+    """One that has still to read all of `wanted`, or much of it, which can then be copied."""
+    for reader, slot in readers.items():
+        shared = shared_prefix(reader.ids[reader.start :], wanted)
+        to_come = shared - len(slot.tokens)
+        if to_come > (0 if shared == len(wanted) else _WORTH_WAITING_FOR):
+            return reader
+    return None

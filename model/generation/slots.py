@@ -1,0 +1,107 @@
+"""Which text's cache is where. Prefixes are matched once, when a sequence joins the batch."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from ..backends import Backend
+
+_CHEAP_TO_COPY = 128  # tokens
+_SMALL_EDIT = 8
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    number: int
+    tokens: list[int]  # what the backend holds
+    start: int  # where those begin in their text
+    prompt_length: int  # of the window that it was taken for
+    disposable: bool = False
+
+
+def shared_prefix(a: list[int], b: list[int]) -> int:
+    most = min(len(a), len(b))
+    if not most or a[0] != b[0]:
+        return 0
+    if a[:most] == b[:most]:
+        return most
+    return bisect_left(range(most), True, key=lambda n: a[: n + 1] != b[: n + 1])
+
+
+class Slots:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._busy: list[Slot] = []
+        self._idle: list[Slot] = []  # the next to be evicted first
+
+    def __len__(self) -> int:
+        return len(self._busy) + len(self._idle)
+
+    def take(self, window: list[int], start: int, reusable: int) -> Slot | None:
+        """A slot with as much of `window[:reusable]` as any has; None while there is no room."""
+        if self._busy and not self._has_room(self._busy, len(window)):
+            return None
+        source, length = self._best_prefix(window[:reusable])
+        if source and source in self._idle and self._goes_on_from(source, length, len(window)):
+            self._idle.remove(source)
+            number = source.number
+        else:
+            number = self._vacate(source)
+        while not self._has_room(self._busy + self._idle, len(window)) and (
+            victim := self._victim(source)
+        ):
+            self.drop(victim)
+        self._backend.keep(number, source.number if source else number, length)
+        self._busy.append(Slot(number, window[:length], start, len(window)))
+        return self._busy[-1]
+
+    def release(self, slot: Slot, keep: bool = True) -> None:
+        """Without `keep`, it is the first to be used for another text."""
+        if not slot.tokens:
+            return self.drop(slot)
+        self._busy.remove(slot)
+        slot.disposable = not keep
+        self._idle.insert(len(self._idle) if keep else 0, slot)
+
+    def drop(self, slot: Slot) -> None:
+        (self._busy if slot in self._busy else self._idle).remove(slot)
+        self._backend.drop(slot.number)
+
+    def reset(self) -> None:
+        self._busy, self._idle = [], []
+        self._backend.reset()
+
+    def _has_room(self, slots: list[Slot], length: int) -> bool:
+        held = [
+            len(s.tokens) if s in self._idle else max(len(s.tokens), s.prompt_length) for s in slots
+        ]
+        return self._backend.has_room([*held, length])
+
+    def _best_prefix(self, wanted: list[int]) -> tuple[Slot | None, int]:
+        """On a tie, the idle slot with the least beyond the prefix: it needs no copy."""
+        best, most = None, 0
+        for slot in (*sorted(self._idle, key=lambda slot: len(slot.tokens)), *self._busy):
+            length = shared_prefix(slot.tokens, wanted)
+            whole = length == len(slot.tokens)
+            if length > most and (whole or self._backend.can_rewind(slot.number)):
+                best, most = slot, length
+        return best, most
+
+    def _goes_on_from(self, source: Slot, shared: int, length: int) -> bool:
+        """Whether to cut the idle `source` back in place, rather than copy from it."""
+        if shared == len(source.tokens) or source.disposable:
+            return True
+        retried = shared > _CHEAP_TO_COPY and shared >= source.prompt_length - _SMALL_EDIT
+        only_place = self._idle == [source] and len(self) == self._backend.limits.slots
+        return retried or only_place or not self._has_room([*self._busy, source], length)
+
+    def _victim(self, spared: Slot | None) -> Slot | None:
+        return next((slot for slot in self._idle if slot is not spared), None)
+
+    def _vacate(self, spared: Slot | None) -> int:
+        """The number of a slot that may be overwritten."""
+        victim = self._victim(spared)
+        if victim and (victim.disposable or len(self) == self._backend.limits.slots):
+            self._idle.remove(victim)
+            return victim.number
+        used = {slot.number for slot in (*self._busy, *self._idle)}
+        return min(set(range(self._backend.limits.slots)) - used)

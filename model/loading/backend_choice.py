@@ -1,0 +1,61 @@
+"""Which backend runs a checkpoint."""
+
+import importlib
+import threading
+from types import ModuleType
+
+import torch
+
+from .. import report
+from ..backends import Backend
+from ..backends.cuda.graphs import Graphed
+from ..backends.eager import Eager
+from ..backends.recurrent import Recurrent
+from ..checkpoints.record import Checkpoint
+from ..networks.config import TransformersConfig
+from ..networks.formats import FP32
+from ..networks.gpt import GPT
+from . import placement
+from .building import build_network
+from .placement import Gpu, Plan
+
+
+def make_backend(checkpoint: Checkpoint, gpu: Gpu | None, precision: str) -> tuple[Backend, Plan]:
+    plan = placement.plan(checkpoint, gpu, precision)
+    on_kernels = plan.device.type == "cpu" and plan.arithmetic == torch.float32
+    if isinstance(checkpoint.config, TransformersConfig):
+        from . import transformers_model
+
+        return transformers_model.load(checkpoint, plan, _kernels() if on_kernels else None), plan
+
+    if on_kernels:  # importing them takes as long as reading small weights does
+        threading.Thread(target=_kernels, args=(True,), daemon=True).start()
+    network = build_network(checkpoint, plan)
+    if on_kernels and (layers := _kernels()):
+        if isinstance(network, GPT):
+            from ..backends.cpu.backend import Kernels
+
+            return Kernels(network, plan.limits), plan
+        layers.use_kernels(network)
+        backend = Recurrent(network, plan.limits, layers.cores_for)
+        backend.name += " on CPU kernels"
+        return backend, plan
+
+    if on_kernels and plan.format.bits == 16:  # torch would cast the weights at every step
+        wide = placement.plan(checkpoint, None, precision, kernels=False)
+        if wide.format == FP32:
+            network, plan = network.float(), wide
+    if isinstance(network, GPT):
+        return (Graphed if plan.device.type == "cuda" else Eager)(network, plan.limits), plan
+    return Recurrent(network, plan.limits), plan
+
+
+def _kernels(quiet: bool = False) -> ModuleType | None:
+    """The CPU kernels' `layers` module, whose first import compiles them; None if it fails."""
+    try:
+        return importlib.import_module("..backends.cpu.layers", __package__)
+    except Exception as error:
+        if not quiet:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            report.notice(f"The fast CPU path cannot load ({cause}). Using plain torch, slower.")
+        return None

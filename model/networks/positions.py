@@ -1,0 +1,94 @@
+"""Positions without a table: rotary embeddings with their scalings, and ALiBi."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    """Every pair of channels turns `factor` times slower."""
+
+    factor: float
+
+    def slowed_share(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
+        return torch.ones_like(frequencies)
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Pairs that made under `few_turns` turns in training are slowed, and over `many_turns` not."""
+
+    factor: float
+    trained_context: int
+    few_turns: float
+    many_turns: float
+
+    def slowed_share(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
+        turns = self.trained_context * frequencies / math.tau
+        return ((self.many_turns - turns) / (self.many_turns - self.few_turns)).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """As Llama 3's, but the share rises evenly with the pair's number between the two limits."""
+
+    factor: float
+    trained_context: int
+    few_turns: float
+    many_turns: float
+    whole_pairs: bool = True  # the limits are rounded outwards
+
+    def slowed_share(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
+        def pair_that_makes(turns: float) -> float:
+            slowness = self.trained_context / (turns * math.tau)
+            return rotary.channels / 2 * math.log(slowness, rotary.base)
+
+        first, last = pair_that_makes(self.many_turns), pair_that_makes(self.few_turns)
+        if self.whole_pairs:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, rotary.channels - 1)
+        pairs = torch.arange(len(frequencies), device=frequencies.device)
+        return ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
+
+
+Scaling = LinearScaling | Llama3Scaling | YarnScaling
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """The first `channels` of each query and key head turn in pairs, by position x frequency."""
+
+    channels: int
+    base: float = 10_000.0
+    interleaved: bool = False  # channel 2i pairs with 2i + 1; otherwise i with i + channels / 2
+    scaling: Scaling | None = None
+    gain: float = 1.0  # of the turned channels; YaRN sharpens attention with it
+
+    def frequencies(self) -> Tensor:
+        """Radians per position for each pair: float32, on the CPU."""
+        exponents = torch.arange(0, self.channels, 2, device="cpu").float() / self.channels
+        plain: Tensor = 1 / self.base**exponents
+        if self.scaling is None:
+            return plain
+        slowed = self.scaling.slowed_share(self, plain)
+        return plain / self.scaling.factor * slowed + plain * (1 - slowed)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """`x` is [..., head size]; `cos` and `sin` are [..., pairs], with the gain in them."""
+        pair_axis, shape = (-1, (-1, 2)) if self.interleaved else (-2, (2, -1))
+        a, b = x[..., : self.channels].unflatten(-1, shape).unbind(pair_axis)
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], pair_axis).flatten(-2)
+        if self.channels == x.shape[-1]:
+            return turned
+        return torch.cat([turned, x[..., self.channels :]], dim=-1)
+
+
+def alibi_slopes(heads: int) -> Tensor:
+    """What each head's score loses for each position of distance: float32, on the CPU."""
+    power = 1 << (heads.bit_length() - 1)
+    exponents = [8 * head / power for head in range(1, power + 1)]
+    exponents += [4 * (2 * extra + 1) / power for extra in range(heads - power)]
+    return torch.tensor([2**-exponent for exponent in exponents], device="cpu")
