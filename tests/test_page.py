@@ -1,5 +1,6 @@
 """The page in real Chromium. Every test also checks for script errors and outside requests."""
 
+import itertools
 import json
 import os
 import re
@@ -7,7 +8,7 @@ import shutil
 
 import pytest
 
-from app.ui import drafts, routes, storage
+from app.ui import controls, drafts, routes, storage, translations
 from app.ui.translations import RUSSIAN
 from model.settings import Settings
 from tests.serving import TINY, in_process, in_thread, until
@@ -73,7 +74,6 @@ def number(page, name):
 def choose(page, **values):
     for name, value in values.items():
         number(page, name).fill(str(value))
-        page.wait_for_function("v => window.solotron.values().includes(v)", arg=value)
 
 
 def press(page, button):
@@ -110,9 +110,10 @@ def test_write_undo_redo_and_retry(page):
 
 def test_text_streams_and_escape_stops_it(page, served, monkeypatch):
     def stalling(loaded, job, *rest, write=routes._write):
-        for count, event in enumerate(write(loaded, job, *rest)):
+        counts = itertools.count()
+        for event in write(loaded, job, *rest):
             yield event
-            if count == 3:
+            if event and next(counts) == 3:
                 job.cancelled.wait(120)
 
     monkeypatch.setattr(routes, "_write", stalling)
@@ -143,7 +144,7 @@ def test_branch_from_a_token(page, rugpt2):
     write_story(page)
     page.locator(".token", has_text="рыжий").click()
     second = rugpt2.logits(ids := rugpt2.encode(f"{PROMPT} жил"))[-1].topk(2).indices[1].item()
-    branched = press(page, "#rivals button >> nth=1")
+    branched = press(page, "#alternatives button >> nth=1")
     assert branched.startswith(rugpt2.decode([*ids, second]).rstrip()) and branched != STORY
     page.click("#undo")
     expect(page.locator("#text")).to_have_value(STORY)
@@ -177,6 +178,25 @@ def test_a_reload_keeps_the_text_the_name_and_the_settings(page):
     expect(page.locator("#draft-name")).to_have_value("Маяк")
     expect(number(page, "temperature")).to_have_value("0.6")
     assert drafts.names() == ["Маяк"] and drafts.load("Маяк").settings["top_k"] == 20
+
+
+def test_settings_follow_their_controls_and_a_fault_names_its_field(page):
+    expect(page.get_by_label("Balanced")).to_be_checked()
+    page.locator("#setting-temperature input[type=range]").fill("1.5")
+    expect(number(page, "temperature")).to_have_value("1.5")
+    expect(page.get_by_label("Balanced")).not_to_be_checked()
+    page.get_by_text("All settings").click()
+    page.get_by_label("Stop strings").fill("лодки\nУтром")
+    assert write_story(page) == f"{PROMPT} жил рыжий кот. "
+    choose(page, top_p=7)
+    press(page, "#generate")
+    expect(page.locator("#message")).to_contain_text("Top-p: top_p cannot be 7")
+
+
+def test_a_setting_with_no_translation_still_has_a_control(monkeypatch):
+    monkeypatch.delitem(translations._SETTINGS, "min_p")
+    described = controls.describe("min_p", translations.Words("ru"))
+    assert (described["label"], described["kind"]) == ("Min p", "number")
 
 
 def test_two_tabs_on_one_draft_lose_nothing(page, served):
@@ -275,7 +295,7 @@ def test_an_idle_page_stops_asking_for_frames(page):
             window.lastFrame = id;
             return id - last === 1;
         }""",
-        polling=3000,  # seldom, since the probe itself breaks the steady gap
+        polling=1000,
         timeout=60_000,
     )
     assert page.input_value("#text") == "" and press(page, "#generate")

@@ -1,8 +1,6 @@
-"""The settings as widgets, derived from `Settings`, and the presets over them."""
+"""The settings as the page shows them, derived from `Settings`, and the presets over them."""
 
 from typing import Any
-
-import gradio as gr
 
 from app.completion_request import MAX_TOKENS
 from app.ui.translations import Words
@@ -23,12 +21,7 @@ _RANGES = {
     "num_samples": (2, MAX_COMPARED),
 }
 ALWAYS_SHOWN = ("max_new_tokens", "temperature", "num_samples")
-DEFAULTS = Settings().model_dump() | {
-    "stop": "",
-    "seed": "",
-    "max_new_tokens": 64,
-    "num_samples": 3,
-}
+DEFAULTS = Settings().model_dump() | {"max_new_tokens": 64, "num_samples": 3}
 _STYLE = ("temperature", "top_k", "top_p", "min_p", "no_repeat_ngram_size", "greedy")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _CHANGES: dict[str, dict[str, Any]] = {
@@ -43,26 +36,32 @@ PRESETS = {
 }
 
 
-def widget(name: str, say: Words) -> Any:
-    field = Settings.model_fields[name]
+def describe(name: str, say: Words) -> dict[str, Any]:
+    """What the page's script builds a setting's control from."""
+    annotation, value = Settings.model_fields[name].annotation, DEFAULTS[name]
     label, info = say.setting(name)
-    common: dict[str, Any] = {
+    common = {
+        "name": name,
         "label": label,
         "info": info,
-        "value": DEFAULTS[name],
-        "elem_id": f"setting-{name}",
-        "interactive": True,
+        "value": value,
+        "alwaysShown": name in ALWAYS_SHOWN,
     }
-    if field.annotation is bool:
-        return gr.Checkbox(**common)
-    if isinstance(DEFAULTS[name], str):
-        return gr.Textbox(**common, lines=2 if name == "stop" else 1)
-    low, high = _RANGES.get(name, (0, 1))
-    return gr.Slider(low, high, step=0.01 if field.annotation is float else 1, **common)
+    if annotation is bool:
+        return common | {"kind": "switch"}
+    if annotation not in (int, float):
+        return common | {"kind": "text", "value": value or "", "lines": 2 if name == "stop" else 1}
+    low, high = _RANGES.get(name, (0, max(1, 2 * value)))
+    return common | {
+        "kind": "number",
+        "min": low,
+        "max": high,
+        "step": 0.01 if annotation is float else 1,
+    }
 
 
 def settings_from(values: dict[str, Any]) -> Settings:
-    """From the widgets' values: stop strings come one on each line, and no seed as a blank."""
+    """From the controls' values: stop strings come one on each line, and no seed as a blank."""
     given = {name: value for name, value in values.items() if value is not None and value != ""}
     if isinstance(given.get("stop"), str):
         given["stop"] = [line.replace("\\n", "\n") for line in given["stop"].split("\n") if line]

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app import files
 from app.ui import controls, routes, storage
 from app.ui.batch import Batch
+from app.ui.early_script import EarlyScript
 from app.ui.translations import EXAMPLES, Words, preferred
 from app.worker import ModelChoice, Worker
 from model import ModelError
@@ -35,6 +36,7 @@ def mount(application: FastAPI, worker: Worker) -> None:
     batches: list[Batch] = []
     application.include_router(routes.routes(worker, batches))
     application.mount("/ui/static", StaticFiles(directory=STATIC))
+    application.add_middleware(EarlyScript, ("/", "/ru/"), "/ui/static/idle.js")
     application.add_middleware(_FollowLanguage)
     theme = gr.themes.Base(
         primary_hue="indigo",
@@ -94,44 +96,26 @@ def _build(say: Words, worker: Worker, batches: list[Batch]) -> gr.Blocks:
         )
         _pane("status", header, {"words": say.table, "language": say.language})
         with gr.Tab(say("Write")):
-            widgets = _write_tab(say)
+            _write_tab(say)
         with gr.Tab(say("Model"), render_children=True) as tab:
             _model_tab(say, worker, tab)
         with gr.Tab(say("Batch"), render_children=True):
-            _batch_tab(say, worker, batches, widgets)
+            _batch_tab(say, worker, batches)
     # Gradio polls its queue every millisecond, which takes the interpreter's lock from the model.
     blocks._queue.sleep_when_free = blocks._queue.progress_update_sleep_when_free = 0.1
     return blocks  # type: ignore[no-any-return]
 
 
-def _write_tab(say: Words) -> list[Any]:
+def _write_tab(say: Words) -> None:
     template = (STATIC / "editor.html").read_text(encoding="utf-8")
     markup = re.sub(r"\[\[(.+?)]]", lambda found: html.escape(say(found[1])), template)
     setup = {
         "words": say.table,
         "examples": EXAMPLES,
-        "defaults": controls.DEFAULTS,
+        "fields": [controls.describe(name, say) for name in Settings.model_fields],
         "presets": controls.PRESETS,
     }
-    with gr.Row():
-        with gr.Column(scale=3, min_width=320):
-            _pane("editor", markup, setup)
-        with gr.Column(scale=1, min_width=280):
-            choices = [(say(name), name) for name in controls.PRESETS]
-            preset = gr.Radio(choices, value=choices[0][1], label=say("Preset"), interactive=True)
-            made = {name: controls.widget(name, say) for name in controls.ALWAYS_SHOWN}
-            with gr.Accordion(say("All settings"), open=False):
-                made |= {n: controls.widget(n, say) for n in Settings.model_fields if n not in made}
-            refresh = gr.Button(elem_id="refresh-settings")
-    # These run in the browser alone, so the settings work while the server is busy or away.
-    widgets = [made[name] for name in controls.DEFAULTS]
-    for name, widget in made.items():
-        widget.change(
-            None, widget, preset, js=f"value => window.solotron.set('{name}', value)", **_PRIVATE
-        )
-    preset.input(None, preset, widgets, js="name => window.solotron.applyPreset(name)", **_PRIVATE)
-    refresh.click(None, None, widgets, js="() => window.solotron.values()", **_PRIVATE)
-    return widgets
+    _pane("editor", markup, setup)
 
 
 def _error(message: object) -> gr.Error:
@@ -194,7 +178,7 @@ def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
     gr.on([button.click, fields[0].submit], load, fields, **_PRIVATE)
 
 
-def _batch_tab(say: Words, worker: Worker, batches: list[Batch], widgets: list[Any]) -> None:
+def _batch_tab(say: Words, worker: Worker, batches: list[Batch]) -> None:
     with gr.Row():
         with gr.Column():
             upload = gr.File(
@@ -210,19 +194,21 @@ def _batch_tab(say: Words, worker: Worker, batches: list[Batch], widgets: list[A
         with gr.Column():
             _slot("batch-status")
 
-    def run(path: str | None, count: int, *values: Any) -> None:
+    def run(path: str | None, count: int, chosen: str) -> None:
         if path is None:
             raise _error(say("Choose a file first."))
         if batches and batches[0].running:
             raise _error(say("A batch is running. Stop it first."))
         try:
-            settings = controls.settings_from(
-                dict(zip(controls.DEFAULTS, values), num_samples=count)
-            )
+            settings = controls.settings_from(json.loads(chosen) | {"num_samples": count})
             prompts = files.prompt_lines(files.read_file(Path(path)), Path(path).name)
             batches[:] = [Batch(worker, prompts, settings)]
         except ModelError as error:
             raise _error(error) from None
 
-    start.click(run, [upload, samples, *widgets], **_PRIVATE)
+    with_settings = """async (file, count) => {
+        const { settings } = await import("/ui/static/settings.js");
+        return [file, count, JSON.stringify(settings)];
+    }"""
+    start.click(run, [upload, samples, gr.Textbox(visible=False)], js=with_settings, **_PRIVATE)
     stop.click(lambda: batches[0].stop() if batches else None, **_PRIVATE)

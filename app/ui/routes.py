@@ -62,7 +62,7 @@ def _event(update: "Update") -> dict[str, Any]:
     if choice and choice.logprob is not None:
         alternatives = zip(choice.alternatives, update.pieces[1:])
         event["p"] = round(math.exp(choice.logprob), 5)
-        event["rivals"] = [
+        event["alternatives"] = [
             {"id": i, "p": round(math.exp(p), 5), "text": t} for (i, p), t in alternatives
         ]
     if sample := update.sample:

@@ -58,7 +58,7 @@ _SETTINGS = {  # English label, Russian label, Russian description
         "Для ruGPT2: «кто - то» станет «кто-то»",
     ),
 }
-_ON_THE_PAGE = {  # where a flag's description does not fit its widget
+_ON_THE_PAGE = {  # where a flag's description does not fit its control
     "stop": "One on each line; write a line break as \\n",
     "num_samples": "Written at once, each with its own seed",
     "greedy": "Always take the likeliest token",
@@ -161,11 +161,12 @@ class Words:
         return RUSSIAN[english] if self.table else english
 
     def setting(self, name: str) -> tuple[str, str]:
-        """Its label and its description."""
-        english, russian, meaning = _SETTINGS[name]
-        if self.table:
-            return russian, meaning
-        return english, _ON_THE_PAGE.get(name) or Settings.model_fields[name].description or ""
+        """Its label and its description. One that is not listed above has its own, in English."""
+        meaning = _ON_THE_PAGE.get(name) or Settings.model_fields[name].description or ""
+        if name not in _SETTINGS:
+            return name.replace("_", " ").capitalize(), meaning
+        english, russian, russian_meaning = _SETTINGS[name]
+        return (russian, russian_meaning) if self.table else (english, meaning)
 
 
 def preferred(accept_language: str) -> str:

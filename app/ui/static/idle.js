@@ -1,17 +1,9 @@
-// Gradio's loading screen leaves a timer behind that asks for every animation frame, for ever. That
-// is a tenth of a core, taken from the model. Nothing names the timer, but frame requests are
-// numbered in order, so a lone endless one shows as a steady gap of one between ours.
+// Gradio's loading screen leaves its stopwatch running on every animation frame, for ever. That is
+// a tenth of a core, taken from the model. This page shows no stopwatch, so that one callback gets
+// no frames. It must be loaded before Gradio, which keeps its own copy of the function.
 
-const STEADY_FRAMES = 30;
-
-export async function stopLeftoverTimer() {
-  for (let previous = -1, steady = 0; ; ) {
-    let id;
-    const next = new Promise((resolve) => (id = requestAnimationFrame(resolve)));
-    if (id - previous === 1) return; // there is none
-    steady = id - previous === 2 ? steady + 1 : 0;
-    if (steady === STEADY_FRAMES) return cancelAnimationFrame(id - 1);
-    previous = id;
-    await next;
-  }
+{
+  const STOPWATCH = /^\(\)=>\{\w+\(\w+,\(performance\.now\(\)-[\w()]+\)\/1e3\),\w+&&\w+\(\)\}$/;
+  const request = window.requestAnimationFrame.bind(window);
+  window.requestAnimationFrame = (callback) => (STOPWATCH.test(callback) ? 0 : request(callback));
 }

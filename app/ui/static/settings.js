@@ -1,32 +1,78 @@
-// The settings' current values, kept in step with Gradio's widgets through `window.solotron`.
+// The settings' current values, by name, and their controls. All of it works without the server.
 
-import { byId } from "./shared.js";
+import { make, say } from "./shared.js";
 
 export const settings = {};
+const controls = new Map(); // by name: {label, show(value)}
+let presets = [];
+let onChange = () => {};
+
+export const whenSettingsChange = (handler) => (onChange = handler);
+export const labelOf = (name) => controls.get(name)?.label;
 
 export function restoreSettings(stored) {
   for (const name in settings) settings[name] = stored[name] ?? settings[name];
-  byId("refresh-settings")?.click();
+  for (const [name, control] of controls) control.show(settings[name]);
+  showPreset();
 }
 
-export function linkSettings(defaults, presets, onChange) {
-  Object.assign(settings, defaults);
-  const values = () => Object.values(settings);
-  const matches = (preset) => Object.entries(preset).every(([name, value]) => settings[name] === value);
-  window.solotron = {
-    values,
-    /** Returns the preset that the settings now equal, if any. */
-    set(name, value) {
-      if (settings[name] !== value) {
-        settings[name] = value;
-        onChange();
-      }
-      return [Object.keys(presets).find((key) => matches(presets[key])) ?? null];
-    },
-    applyPreset(name) {
-      Object.assign(settings, presets[name]);
-      onChange();
-      return values();
-    },
-  };
+function showPreset() {
+  for (const { values, radio } of presets) {
+    radio.checked = Object.entries(values).every(([name, value]) => settings[name] === value);
+  }
+}
+
+function set(name, value) {
+  settings[name] = value;
+  showPreset();
+  onChange();
+}
+
+function numberInputs({ name, label, min, max, step }) {
+  const box = make("input", { type: "number", step, ariaLabel: label });
+  const slider = make("input", { type: "range", min, max, step, ariaLabel: label });
+  const show = (value) => (box.value = slider.value = value);
+  slider.oninput = () => set(name, show(slider.valueAsNumber));
+  // The box takes more than the slider's useful range. While it is blank, the last value stays.
+  box.oninput = () => box.value !== "" && set(name, (slider.value = box.valueAsNumber));
+  box.onblur = () => show(settings[name]);
+  return { beside: [box], below: [slider], show };
+}
+
+function switchInputs({ name, label }) {
+  const box = make("input", { type: "checkbox", ariaLabel: label, oninput: () => set(name, box.checked) });
+  return { beside: [box], below: [], show: (value) => (box.checked = value) };
+}
+
+function textInputs({ name, label, lines }) {
+  const box = make(lines > 1 ? "textarea" : "input", { ariaLabel: label, oninput: () => set(name, box.value) });
+  return { beside: [], below: [box], show: (value) => (box.value = value) };
+}
+
+const INPUTS = { number: numberInputs, switch: switchInputs, text: textInputs };
+
+function controlOf(field) {
+  const { beside, below, show } = INPUTS[field.kind](field);
+  controls.set(field.name, { label: field.label, show });
+  settings[field.name] = field.value;
+  const title = make("label", { className: "bar" }, make("span", { className: "spacer" }, field.label), ...beside);
+  const info = make("p", { className: "quiet" }, field.info);
+  return make("div", { id: `setting-${field.name}`, className: "setting" }, title, info, ...below);
+}
+
+function presetOf([name, values]) {
+  const oninput = () => (restoreSettings(values), onChange());
+  return { name, values, radio: make("input", { type: "radio", name: "preset", oninput }) };
+}
+
+export function mountSettings(element, fields, presetValues) {
+  presets = Object.entries(presetValues).map(presetOf);
+  const choices = presets.map(({ name, radio }) => make("label", { className: "choice" }, radio, say(name)));
+  const rest = fields.filter((field) => !field.alwaysShown);
+  element.replaceChildren(
+    make("fieldset", { className: "setting bar" }, make("legend", {}, say("Preset")), ...choices),
+    ...fields.filter((field) => field.alwaysShown).map(controlOf),
+    make("details", {}, make("summary", {}, say("All settings")), ...rest.map(controlOf)),
+  );
+  restoreSettings({});
 }

@@ -1,6 +1,5 @@
 // What the server is doing: the badge in the header, and the Model and Batch tabs' right halves.
 
-import { stopLeftoverTimer } from "./idle.js";
 import { byId, get, make, say, useWords } from "./shared.js";
 
 export const server = { state: "loading", loads: 0, context: null };
@@ -70,5 +69,4 @@ export function mount(element, { words, language }) {
   document.documentElement.lang = language;
   document.addEventListener("click", ({ target }) => target.closest("[role=tab]") && setTimeout(poll, 50));
   poll();
-  stopLeftoverTimer();
 }

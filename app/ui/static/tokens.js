@@ -1,4 +1,4 @@
-// The token view. A token is {at, text, id, p, rivals, run, place}: `at` is its offset in the text,
+// The token view. A token is {at, text, id, p, alternatives, run, place}: `at` is its offset in the text,
 // `run` the generation that it came from, and `place` its number there.
 
 import { byId, make, say } from "./shared.js";
@@ -24,36 +24,36 @@ export function surviving(tokens, before, after) {
   });
 }
 
-function showRivals(token, span) {
+function showAlternatives(token, span) {
   document.querySelector("#tokens .picked")?.classList.remove("picked");
   span.classList.add("picked");
-  const listed = token.rivals.some((rival) => rival.id === token.id);
-  const rivals = listed ? token.rivals : [...token.rivals, token];
-  const spaced = ({ text }) => (rivals.some((other) => ` ${other.text}` === text) ? `␣${text.slice(1)}` : text);
-  const buttons = rivals.map((rival) =>
+  const listed = token.alternatives.some((alternative) => alternative.id === token.id);
+  const alternatives = listed ? token.alternatives : [...token.alternatives, token];
+  const spaced = ({ text }) => (alternatives.some((other) => ` ${other.text}` === text) ? `␣${text.slice(1)}` : text);
+  const buttons = alternatives.map((alternative) =>
     make(
       "button",
-      { className: rival.id === token.id ? "small current" : "small", onclick: () => onBranch(token, rival) },
-      make("b", {}, visible(spaced(rival))),
-      ` ${percent(rival.p)}`,
+      { className: alternative.id === token.id ? "small current" : "small", onclick: () => onBranch(token, alternative) },
+      make("b", {}, visible(spaced(alternative))),
+      ` ${percent(alternative.p)}`,
     ),
   );
-  byId("rivals").replaceChildren(make("span", { className: "quiet" }, say("Continue from here with:")), ...buttons);
-  byId("rivals").hidden = false;
+  byId("alternatives").replaceChildren(make("span", { className: "quiet" }, say("Continue from here with:")), ...buttons);
+  byId("alternatives").hidden = false;
   byId("token-hint").hidden = true;
-  byId("rivals").scrollIntoView({ block: "nearest" });
+  byId("alternatives").scrollIntoView({ block: "nearest" });
 }
 
 function spanOf(token) {
   const span = make("span", { className: `token p${level(token.p)}`, title: percent(token.p) }, token.text);
   span.classList.toggle("break", token.text.startsWith("\n"));
-  span.onclick = () => showRivals(token, span);
+  span.onclick = () => showAlternatives(token, span);
   return span;
 }
 
 /** Text before `cut` has slid out of the model's context, and is dimmed. */
 export function drawTokens({ text, tokens }, cut) {
-  const shown = tokens.filter((token) => token.text && token.rivals).slice(-SHOWN);
+  const shown = tokens.filter((token) => token.text && token.alternatives).slice(-SHOWN);
   const parts = [];
   let at = Math.max(0, Math.min(shown[0]?.at ?? cut, cut || Infinity) - 2000);
   if (at) parts.push("…");
@@ -71,6 +71,6 @@ export function drawTokens({ text, tokens }, cut) {
   byId("token-view").hidden = !shown.length && !cut;
   byId("tokens").replaceChildren(...(byId("token-view").hidden ? [] : parts));
   byId("tokens").scrollTop = byId("tokens").scrollHeight;
-  byId("rivals").hidden = true;
+  byId("alternatives").hidden = true;
   byId("token-hint").hidden = false;
 }
