@@ -19,7 +19,7 @@ from app.job import Job
 from app.worker import Busy, NoModel, Worker
 from model import ModelError
 
-_STREAM_PAUSE = 0.02
+_STREAM_PAUSE = 0.05  # between writes to a client: each one takes a core from the model
 
 
 def _error_body(status: int, message: str, code: str | None = None) -> dict[str, Any]:

@@ -59,11 +59,16 @@ def chunks(
     requests = loaded.requests(asked.prompts, asked.settings, asked.logprobs)
     n, failure = asked.settings.num_samples, None
     if asked.echo:
-        listed = list(requests)
+        listed = []
         echoed: list[Logprob] = []
-        for index, request in enumerate(listed):
-            if asked.logprobs is not None and index % n == 0:
-                echoed = yield from _prompt_logprobs(loaded, request.ids, asked.logprobs, cancelled)
+        for index, request in enumerate(requests):
+            listed.append(request)
+            if index % n == 0:
+                yield None  # others go on between the encoding of long prompts
+                if asked.logprobs is not None:
+                    echoed = yield from _prompt_logprobs(
+                        loaded, request.ids, asked.logprobs, cancelled
+                    )
             yield Chunk(index, request.prompt, list(echoed))
         requests = iter(listed)
     for update in loaded.follow(requests, cancelled):

@@ -20,6 +20,7 @@ GPT2 = "openai-community/gpt2"
 FIXTURES = sorted(path.parent.name for path in DATA.glob("*/expected.json"))
 RUGPT2 = ("--model", DATA / "rugpt2-fp16", "--num-attention-heads", "4")
 PROMPT, CONTINUATION = "На старом маяке", " жил рыжий кот."  # its first five greedy tokens
+POISONED = "кот " * 55
 
 
 def unavailable(what):
@@ -77,6 +78,16 @@ def rewrite(path, change, **options):
             if not isinstance(value, plain):
                 delattr(state["args"], key)
     torch.save(change(state) or state, path, **options)
+
+
+def poisoned_checkpoint(folder):
+    """ruGPT2's fixture, which gives NaN for any text as long as POISONED."""
+
+    def poison(state):
+        state["model"]["position_embeddings.weight"][50] = torch.nan
+
+    rewrite(next(copy_fixture("rugpt2-fp16", folder).rglob("*.pt")), poison)
+    return folder / "copy"
 
 
 def environment(*first, **variables):

@@ -12,10 +12,12 @@ from tests.fakes import BROKEN_MACHINE
 from tests.support import (
     CONTINUATION,
     DATA,
+    POISONED,
     PROMPT,
     RUGPT2,
     environment,
     expected,
+    poisoned_checkpoint,
     python,
     write_files,
 )
@@ -69,7 +71,7 @@ def test_numbers_as_people_type_them():
     ("arguments", "message"),
     [
         ("--prompt a --temperature hot", "temperature cannot be 'hot'"),
-        ("--prompt a --top-p 2", "top_p cannot be"),
+        ("--prompt a --top-p 2", "than or equal to 1. Change --top-p"),
         ("--prompt a --max-new-tokens -1", "max_new_tokens cannot be"),
         ("--prompt a --min-new-tokens 200", "above max_new_tokens"),
         ("--prompt a --device gpu", "no device 'gpu'"),
@@ -135,6 +137,16 @@ def test_results_are_on_disk_as_they_finish(cli, tmp_path, monkeypatch):
     watch_updates(monkeypatch, lambda count: seen.add(result.read_bytes().count(b"\n")))
     cli(*GREEDY, "--input-file", tmp_path / "in.txt", "--output-file", result)
     assert {0, 8, 16, 24, 32} <= seen
+
+
+@pytest.mark.parametrize("name", ["out.txt", "out.jsonl"])
+def test_a_sample_that_fails_is_named_and_the_others_are_written(cli, tmp_path, name):
+    write_files(tmp_path, {"in.txt": f"{POISONED}\n{PROMPT}\n{POISONED}\n{PROMPT}"})
+    files = ("--input-file", tmp_path / "in.txt", "--output-file", tmp_path / name)
+    done = cli(*GREEDY, "--model", poisoned_checkpoint(tmp_path), *files)
+    assert done.code == 2 and "2 of 4 samples failed: number 1, 3" in done.err and "NaN" in done.err
+    written = (tmp_path / name).read_text(encoding="utf-8")
+    assert written.count(CONTINUATION) == 2 and not written.startswith("\n")
 
 
 def test_a_terminal_gets_an_interactive_prompt(cli):

@@ -154,6 +154,12 @@ def test_a_long_prompt_is_read_in_chunks_while_others_write_and_start():
     assert reader.ids == alone([text(1, 3000)], exactly(1))
 
 
+def test_chunks_shrink_far_into_a_text():
+    loaded = new_model(context=20_000)
+    loaded.generate([text(1, 13_000)], **exactly(1))
+    assert max(len(feed.tokens) * feed.start for [feed] in loaded.steps) <= 100 * 4096
+
+
 def test_a_cancel_is_heard_between_chunks():
     loaded = new_model()
     reader = Caller(loaded, [text(1, 3000)], exactly(5))

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from .sampling import Choice, Draw, choose
 
+_FULL_CHUNKS_UNTIL = 4096  # tokens into a text
+_LEAST_CHUNK = 12
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -66,6 +69,13 @@ class Backend(ABC):
     @abstractmethod
     def reset(self) -> None:
         """Drop every slot, whatever state an exception has left it in."""
+
+    def chunk_at(self, position: int, shared: bool) -> int:
+        """Far into a text a chunk is shorter, to bound the time and memory of its attention."""
+        chunk = self.shared_chunk if shared else self.chunk
+        if not self._values_per_token:
+            return chunk
+        return max(min(chunk, _LEAST_CHUNK), chunk // (1 + position // _FULL_CHUNKS_UNTIL))
 
     def has_room(self, lengths: list[int]) -> bool:
         """Whether caches of these lengths fit in the memory that was planned for them."""

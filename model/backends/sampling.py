@@ -21,6 +21,8 @@ Floats = NDArray[np.float32]
 NO_IDS: Ids = np.zeros(0, np.int64)
 NO_AMOUNTS: Floats = np.zeros(0, np.float32)
 _LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow
+_NEGLIGIBLE = 1e-30  # of the likeliest token's share
+_BLOCK = 256  # tokens
 
 
 @dataclass(slots=True)
@@ -184,7 +186,7 @@ def _token_on_cpu(logits: Floats, draw: Draw) -> int:
     scores -= scores.max()
     scores /= max(settings.temperature, _LEAST_TEMPERATURE)
     shares = np.exp(scores, out=scores)  # the likeliest has 1
-    least = max(settings.min_p, 1e-30)
+    least = max(settings.min_p, _NEGLIGIBLE)
     if 0 < settings.top_p < 1:
         total = float(shares.sum())
         # All the tokens below this bound together weigh less than what top-p cuts off.
@@ -192,12 +194,22 @@ def _token_on_cpu(logits: Floats, draw: Draw) -> int:
         ordered = np.sort(shares[shares >= np.float32(bound)])[::-1]
         enough = np.searchsorted(np.cumsum(ordered, dtype=np.float64), settings.top_p * total)
         least = ordered[min(int(enough), len(ordered) - 1)]
-    kept = np.flatnonzero(shares >= np.float32(least))
-    running = np.cumsum(shares[kept], dtype=np.float64)
-    pick = kept[
-        min(int(np.searchsorted(running, draw.uniform * running[-1], "right")), len(kept) - 1)
-    ]
+    if least > _NEGLIGIBLE:
+        pick = _pick(shares, np.flatnonzero(shares >= np.float32(least)), draw.uniform)[0]
+    else:  # adding up a whole vocabulary in order is slow, so first pick a block of it
+        sums = np.add.reduceat(shares, np.arange(0, len(shares), _BLOCK), dtype=np.float64)
+        block, uniform = _pick(sums, np.flatnonzero(sums), draw.uniform)
+        shares = shares[block * _BLOCK : (block + 1) * _BLOCK]
+        pick = block * _BLOCK + _pick(shares, np.flatnonzero(shares), uniform)[0]
     return int(pick if candidates is None else candidates[pick])
+
+
+def _pick(shares: NDArray[Any], kept: NDArray[np.intp], uniform: float) -> tuple[int, float]:
+    """Which of `kept` the random number falls in, and how far into its share."""
+    running = np.cumsum(shares[kept], dtype=np.float64)
+    target = uniform * running[-1]
+    at = min(int(np.searchsorted(running, target, "right")), len(kept) - 1)
+    return int(kept[at]), float(1 - (running[at] - target) / shares[kept[at]])
 
 
 def _largest(scores: Floats, k: int) -> NDArray[np.intp]:

@@ -68,7 +68,7 @@ class StepPlan:
             slot, count = readers[sequence], unread(sequence)
             held, silent = len(slot.tokens), sequence.reusable() - len(slot.tokens)
             if count > 1:
-                count = min(count, silent + _MOST_LOGITS, self._chunk_for(sequence) - spent)
+                count = min(count, silent + _MOST_LOGITS, self._chunk_for(sequence, held) - spent)
                 if sequence in awaited and silent:  # the twins all read the last token together
                     count = min(count, silent)
                 if count < 1:
@@ -77,11 +77,11 @@ class StepPlan:
             tokens = sequence.ids[sequence.start + held : sequence.start + held + count]
             self.feeds[sequence] = Feed(slot.number, held, tokens, max(0, count - silent))
 
-    def _chunk_for(self, sequence: Sequence) -> int:
+    def _chunk_for(self, sequence: Sequence, position: int) -> int:
         own = self._running[sequence]
         served = (self._running[other] for other, feed in self.feeds.items() if feed.wanted)
         shared = any(task is not own and task.priority != Priority.BACKGROUND for task in served)
-        return self._backend.shared_chunk if shared else self._backend.chunk
+        return self._backend.chunk_at(position, shared)
 
 
 def _about_to_read(readers: dict[Sequence, Slot], wanted: list[int]) -> Sequence | None:

@@ -19,7 +19,7 @@ from .matmul import (
 )
 from .simd import FLOAT32, LANES, largest
 from .tiles import BLOCK, PANEL
-from .vectors import compiled, exp, f32, floats, total_of
+from .vectors import compiled, exp, f32, floats, inlined, total_of
 
 LONGEST_RUN = 8 * BLOCK
 _mix_one, _mix_block = tiles.mix(1, 64), tiles.mix(BLOCK, PANEL)
@@ -56,7 +56,7 @@ def _first_visible(op: Any, position: int) -> Any:
     return max(0, position + 1 - window) if window and not stripe else 0
 
 
-@compiled
+@inlined
 def _score(keys: Any, queries: int, stride: int, run: int, scores: int, packed: int) -> None:
     """scores[i, s] = queries[i] . keys[s]"""
     _, _, seen, size = keys
@@ -92,7 +92,7 @@ def _weigh(op: Any, head: int, position: int, scores: int, count: int) -> Any:
     return total_of(shares)
 
 
-@compiled
+@inlined
 def attend(op: Any, t: int, head: int, place: Any, scratch: int) -> None:
     mixed, out, heads, groups, size = op[1:6]
     position, run = place[2], place[3]

@@ -15,9 +15,9 @@ from numba import carray, njit
 
 from . import attention, matmul, vectors
 from .simd import atomic_add, atomic_read, integer_pointer, relax
-from .vectors import compiled
+from .vectors import compiled, inlined
 
-PACK, MATMUL, GATE, ADD, NORMALISE, ROTATE, REMEMBER, ATTEND = range(8)
+PACK, MATMUL, FINISH, GATE, ADD, NORMALISE, ROTATE, REMEMBER, ATTEND = range(9)
 FIELDS = 11  # integers in an operation, its code included
 PLACE_FIELDS = 4  # see `attention`
 
@@ -35,12 +35,14 @@ def _task_count(op: Any, tokens: int) -> Any:
     return tokens * op[3] if op[0] == ATTEND else tokens
 
 
-@compiled
+@inlined
 def _do(op: Any, task: int, places: Any, scratch: int) -> None:
     if op[0] == PACK:
         matmul.pack(op, task, len(places))
     elif op[0] == MATMUL:
         matmul.matmul(op, task, len(places), scratch)
+    elif op[0] == FINISH:
+        matmul.finish(op, task)
     elif op[0] == GATE:
         vectors.gate(op, task)
     elif op[0] == ADD:

@@ -38,10 +38,12 @@ class KernelLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens, size = x.numel() // self._size, self._size
-        if not 0 < tokens <= self._max_tokens or x.dtype != torch.float32:
+        if tokens > self._max_tokens or x.dtype != torch.float32:
             result: Tensor = self.layer(x)
             return result
         x, out = x.contiguous(), x.new_empty((*x.shape[:-1], self._outputs))
+        if not tokens:
+            return out
         program = self._program.copy()
         program[:, 1:3] = x.data_ptr(), out.data_ptr()
         if tokens >= matmul.MANY_TOKENS:

@@ -9,9 +9,9 @@ from typing import Any
 from . import tiles
 from .simd import ITEM_BYTES, LANES
 from .tiles import BLOCK, PANEL, multiply, pack_panel
-from .vectors import activate, compiled, floats
+from .vectors import activate, compiled, floats, inlined
 
-MANY_TOKENS = 17
+MANY_TOKENS = 28
 _WIDE = 6 if LANES == 16 else 3  # as many sums as fit in the registers
 _BANDS = 6
 _dots1, _dots2, _dots4 = tiles.dots(1, _BANDS), tiles.dots(2, _BANDS), tiles.dots(4, _WIDE)
@@ -104,7 +104,7 @@ def matmul_tasks(op: Any, tokens: int) -> Any:
     return (band_length(op[4]) + _ROWS_OF_A_BAND - 1) // _ROWS_OF_A_BAND
 
 
-@compiled
+@inlined
 def matmul(op: Any, task: int, tokens: int, scratch: int) -> None:
     x, out, size, outputs, kind, weights, _, _, _, packed = op[1:11]
     matrix = (kind, weights, outputs, size)
@@ -112,26 +112,25 @@ def matmul(op: Any, task: int, tokens: int, scratch: int) -> None:
         first = task * _PACKED_ROWS
         end = outputs if task == matmul_tasks(op, tokens) - 1 else first + _PACKED_ROWS
         packed_product(matrix, packed, tokens, out, first, end, scratch)
-        _finish(op, tokens, first, end - first)
-        return
-    band, first = band_length(outputs), task * _ROWS_OF_A_BAND
-    end = min(first + _ROWS_OF_A_BAND, band)
-    direct_product(matrix, x, tokens, out, first, end)
-    for start in range(first, outputs, band):
-        _finish(op, tokens, start, min(end - first, outputs - start))
+    else:
+        first = task * _ROWS_OF_A_BAND
+        end = min(first + _ROWS_OF_A_BAND, band_length(outputs))
+        direct_product(matrix, x, tokens, out, first, end)
 
 
 @compiled
-def _finish(op: Any, tokens: int, start: int, count: int) -> None:
+def finish(op: Any, t: int) -> None:
+    """Comes after `matmul`, with the same fields."""
     _, out, _, outputs, _, _, scale, bias, activation = op[1:10]
-    scales, biases = floats(scale, start, count), floats(bias, start, count)
-    for t in range(tokens):
-        y = floats(out, t * outputs + start, count)
-        if scale:
-            for i in range(count):
-                y[i] *= scales[i]
-        if bias:
-            for i in range(count):
-                y[i] += biases[i]
-        if activation:
-            activate(y, activation)
+    y, scales, biases = (
+        floats(out, t * outputs, outputs),
+        floats(scale, 0, outputs),
+        floats(bias, 0, outputs),
+    )
+    if scale:
+        for i in range(outputs):
+            y[i] *= scales[i]
+    if bias:
+        for i in range(outputs):
+            y[i] += biases[i]
+    activate(y, activation)

@@ -41,7 +41,9 @@ def product(
     outputs, size = weight.shape
     scale = layer.scale if layer.format == INT8 else None
     fields = (x, out, size, outputs, _KINDS[layer.format], weight, scale, bias, activation, packed)
-    return [_operation(kernels.PACK, *fields), _operation(kernels.MATMUL, *fields)]
+    plain = scale is None and bias is None and activation == vectors.LINEAR
+    codes = [kernels.PACK, kernels.MATMUL] + ([] if plain else [kernels.FINISH])
+    return [_operation(code, *fields) for code in codes]
 
 
 class Program:

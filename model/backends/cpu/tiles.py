@@ -98,6 +98,11 @@ def _emit_pack_panel(b: Any, kind: int, weights: Any, size: Any, panel: Any) -> 
             column = b.mul(step.index, I64(LANES))
             starts = [b.add(b.mul(I64(first + row), size), column) for row in range(LANES)]
             rows = [simd.load(b, weights, start, kind, LANES) for start in starts]
+            # Meanwhile fetch the next LANES rows, in the order in which they lie.
+            ahead = b.add(b.mul(I64(first + LANES), size), b.mul(column, I64(LANES)))
+            ahead = b.add(weights, b.mul(ahead, I64(ITEM_BYTES[kind])))
+            for line in range(0, LANES * LANES * ITEM_BYTES[kind], 64):
+                _prefetch(b, b.add(ahead, I64(line)))
             for lane, vector in enumerate(_transposed(b, rows)):
                 at = _panel_index(b, I64(lane), step.index, steps)
                 simd.store(b, vector, panel, b.add(at, I64(first)))

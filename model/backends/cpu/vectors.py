@@ -17,6 +17,8 @@ LINEAR, GELU_TANH, GELU, SILU, RELU, SQUARED_RELU = range(6)
 f32 = np.float32
 _Decorator = Callable[[Any], Callable[..., Any]]
 compiled: _Decorator = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Every level of calls optimises all that is below it again, which takes seconds.
+inlined: _Decorator = njit(inline="always")
 _summing: _Decorator = njit(error_model="numpy", fastmath={"reassoc"}, no_cpython_wrapper=True)
 
 

@@ -1,0 +1,26 @@
+"""A seed keeps giving the text that it gave in the first release."""
+
+import json
+
+import pytest
+
+import model
+from tests.support import DATA, FIXTURES, load_fixture
+
+CASES = [json.loads(line) for line in (DATA / "released_seeds.jsonl").read_bytes().splitlines()]
+MODELS = [
+    pytest.param(name, precision, marks=[] if name in FIXTURES else [pytest.mark.hub])
+    for name, precision in sorted({(case["model"], case["precision"]) for case in CASES})
+]
+
+
+@pytest.mark.parametrize(("name", "precision"), MODELS)
+def test_recorded_seeds(name, precision, request):
+    if name in FIXTURES:
+        loaded = load_fixture(name, precision=precision)
+    else:
+        request.getfixturevalue("gpt2")  # skips where there is no hub
+        loaded = model.load(name, device="cpu", precision=precision)
+    for case in CASES:
+        if (case["model"], case["precision"]) == (name, precision):
+            assert loaded.generate(case["prompt"], **case["settings"])[0].text == case["text"]
