@@ -19,7 +19,7 @@ from app.job import Job
 from app.worker import Busy, NoModel, Worker
 from model import ModelError
 
-_STREAM_PAUSE = 0.05  # between writes to a client: each one takes a core from the model
+_PAUSE = 0.1  # between collections of a job's results: each takes a core from the model
 
 
 def _error_body(status: int, message: str, code: str | None = None) -> dict[str, Any]:
@@ -157,7 +157,10 @@ def routes(worker: Worker) -> APIRouter:
         job = worker.submit(
             lambda loaded, job: completions.chunks(loaded, asked, job.cancelled.is_set)
         )
-        reply, batches = _Reply(asked, name()), job.follow(_STREAM_PAUSE)
+        reply, batches = (
+            _Reply(asked, name()),
+            job.follow(_PAUSE),
+        )
         watcher = asyncio.create_task(_cancel_on_disconnect(request.receive, job))
         try:
             if asked.stream:  # a bad prompt shows before the first chunk, and gets its own status

@@ -261,6 +261,14 @@ def test_the_cache_that_was_used_longest_ago_goes_first():
     ]
 
 
+def test_a_long_text_is_continued_retried_and_stepped_back_in_its_own_slot():
+    loaded, prompt = new_model(), text(0, 900)
+    longer = prompt + loaded.generate([prompt], **exactly(16))[0].ids
+    for again in (longer, prompt, prompt[:-5] + text(1, 6)):
+        assert tokens_fed(loaded, lambda again=again: loaded.generate([again], **exactly(1))) <= 6
+    assert len(loaded.scheduler.backend._caches) == 1
+
+
 def test_prompts_with_one_beginning_read_it_once():
     loaded, prompts = new_model(), [text(9, 500) + text(i, 10) for i in range(4)]
     assert tokens_fed(loaded, lambda: loaded.generate(prompts, **exactly(1))) <= 500 + 4 * 10

@@ -90,9 +90,11 @@ class Slots:
         """Whether to cut the idle `source` back in place, rather than copy from it."""
         if shared == len(source.tokens) or source.disposable:
             return True
-        retried = shared > _CHEAP_TO_COPY and shared >= source.prompt_length - _SMALL_EDIT
+        retried = shared >= source.prompt_length - _SMALL_EDIT
+        stepped_back = shared >= length - _SMALL_EDIT and len(source.tokens) - shared <= shared // 8
+        same_text = shared > _CHEAP_TO_COPY and (retried or stepped_back)
         only_place = self._idle == [source] and len(self) == self._backend.limits.slots
-        return retried or only_place or not self._has_room([*self._busy, source], length)
+        return same_text or only_place or not self._has_room([*self._busy, source], length)
 
     def _victim(self, spared: Slot | None) -> Slot | None:
         return next((slot for slot in self._idle if slot is not spared), None)
