@@ -74,6 +74,7 @@ class Batch:
                     break
 
     def forget_caches(self) -> None:
+        self.changed = True
         self._slots.reset()
         for sequence in self.running:
             sequence.slot = None

@@ -83,6 +83,10 @@ class Scheduler:
                 self._stepping = me
             with torch.inference_mode(), report.listening(self):
                 self._step()
+        except BaseException:  # a Ctrl-C may have left any cache half written
+            if self._stepping == me:
+                self._batch.forget_caches()
+            raise
         finally:
             if self._stepping == me:
                 with self._turn:
@@ -107,10 +111,8 @@ class Scheduler:
             if not plan.feeds:
                 plan.add([sequence for sequence in batch.running if not sequence.suspect])
             self._run(plan.feeds)
-        except BaseException as error:
+        except Exception as error:
             self._recover([*plan.feeds, *filter(None, [plan.joining])], error)
-            if not isinstance(error, Exception):
-                raise
         else:
             batch.changed |= self._limit.count_good_step()
         if batch.changed:
@@ -156,14 +158,11 @@ class Scheduler:
                 sequence.fail(NotFinite(_DAMAGED))
             self._batch.changed = True
 
-    def _recover(self, involved: list[Sequence], error: BaseException) -> None:
+    def _recover(self, involved: list[Sequence], error: Exception) -> None:
         """The caches may be half written, so all go. The sequences read their texts again."""
         alone = len(involved) == 1
         others_held_memory = len(self._slots) > sum(s.slot is not None for s in involved[:1])
         self._batch.forget_caches()
-        self._batch.changed = True
-        if not isinstance(error, Exception):
-            return
         if not involved:
             raise error
         if is_out_of_memory(error) and (others_held_memory or not alone):
