@@ -115,7 +115,9 @@ def check_gpt(name, precision, make, device=CPU, arithmetic=torch.float32):
     config, mask = CONFIGS[name], deepspeed_mask()
     network = network_of(config, precision, device, arithmetic)
     weights = naive.weights_of(network) if precision == "int8" else random_weights(config)
-    tolerance = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.5}[arithmetic]
+    tolerance = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.25}[arithmetic]
+    if name in VARIANTS and arithmetic != torch.float32:
+        tolerance *= 2  # some round worse than GPT-2's block; in float32 all are held alike
     backend = make(network, LIMITS)
     check_contract(
         backend, lambda ids: naive.gpt_logits(config, weights, ids, mask), config.vocab, tolerance
