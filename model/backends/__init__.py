@@ -5,14 +5,17 @@ A backend keeps each text's cache in a numbered slot. It never chooses slots or 
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from .sampling import Choice, Draw, choose
 
+CoresFor = Callable[[int], AbstractContextManager[object]]  # given the number of tokens
 _FULL_CHUNKS_UNTIL = 4096  # tokens into a text
 _LEAST_CHUNK = 12
 
@@ -42,6 +45,12 @@ class Backend(ABC):
     def __init__(self, context: int, limits: Limits, values_per_token: int) -> None:
         """`values_per_token` is 0 for a cache that does not grow."""
         self.context, self.limits, self._values_per_token = context, limits, values_per_token
+        self._cores_for: CoresFor = nullcontext
+
+    def with_kernel_layers(self, cores_for: CoresFor) -> Self:
+        """For a torch network whose linear layers have been put on the CPU kernels."""
+        self.name, self._cores_for = f"{self.name} on CPU kernels", cores_for
+        return self
 
     @abstractmethod
     def forward(self, feeds: list[Feed]) -> Tensor:

@@ -13,9 +13,7 @@ class Eager(Backend):
 
     def __init__(self, network: GPT, limits: Limits) -> None:
         self.network, self.device, config = network, network.device, network.config
-        super().__init__(
-            config.context, limits, values_per_token=2 * config.layers * config.kv_width
-        )
+        super().__init__(config.context, limits, config.values_per_token)
         self.chunk, self.shared_chunk = chunks_for(self.device)
         self.reset()
 

@@ -1,8 +1,5 @@
 """Networks whose cache is a state of a fixed size: RWKV and LightConv."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 from torch import Tensor
 
@@ -14,14 +11,9 @@ from . import Backend, Feed, Limits, chunks_for
 class Recurrent(Backend):
     name = "torch"
 
-    def __init__(
-        self,
-        network: RWKV | LightConv,
-        limits: Limits,
-        cores_for: Callable[[int], AbstractContextManager[object]] = nullcontext,
-    ) -> None:
+    def __init__(self, network: RWKV | LightConv, limits: Limits) -> None:
         super().__init__(network.config.context, limits, values_per_token=0)
-        self.network, self.device, self._cores_for = network, network.device, cores_for
+        self.network, self.device = network, network.device
         self.chunk, self.shared_chunk = chunks_for(self.device)
         self._empty = torch.zeros(network.config.cache_values, device=self.device)
         self._states: dict[int, Tensor] = {}  # never changed in place, so slots can share one

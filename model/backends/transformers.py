@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,17 +17,12 @@ class Transformers(Backend):
     name = "transformers"
 
     def __init__(
-        self,
-        network: Any,
-        config: Config,
-        arithmetic: torch.dtype,
-        limits: Limits,
-        cores_for: Callable[[int], AbstractContextManager[object]] = nullcontext,
+        self, network: Any, config: Config, arithmetic: torch.dtype, limits: Limits
     ) -> None:
         """Runs the network, so that a fault in how it was put together shows at once."""
         per_token = config.cache_values // min(config.context, PLANNED_TOKENS)
         super().__init__(config.context, limits, per_token)
-        self.network, self.arithmetic, self._cores_for = network, arithmetic, cores_for
+        self.network, self.arithmetic = network, arithmetic
         self.device = next(network.parameters()).device
         arguments = inspect.signature(network.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), None)

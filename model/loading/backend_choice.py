@@ -37,9 +37,7 @@ def make_backend(checkpoint: Checkpoint, gpu: Gpu | None, precision: str) -> tup
 
             return Kernels(network, plan.limits), plan
         layers.use_kernels(network)
-        backend = Recurrent(network, plan.limits, layers.cores_for)
-        backend.name += " on CPU kernels"
-        return backend, plan
+        return Recurrent(network, plan.limits).with_kernel_layers(layers.cores_for), plan
 
     if on_kernels and plan.format.bits == 16:  # torch would cast the weights at every step
         wide = placement.plan(checkpoint, None, precision, kernels=False)

@@ -28,9 +28,7 @@ def load(checkpoint: Checkpoint, plan: Plan, kernels: ModuleType | None) -> Tran
             if not kernels:
                 return Transformers(network.to(plan.device), *parts)
             kernels.use_kernels(network)
-            backend = Transformers(network, *parts, kernels.cores_for)
-            backend.name += " on CPU kernels"
-            return backend
+            return Transformers(network, *parts).with_kernel_layers(kernels.cores_for)
         except (AttributeError, RuntimeError, TypeError) as error:
             if is_out_of_memory(error):
                 raise

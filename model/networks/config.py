@@ -79,9 +79,14 @@ class GPTConfig:
         return self.positions if isinstance(self.positions, Rotary) else None
 
     @property
+    def values_per_token(self) -> int:
+        """In the cache."""
+        return 2 * self.layers * self.kv_width
+
+    @property
     def cache_values(self) -> int:
         """How many numbers are planned for one row's cache."""
-        return 2 * self.layers * min(self.context, PLANNED_TOKENS) * self.kv_width
+        return self.values_per_token * min(self.context, PLANNED_TOKENS)
 
     def cache_shape(self, rows: int, tokens: int) -> tuple[int, ...]:
         """Layers, keys and values, rows, key/value heads, tokens, head size."""

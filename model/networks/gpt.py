@@ -6,6 +6,7 @@ heads, G key/value heads, D head size, C width. The cache is [layers, 2, R, G, S
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,15 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+class AttentionInputs(NamedTuple):
+    """What one layer's attention needs beside the hidden states."""
+
+    positions: Tensor  # [R, T]
+    rotate: Rotation | None
+    mask: Tensor | None
+    cache: Tensor | None  # [2, R, G, S, D]
+
+
 def _norm(config: GPTConfig, size: int) -> nn.Module:
     if config.norm == "rms":
         return nn.RMSNorm(size, config.eps)
@@ -49,15 +59,8 @@ class Attention(nn.Module):
             self.q_layernorm = _norm(config, config.head_size)
             self.k_layernorm = _norm(config, config.head_size)
 
-    def forward(
-        self,
-        x: Tensor,
-        positions: Tensor,
-        rotate: Rotation | None,
-        mask: Tensor | None,
-        cache: Tensor | None,
-    ) -> Tensor:
-        config = self.config
+    def forward(self, x: Tensor, inputs: AttentionInputs) -> Tensor:
+        config, (positions, rotate, mask, cache) = self.config, inputs
         heads = self.query_key_value(x).unflatten(-1, (-1, config.head_size)).transpose(1, 2)
         query, key, value = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
         if config.qk_norm:
@@ -115,16 +118,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = _norm(config, config.width)
         self.mlp = MLP(config)
 
-    def forward(
-        self,
-        x: Tensor,
-        positions: Tensor,
-        rotate: Rotation | None,
-        mask: Tensor | None,
-        cache: Tensor | None,
-        last: int,
-    ) -> Tensor:
-        attended = x + self.attention(self.input_layernorm(x), positions, rotate, mask, cache)
+    def forward(self, x: Tensor, inputs: AttentionInputs, last: int) -> Tensor:
+        attended = x + self.attention(self.input_layernorm(x), inputs)
         read = x if self.parallel_residual else attended
         change = self.mlp(self.post_attention_layernorm(read[:, -last:]))
         output: Tensor = attended[:, -last:] + change
@@ -178,8 +173,8 @@ class GPT(Network):
             x = self.embedding_layernorm(x)
         for layer, block in enumerate(self.transformer.layers):
             own_cache = None if cache is None else cache[layer]
-            needed = last if layer == config.layers - 1 else count
-            x = block(x, positions, rotate, masks[config.sparsity_of(layer)], own_cache, needed)
+            inputs = AttentionInputs(positions, rotate, masks[config.sparsity_of(layer)], own_cache)
+            x = block(x, inputs, last if layer == config.layers - 1 else count)
         hidden: Tensor = self.transformer.final_layernorm(x)
         return hidden
 

@@ -4,6 +4,7 @@ Prompts and new tokens go through the same kernels, several texts in one pass, s
 are the same to the bit however it was cut, cached or batched.
 """
 
+import math
 from contextlib import nullcontext
 
 import numpy as np
@@ -29,12 +30,10 @@ class Kernels(Backend):
 
     def __init__(self, network: GPT, limits: Limits) -> None:
         self.network, config = network, network.config
-        super().__init__(
-            config.context, limits, values_per_token=2 * config.layers * config.kv_width
-        )
+        super().__init__(config.context, limits, config.values_per_token)
         self._program, self._head = Program(network, _MAX_PASS), KernelHead(network.head)
         sizes = (shape for name, shape in config.shapes().items() if ".layers." in name)
-        self._work = sum(int(np.prod(shape)) for shape in sizes)  # for each token
+        self._work = sum(math.prod(shape) for shape in sizes)  # for each token
         blocks = int(np.clip(_CHUNK_WORK / self._work, 48, _MAX_PASS)) // tiles.BLOCK
         self.chunk, self.shared_chunk = blocks * tiles.BLOCK, max(3, blocks // 8) * tiles.BLOCK
         self._caches: dict[int, Tensor] = {}  # by slot: [layers, 2, 1, G, capacity, D]
