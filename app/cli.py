@@ -67,20 +67,25 @@ def _need_torch() -> None:
         raise BrokenInstall(f"{fault.problem} To fix that, run:\n  {fault.fix}")
 
 
-def _head_start(args: argparse.Namespace) -> AbstractContextManager[None]:
+def _head_start(name: str, precision: str) -> AbstractContextManager[None]:
     """Another precision is asked for to save memory, so the whole file is not held then."""
-    folder = args.model if os.path.isdir(args.model) else cached_folder(args.model)
-    file = Path(folder, "model.safetensors") if folder else Path(args.model)
-    wanted = file.suffix == ".safetensors" and args.precision in ("auto", "fp32")
+    folder = name if os.path.isdir(name) else cached_folder(name)
+    file = Path(folder, "model.safetensors") if folder else Path(name)
+    wanted = file.suffix == ".safetensors" and precision in ("auto", "fp32")
     return read_ahead.reading(file) if wanted and os.path.isfile(file) else nullcontext()
 
 
-def _load(args: argparse.Namespace) -> "Model":
-    with _head_start(args):
+def _load(name: str, args: argparse.Namespace) -> "Model":
+    with _head_start(name, args.precision):
         _need_torch()
         with _starting():
             return model.load(
-                args.model, args.tokenizer, args.num_attention_heads, args.device, args.precision
+                name,
+                args.tokenizer,
+                args.num_attention_heads,
+                args.device,
+                args.precision,
+                args.base,
             )
 
 
@@ -92,7 +97,7 @@ def _inspect(args: argparse.Namespace) -> int:
     _need_torch()
     from model.loading.inspection import inspect
 
-    found = inspect(args.model, args.tokenizer, args.num_attention_heads)
+    found = inspect(args.model, args.tokenizer, args.num_attention_heads, args.base)
     if args.json:
         _print_json(found)
     else:
@@ -105,7 +110,7 @@ def _convert(args: argparse.Namespace) -> int:
     from model.loading.export import convert
 
     done = convert(
-        args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision
+        args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision, args.base
     )
     heads = f" with {done.config.heads} heads ({done.heads_from})" if done.config.heads else ""
     console.tell(f"Wrote {args.output}{heads}.")
@@ -114,7 +119,12 @@ def _convert(args: argparse.Namespace) -> int:
 
 def _perplexity(args: argparse.Namespace) -> int:
     texts = [files.read_file(path, args.encoding) for path in args.files]
-    loaded = _load(args)
+    for name in args.models:
+        _score_files(_load(name, args), texts, args)
+    return 0
+
+
+def _score_files(loaded: "Model", texts: list[str], args: argparse.Namespace) -> None:
     from model.generation.scoring import Score
 
     console.tell(facts.headline(loaded.facts))
@@ -123,9 +133,12 @@ def _perplexity(args: argparse.Namespace) -> int:
             raise ModelError(f"{path} is too short to score. Give two tokens or more.")
 
     def show(name: str | None, score: Score) -> None:
+        which = loaded.facts["model"]
         if args.json:
-            _print_json({"file": name, **vars(score), "context": loaded.context, "version": 1})
+            about = {"context": loaded.context, "model": which, "version": 1}
+            _print_json({"file": name, **vars(score), **about})
         else:
+            console.show(f"{which}, " if len(args.models) > 1 else "")
             console.show(
                 f"{name or 'All files'}: loss {score.loss:.5f}, perplexity {score.perplexity:.3f} "
                 f"({score.tokens} tokens; window {loaded.context}, stride {score.stride})\n"
@@ -138,7 +151,6 @@ def _perplexity(args: argparse.Namespace) -> int:
     if len(scores) > 1:
         total, tokens = sum(s.loss * s.tokens for s in scores), sum(s.tokens for s in scores)
         show(None, Score.of(total, tokens, scores[0].stride))
-    return 0
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -159,7 +171,7 @@ def _serve(args: argparse.Namespace) -> int:
 
 _COMMANDS = {
     None: _serve,
-    "generate": lambda args: generate.run(args, lambda: _load(args)),
+    "generate": lambda args: generate.run(args, lambda: _load(args.model, args)),
     "inspect": _inspect,
     "convert": _convert,
     "perplexity": _perplexity,

@@ -16,7 +16,8 @@ def _running(facts: dict[str, Any]) -> str:
 def headline(facts: dict[str, Any]) -> str:
     heads = f", {facts['heads']} heads ({facts['heads_from']})" if facts["heads"] else ""
     shape = f"{facts['layers']} layers by {facts['width']}{heads}"
-    return f"{facts['layout']}: {shape}; on {_running(facts)}."
+    first_line = f"{facts['layout']}: {shape}; on {_running(facts)}."
+    return f"{first_line}\nTokenizer: {facts['tokenizer']['path']}"
 
 
 def table(facts: dict[str, Any]) -> list[tuple[str, str]]:
@@ -41,7 +42,8 @@ def table(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ]
     if tokenizer := facts.get("tokenizer"):
         ends = ", ".join(map(str, tokenizer["end_ids"])) or "none"
-        rows.append(("Tokenizer", f"{tokenizer['name']}; {tokenizer['size']} tokens; end: {ends}"))
+        about = f"{tokenizer['name']}; {tokenizer['size']} tokens; end: {ends}"
+        rows.append(("Tokenizer", f"{about}\n{tokenizer['path']}"))
     imports = (
         f"{i['name']}{' (foreign, ignored)' if i['ignored'] else ''}" for i in facts["imports"]
     )

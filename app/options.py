@@ -5,7 +5,7 @@ import os
 from typing import Any, NoReturn
 
 from app import old_flags
-from model import ModelError
+from model import ModelError, report
 from model.errors import SettingError
 from model.paths import as_path
 from model.settings import DEFAULT_MODEL, PRECISIONS, Settings, parse_settings
@@ -31,7 +31,13 @@ class Parser(argparse.ArgumentParser):
 
 def _model_flags(parser: Parser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", metavar="PATH_OR_HUB_ID", help=f"a file, folder or hub id ({DEFAULT_MODEL})")
+    add(
+        "--model",
+        action="append",
+        metavar="PATH_OR_HUB_ID",
+        help=f"a file, folder or hub id ({DEFAULT_MODEL})",
+    )
+    add("--base", metavar="PATH_OR_HUB_ID", help="a LoRA adapter's base model, if it has moved")
     add("--tokenizer", metavar="PATH_OR_HUB_ID", help="if it is not beside or above the model")
     add("--num-attention-heads", type=int, metavar="N", help="if it cannot be found out")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
@@ -120,9 +126,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         joined.append(word if value is None else f"{word}={value}")
     args = build_parser(command).parse_args(joined)
     args.command = command
+    models = list(dict.fromkeys(args.model or []))
+    args.model = args.model[-1] if models else None
+    if len(models) > 1 and command != "perplexity":
+        report.notice(f"--model is given more than once; the last counts: {args.model}")
     if command == "generate":
         old_flags.translate(args)
     args.model = DEFAULT_MODEL if args.model is None else args.model
+    args.models = models or [args.model]
     return args
 
 

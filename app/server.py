@@ -77,7 +77,12 @@ def serve(args: argparse.Namespace) -> int:
     )
     worker.load(
         ModelChoice(
-            args.model, args.tokenizer, args.num_attention_heads, args.device, args.precision
+            args.model,
+            args.tokenizer,
+            args.num_attention_heads,
+            args.device,
+            args.precision,
+            args.base,
         )
     )
     console.tell(f"Solotron is at {url if args.api_key else link} (Ctrl-C stops it)")

@@ -37,6 +37,7 @@ class ModelChoice:
     num_attention_heads: int | None = None
     device: str = "auto"
     precision: str = "auto"
+    base: str | None = None
 
 
 class _Load(Job):

@@ -29,11 +29,12 @@ def load(
     num_attention_heads: int | None = None,
     device: str = "auto",
     precision: str = "auto",
+    base: str | os.PathLike[str] | None = None,
 ) -> "Model":
-    """Open a checkpoint file, a folder or a Hugging Face hub id."""
+    """Open a checkpoint file, a folder or a Hugging Face hub id. `base` is an adapter's."""
     from .loading.assemble import prepare
 
-    return prepare(source, tokenizer, num_attention_heads, device, precision)()
+    return prepare(source, tokenizer, num_attention_heads, device, precision, base)()
 
 
 def __getattr__(name: str) -> Any:

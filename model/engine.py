@@ -31,7 +31,7 @@ class Model:
         self._never = never_written(tokenizer, vocab)
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(_checked_text(text, _MAX_SCORED_CHARACTERS))
+        return self.tokenizer.encode(self._checked_text(text, _MAX_SCORED_CHARACTERS))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(self.checked_ids(ids))
@@ -82,9 +82,18 @@ class Model:
             raise ModelError(f"Ids must lie between 0 and {self.vocab - 1} for this model.")
         return tokens
 
+    def _checked_text(self, given: object, limit: int) -> str:
+        text = _as_text(given, limit)
+        if unknown := sorted(self.tokenizer.unknown_characters(text)):
+            raise ModelError(
+                f"The model knows only the {self.tokenizer.size} characters that it was trained "
+                f"on, and not {', '.join(map(repr, unknown[:10]))}. Write the text without them."
+            )
+        return text
+
     def prompt_ids(self, prompt: str) -> list[int]:
         """Tokens carry their space in front, so a space left at the end would derail the model."""
-        return self.tokenizer.encode(_checked_text(prompt, MAX_PROMPT_CHARACTERS).rstrip(" "))
+        return self.tokenizer.encode(self._checked_text(prompt, MAX_PROMPT_CHARACTERS).rstrip(" "))
 
     def requests(
         self, prompts: Sequence[Any], settings: Settings, alternatives: int | None = None
@@ -94,7 +103,7 @@ class Model:
             if isinstance(prompt, list):
                 self.checked_ids(prompt)
             else:
-                _checked_text(prompt, MAX_PROMPT_CHARACTERS)
+                self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
         seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         used: Counter[str] = Counter()
 
@@ -133,7 +142,7 @@ def _texts(updates: Iterator[Update]) -> Iterator[str]:
             yield update.text
 
 
-def _checked_text(text: object, limit: int) -> str:
+def _as_text(text: object, limit: int) -> str:
     if not isinstance(text, str):
         raise ModelError(f"A prompt must be text, not {type(text).__name__}.")
     if len(text) > limit:

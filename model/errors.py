@@ -4,6 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from .scratch import as_packed
+
+GIVE_A_WRITER = "Give a model that continues text, such as a GPT."
+
 
 class ModelError(Exception):
     """Something is wrong with what was given. The message names the cause and the next step."""
@@ -12,11 +16,12 @@ class ModelError(Exception):
 class Unsupported(ModelError):
     """The checkpoint is sound, but holds a network that is not implemented."""
 
-    def __init__(self, feature: str) -> None:
-        super().__init__(
-            f"This checkpoint uses {feature}, which is not supported. "
-            "If a Hugging Face version of the model exists, give that instead."
-        )
+    def __init__(
+        self,
+        feature: str,
+        step: str = "If a Hugging Face version of the model exists, give that instead.",
+    ) -> None:
+        super().__init__(f"This checkpoint uses {feature}, which is not supported. {step}")
 
 
 class SettingError(ModelError):
@@ -46,13 +51,16 @@ class UnsuitableProcessor(ImportError):
 
 @contextmanager
 def file_faults() -> Iterator[None]:
-    """Report a damaged or unreadable file as a ModelError."""
+    """Report a damaged or unreadable file as a ModelError, by the path that the user knows."""
     from mpu_compat.files.stored import CheckpointError
 
     try:
         yield
+    except ModelError as error:
+        error.args = (as_packed(str(error)),)
+        raise
     except CheckpointError as error:
-        raise ModelError(str(error)) from None
+        raise ModelError(as_packed(str(error))) from None
     except OSError as error:
         raise ModelError(
             f"Cannot use {error.filename or 'a file'}: {error.strerror or error}. "

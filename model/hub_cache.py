@@ -3,12 +3,31 @@
 from pathlib import Path
 
 
-def cached_folder(repository: str) -> Path | None:
+def repository_folder(repository: str) -> Path:
     from huggingface_hub import constants
 
-    root = Path(constants.HF_HUB_CACHE) / "--".join(["models", *repository.split("/")])
+    return Path(constants.HF_HUB_CACHE) / "--".join(["models", *repository.split("/")])
+
+
+def cached_folder(repository: str, revision: str | None = None) -> Path | None:
+    """`revision` is a branch, a tag or a commit."""
+    root = repository_folder(repository)
+    commit = _commit(root / "refs" / (revision or "main")) or revision
+    return (
+        root / "snapshots" / commit if commit and (root / "snapshots" / commit).is_dir() else None
+    )
+
+
+def unnamed_snapshots(repository: str) -> list[Path]:
+    """Those that were fetched by commit, newest first. No branch or tag leads to them."""
+    root = repository_folder(repository)
+    named = {_commit(ref) for ref in root.glob("refs/**/*")}
+    found = (path for path in root.glob("snapshots/*") if path.name not in named)
+    return sorted(found, key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+def _commit(ref: Path) -> str | None:
     try:
-        folder = root / "snapshots" / (root / "refs/main").read_text(encoding="ascii").strip()
+        return ref.read_text(encoding="ascii").strip()
     except (OSError, ValueError):
         return None
-    return folder if folder.is_dir() else None

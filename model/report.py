@@ -28,6 +28,7 @@ class WindowSlid(Notice):
 class Stage(StrEnum):
     """The labels of progress, apart from downloads."""
 
+    UNPACKING = "Unpacking files"
     LOADING = "Loading weights"
     MEASURING = "Measuring the head count"
     SCORING = "Scoring tokens"
@@ -50,6 +51,21 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+class _Collector(list[str]):
+    def notice(self, message: str) -> None:
+        self.append(message)
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        """Nobody waits for work that is only tried."""
+
+
+@contextmanager
+def held_back() -> Iterator[list[str]]:
+    """Collects the notices of an attempt, for the caller to give if it keeps the result."""
+    with listening(collector := _Collector()):
+        yield collector
 
 
 def current() -> Listener | None:

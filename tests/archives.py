@@ -6,14 +6,14 @@ import tarfile
 import torch
 import yaml
 
-from model.checkpoints import _tensors
+from model.checkpoints.state import tensors_in
 from mpu_compat.files.containers import open_container
 from mpu_compat.files.stored import Region
 from tests.support import DATA, expected
 
 
 def flat_weights(file):
-    tensors = _tensors(open_container(Region.whole(file)).value)
+    tensors = tensors_in(open_container(Region.whole(file)).value)
     renamed = {
         n.replace(".transformer.", ".encoder.").replace(".attention.", ".self_attention."): t
         for n, t in tensors.items()

@@ -11,11 +11,14 @@ import pytest
 import torch
 
 import model
-from model.checkpoints.record import Checkpoint, Weight
+from model.checkpoints.record import Checkpoint, TextHints, Weight
+from model.networks.config import GPTConfig
+from model.tokenization import find_tokenizer
 from mpu_compat.safe_load import load
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests/data"
+SAVED = DATA / "as-saved"
 GPT2 = "openai-community/gpt2"
 FIXTURES = sorted(path.parent.name for path in DATA.glob("*/expected.json"))
 RUGPT2 = ("--model", DATA / "rugpt2-fp16", "--num-attention-heads", "4")
@@ -63,6 +66,23 @@ def assert_matches_upstream(loaded, name):
         joint = " " if "conv" in name else ""  # fairseq decodes the new words on their own
         whole = case.get("full_text") or case["text"] + joint + case["greedy_text"]
         assert case["text"] + sample.text == whole
+
+
+def saved_path(name, root=None):
+    return (root or SAVED / name) / read_json(SAVED / name / "expected.json")["model"]
+
+
+def copy_saved(name, folder):
+    return Path(shutil.copytree(SAVED / name, folder / "a/b/c/copy"))
+
+
+def assert_matches_saved(loaded, name):
+    for case in read_json(SAVED / name / "expected.json")["prompts"]:
+        assert loaded.encode(case["text"]) == case["ids"]
+        wanted = torch.tensor(case["last_logits"])
+        assert_close(loaded.logits(case["ids"])[-1, : len(wanted)], wanted)
+        [sample] = loaded.generate(case["text"], greedy=True, max_new_tokens=12)
+        assert sample.ids == case["greedy_ids"]
 
 
 def assert_close(actual, wanted, tolerance=1e-4):
@@ -134,3 +154,19 @@ def deepspeed_mask():
     layout = read_json(DATA / "rugpt3xl_sparse/layout.json")["layout"]
     blocks = torch.tensor([[[int(bit) for bit in row] for row in head] for head in layout])
     return blocks.repeat_interleave(16, 1).repeat_interleave(16, 2)
+
+
+def open_tokenizer(path, rows, **hints):
+    """As `--tokenizer PATH` would, for a model with that many rows."""
+    checkpoint = Checkpoint(
+        "test", GPTConfig(1, 8, 8, 1, 8, rows), {}, None, text=TextHints(**hints)
+    )
+    return find_tokenizer(None, checkpoint, path).tokenizer
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value), encoding="utf-8")
+
+
+def edit_json(path, **changes):
+    write_json(path, read_json(path) | changes)

@@ -144,7 +144,6 @@ def _weight(name, *shape):
         (_setting(use_rotary_position_embeddings=True), "rotary"),
         (_setting(swiglu=True), "SwiGLU"),
         (_setting(num_experts=4), "experts"),
-        (_setting(apply_layernorm_1p=True), "LayerNorm1P"),
         (_setting(apply_residual_connection_post_layernorm=True), "residuals"),
         (_setting(num_layers=3), "3 layers"),
         (_weight("layers.0.mlp.dense_h_to_4h.weight", 256, 32), "SwiGLU"),
@@ -160,7 +159,6 @@ def _weight(name, *shape):
             lambda s: s["model"]["language_model"]["embedding"].__delitem__("position_embeddings"),
             "rotary",
         ),
-        (lambda s: s.update(model0=s.pop("model")), "interleaved"),
     ],
 )
 def test_another_network_is_refused_by_its_feature_and_can_be_inspected(tmp_path, change, message):

@@ -1,22 +1,15 @@
 """Hugging Face folders on our own network, against transformers."""
 
-import json
-import shutil
-
 import pytest
-import tokenizers
 import torch
 import transformers as hf
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import model
 from model import ModelError
 from model.loading import export
-from model.tokenization import auto
 from tests.hugging_face import ATTENDING, save_model
-from tests.support import DATA, assert_close, read_json
+from tests.support import assert_close
 
 GROUPED = ATTENDING | {"num_key_value_heads": 2}
 IDS = torch.randint(320, (90,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -113,67 +106,3 @@ def test_convert_keeps_the_family(kind, tmp_path):
     converted = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(converted) is type(theirs)
     assert_close(converted(torch.tensor([IDS])).logits, theirs(torch.tensor([IDS])).logits)
-
-
-def test_the_quick_tokenizer_equals_auto_tokenizer_or_leaves_the_work_to_it(tmp_path, monkeypatch):
-    text, quick, slow = (
-        "In 1984,  25 ёжиков<|endoftext|> <mark> and <new> e\u0301",
-        [],
-        auto._from_transformers,
-    )
-    monkeypatch.setattr(auto, "_from_transformers", lambda *a: quick.pop() and slow(*a))
-    mark = {
-        "content": "<mark>",
-        "single_word": False,
-        "lstrip": True,
-        "rstrip": False,
-        "normalized": False,
-    }
-
-    @settings(max_examples=150)
-    @given(
-        st.sampled_from(["llama", "llama", "qwen2", "qwen3", "gpt_neox", "mistral"]),
-        st.fixed_dictionaries(
-            {
-                "tokenizer_class": st.sampled_from(
-                    ["GPT2Tokenizer", "PreTrainedTokenizerFast", "GPTNeoXTokenizer"]
-                )
-            },
-            optional={
-                "add_prefix_space": st.booleans(),
-                "add_bos_token": st.booleans(),
-                "split_special_tokens": st.booleans(),
-                "bos_token": st.sampled_from(["<mark>", mark | {"__type": "AddedToken"}]),
-                "additional_special_tokens": st.sampled_from([["<mark>"], ["<new>"]]),
-            },
-        ),
-        st.booleans(),
-        st.sampled_from([None, True, False]),
-    )
-    def same(kind, declared, begins, listed_lstrip):
-        core = tokenizers.Tokenizer.from_file(str(DATA / "rwkv4/tokenizer.json"))
-        core.add_special_tokens(["<|endoftext|>", tokenizers.AddedToken(**mark)])
-        core.normalizer = tokenizers.normalizers.Lowercase()
-        if begins:
-            core.post_processor = tokenizers.processors.TemplateProcessing(
-                "<mark> $A", special_tokens=[("<mark>", core.token_to_id("<mark>"))]
-            )
-        shutil.rmtree(tmp_path)
-        tmp_path.mkdir()
-        core.save(str(tmp_path / "tokenizer.json"))
-        if listed_lstrip is not None:
-            added = {
-                str(t.pop("id")): t for t in read_json(tmp_path / "tokenizer.json")["added_tokens"]
-            }
-            added[str(core.token_to_id("<mark>"))]["lstrip"] = listed_lstrip
-            declared = declared | {"added_tokens_decoder": added}
-        for name, value in (("config", {"model_type": kind}), ("tokenizer_config", declared)):
-            (tmp_path / f"{name}.json").write_text(json.dumps(value), encoding="utf-8")
-        quick.append(True)
-        ours = auto.from_folder(tmp_path / "tokenizer.json", 400, ())
-        theirs = hf.AutoTokenizer.from_pretrained(tmp_path)
-        assert ours.encode(text) == theirs.encode(text)
-        assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text))
-
-    same()
-    assert len(quick) >= 10

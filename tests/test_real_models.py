@@ -159,10 +159,12 @@ def test_a_cached_model_needs_no_hub_and_another_gets_a_message(monkeypatch):
 
 
 def test_only_the_needed_files_are_fetched(monkeypatch):
-    fetched = []
+    fetched, folder = [], hub.fetch(GPT2)
+    monkeypatch.setattr(hub, "cached_folder", lambda *_: None)
     monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda _, name, **__: fetched.append(name) or name
+        "huggingface_hub.hf_hub_download",
+        lambda _, name, **__: fetched.append(name) or folder / name,
     )
-    hub._download(GPT2, weights=True)
+    hub.fetch(GPT2)
     assert fetched[-1] == "model.safetensors" and {"config.json", "tokenizer.json"} < set(fetched)
     assert all(name.endswith((".json", ".txt")) and "/" not in name for name in fetched[:-1])

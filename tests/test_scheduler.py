@@ -15,14 +15,17 @@ from model import ModelError, Settings
 from model.backends import Limits
 from model.backends.cpu.backend import Kernels
 from model.backends.eager import Eager
+from model.checkpoints.record import TextHints
 from model.engine import Model
 from model.generation.task import Priority
 from model.report import WindowSlid
-from model.tokenization import standard
+from model.tokenization import auto
 from tests.contract import LLAMA, network_of
 from tests.support import DATA, assert_close, load_fixture
 
-BYTES = standard.from_pair(DATA / "lightning/vocab.json", DATA / "lightning/merges.txt", 320, ())
+BYTES = auto.from_pair(
+    DATA / "lightning/vocab.json", DATA / "lightning/merges.txt", 320, TextHints()
+)
 POISON = 7
 WILD = {"temperature": 1.5, "top_k": 0, "top_p": 0}
 

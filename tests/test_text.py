@@ -6,15 +6,19 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from model.tokenization import standard
+from model.checkpoints.record import TextHints
+from model.tokenization import auto, standard
 from model.tokenization.continuation import Continuation
+from model.tokenization.declarations import Declarations
 from model.tokenization.dictionary import Dictionary
 from model.tokenization.tidy import tidy
 from model.tokenization.youtokentome import YouTokenToMe
 from tests.support import DATA
 from tests.test_youtokentome import TEXTS
 
-BYTES = standard.from_pair(DATA / "lightning/vocab.json", DATA / "lightning/merges.txt", 320, ())
+BYTES = auto.from_pair(
+    DATA / "lightning/vocab.json", DATA / "lightning/merges.txt", 320, TextHints()
+)
 RUGPT2 = YouTokenToMe(DATA / "yttm/default.bpe", 1536, megatron=True)
 PHRASES = st.lists(
     st.sampled_from(
@@ -95,7 +99,9 @@ def sentencepiece_like():
         decoders.Strip(" ", 1),
     )
     core.decoder = decoders.Sequence(list(steps))
-    return standard.StandardTokenizer("test", core, {}, len(pieces), ())
+    return standard.StandardTokenizer(
+        "test", core, Declarations.read(DATA), len(pieces), TextHints()
+    )
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, RUGPT2, sentencepiece_like()], ids=lambda t: t.name)

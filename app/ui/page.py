@@ -148,6 +148,8 @@ def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
                 devices = ["auto", "cpu", "cuda"]
                 fields.append(gr.Dropdown(devices, label=say("Device"), allow_custom_value=True))
                 fields.append(gr.Dropdown(list(PRECISIONS), label=say("Precision")))
+            base = say("Base model, for a LoRA adapter")
+            fields.append(gr.Textbox(label=base, placeholder=say("Found by itself"), max_lines=1))
             button = gr.Button(say("Load"), variant="primary")
         with gr.Column():
             _slot("model-status")
@@ -156,7 +158,7 @@ def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
         choice = known().get(name or "") or ModelChoice(name or "")
         return ["" if value is None else str(value) for value in astuple(choice)]
 
-    def load(name: str, tokenizer: str, heads: str, device: str, precision: str) -> None:
+    def load(name: str, tokenizer: str, heads: str, device: str, precision: str, base: str) -> None:
         heads = (heads or "").strip()
         if heads and not re.fullmatch("[0-9]{1,6}", heads):
             raise _error(say("Attention heads must be a whole number."))
@@ -168,6 +170,7 @@ def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
                     int(heads) if heads else None,
                     device,
                     precision,
+                    (base or "").strip() or None,
                 )
             )
         except ModelError as error:

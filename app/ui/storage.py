@@ -49,7 +49,7 @@ def recent_models() -> list[ModelChoice]:
 
 def remember_model(choice: ModelChoice) -> None:
     entry = asdict(choice)
-    for key in ("model", "tokenizer"):  # the next start may be from another folder
+    for key in ("model", "tokenizer", "base"):  # the next start may be from another folder
         if entry[key] and os.path.exists(entry[key]):
             entry[key] = os.path.abspath(entry[key])
     others = [asdict(other) for other in recent_models() if other.model != entry["model"]]

@@ -116,6 +116,7 @@ RUSSIAN = {
     "A checkpoint's file or folder on the computer that runs Solotron": "Файл или папка чекпойнта на компьютере, где запущен Solotron",
     "Tokenizer": "Токенизатор",
     "Attention heads": "Головы внимания",
+    "Base model, for a LoRA adapter": "Базовая модель для адаптера LoRA",
     "Found by itself": "Определяется автоматически",
     "Device": "Устройство",
     "Precision": "Точность",

@@ -1,80 +1,131 @@
 """Checkpoints of every layout, told apart by their contents."""
 
 import os
-import re
-from typing import Any
+from dataclasses import replace
 
+from mpu_compat.files import tensorflow
 from mpu_compat.files.containers import Container, open_container
-from mpu_compat.files.stored import StoredTensor
-from mpu_compat.files.unpickle import Foreign
 
+from .. import report
 from ..errors import ModelError, Unsupported
-from . import causal, fairseq, families, gpt2, megatron, rwkv
+from . import adapters, bases, causal, distributed, fairseq, families, gpt2, megatron, rwkv, state
+from .choosing import ADAPTER_FILES
+from .generation_settings import with_generation_settings
 from .locate import Source, locate, resolve
 from .nemo import with_nemo_parts
-from .options import as_options, find_options
+from .options import Options, as_options, find_options, read_json
 from .record import Checkpoint, Tensors, some
 
-_STATE_KEYS = ("model", "module", "state_dict", "model_state_dict")
-_MAX_ENTRIES = 200_000
+Name = str | os.PathLike[str]
 
 
-def find(name: str | os.PathLike[str], vocabulary: bool = True) -> Source:
-    return with_nemo_parts(locate(resolve(name, weights=True, vocabulary=vocabulary)))
+def find(name: Name, vocabulary: bool = True, base: Name | None = None) -> Source:
+    """For an adapter, its base's files, with its own as their `adapter`."""
+    source = locate(resolve(name, weights=True, vocabulary=vocabulary))
+    if source.stages[0][0].path.name not in ADAPTER_FILES:
+        if base is not None:
+            raise ModelError(f"{os.fspath(name)} is not a LoRA adapter. Leave out --base.")
+        if (source.folder / "adapter_config.json").is_file():
+            report.notice(
+                "The adapter that adapter_config.json describes is not applied. For that, give "
+                "the folder, with adapter_model.safetensors in it."
+            )
+        return with_nemo_parts(source)
+    adapters.check_settings(source.settings)
+    found = with_nemo_parts(locate(bases.find_base(source, base, vocabulary), adapters=False))
+    found.adapter = source
+    if source.archive and found.folder.is_relative_to(source.archive[1]):
+        found.archive = source.archive
+    return found
 
 
 def open_files(source: Source) -> list[list[Container]]:
+    if source.is_distributed:
+        return [[distributed.open_distributed(source)]]
+    if tensorflow.is_index(source.stages[0][0]):
+        return [[tensorflow.open_index(source.stages[0][0])]]
     return [[open_container(region) for region in stage] for stage in source.stages]
 
 
-def _tensors(value: Any) -> Tensors:
-    """The network's tensors by dotted name. Optimizer state lies under other keys."""
-    if isinstance(value, Foreign) and not value.items:
-        raise Unsupported(f"a pickled {value.name} object in place of a state dict")
-    root = as_options(value)
-    if "model0" in root:
-        raise Unsupported("an interleaved pipeline schedule")
-    state = next((root[key] for key in _STATE_KEYS if isinstance(root.get(key), dict)), root)
-    tensors, pending = {}, [("", state)]
-    for prefix, node in pending:
-        if isinstance(node, StoredTensor):
-            tensors[prefix.removesuffix(".")] = node
-        elif len(pending) > _MAX_ENTRIES or len(prefix) > 1000:
-            raise ModelError(f"The checkpoint is past the limit of {_MAX_ENTRIES:,} entries.")
-        else:
-            entries = as_options(node).items()
-            pending += [(f"{prefix}{k[:1000]}.", v) for k, v in entries if k != "_extra_state"]
-    return {re.sub(r"^(module\.|_orig_mod\.)+", "", name): t for name, t in tensors.items()}
-
-
 def interpret(source: Source, files: list[list[Container]]) -> Checkpoint:
+    settings = state.module_settings(files[0][0].value)
+    settings = settings if "model_type" in settings else source.settings | settings
+    checkpoint = _read(source, files, settings)
+    folders = [source.folder]
+    if source.adapter:
+        checkpoint = _adapted(checkpoint, source.adapter, bases.note(source.adapter, source))
+        folders.insert(0, source.adapter.folder)
+    return with_generation_settings(
+        checkpoint, settings if "model_type" in settings else {}, folders
+    )
+
+
+def _read(source: Source, files: list[list[Container]], settings: Options) -> Checkpoint:
     roots = [as_options(file.value) for stage in files for file in stage]
-    stages = [[_tensors(file.value) for file in stage] for stage in files]
-    if source.split_by_name:
-        stages = [[{name: tensor for part in stages[0] for name, tensor in part.items()}]]
-    root, tensors, settings = roots[0], stages[0][0], source.settings
-    where = source.stages[0][0].name
-    if not tensors:
-        raise ModelError(f"{where} holds no model weights. Give the checkpoint's main file.")
+    root, where = roots[0], source.stages[0][0].name
+    if files[0][0].kind == "TensorFlow":
+        described = [
+            f / "hparams.json" for f in source.nearby()[:2] if (f / "hparams.json").exists()
+        ]
+        sizes = read_json(described[0]) if described else {}
+        return gpt2.read("TensorFlow", {}, sizes, gpt2.from_tensorflow(state.tensors_in(root)))
     if len({i for other in roots if type(i := other.get("iteration")) is int}) > 1:
         raise ModelError(f"The shards beside {where} are of different iterations. Copy them again.")
-
-    bare = not any(key in root for key in _STATE_KEYS)  # as transformers saves weights
-    described = bare and "model_type" in settings and not rwkv.recognises(tensors)
-    if described and (settings["model_type"] != "gpt2" or gpt2.unusual_setting(settings)):
-        checkpoint = causal.read(settings, tensors)
-        return families.on_our_network(checkpoint, settings) or checkpoint
-    if megatron.recognises(tensors):
+    stages = [[state.tensors_in(file.value) for file in stage] for stage in files]
+    if source.split == "names":
+        stages = [[{name: weight for part in stages[0] for name, weight in part.items()}]]
+    tensors = stages[0][0]
+    if source.split == "layers" or megatron.wrote(tensors, "model_type" in settings, root):
         return megatron.read(source, root, stages)
-    if gpt2.recognises(tensors):
-        stored = find_options(root.get("hyper_parameters", root), "n_head", "num_attention_heads")
-        holder = "Lightning" if "pytorch-lightning_version" in root else "Hugging Face"
-        return gpt2.read(f"{holder} GPT-2", stored or settings, tensors)
+    if not tensors:
+        raise ModelError(f"{where} holds no model weights. Give the checkpoint's main file.")
+    if any(".lora_" in name for name in tensors):
+        raise Unsupported("LoRA weights that are not in an adapter's folder", adapters.MERGE_IT)
+    notes: list[str] = []
+    tensors = state.without_wrapper(state.without_side_heads(tensors, notes))
+    if not (checkpoint := _by_names(root, settings, tensors)):
+        raise ModelError(
+            f"{where} holds a network that is not supported, with weights named {some(tensors)}. "
+            "If it is a Hugging Face model, put its config.json beside it."
+        )
+    return replace(checkpoint, notes=notes + checkpoint.notes)
+
+
+def _by_names(root: Options, settings: Options, tensors: Tensors) -> Checkpoint | None:
     if rwkv.recognises(tensors):
         return rwkv.read(tensors)
-    if fairseq.recognises(tensors):
+    if fairseq.recognises(tensors) and (
+        "model_type" not in settings or "optimizer_history" in root
+    ):
         return fairseq.read(root, tensors)
-    raise ModelError(
-        f"{where} holds a network that is not supported, with weights named {some(tensors)}. "
-        "If it is a Hugging Face model, put its config.json beside it."
-    )
+    if "model_type" in settings and (
+        settings["model_type"] != "gpt2" or gpt2.unusual_setting(settings)
+    ):
+        checkpoint = causal.read(settings, tensors)
+        return families.on_our_network(checkpoint, settings) or checkpoint
+    if gpt2.recognises(tensors):
+        keys = ("n_head", "num_attention_heads")
+        stored = find_options(root.get("hyper_parameters", root), *keys)
+        holder = "Lightning" if "pytorch-lightning_version" in root else "Hugging Face"
+        return gpt2.read(
+            holder, root, (find_options(settings, *keys) or settings) | stored, tensors
+        )
+    return None
+
+
+def _adapted(base: Checkpoint, adapter: Source, note: str) -> Checkpoint:
+    """An adapter has transformers' names, so it is merged into that form, which is read again."""
+    if base.qkv_by_head:
+        if not base.config.heads:
+            raise ModelError(
+                "The base does not store its heads. Convert it, and give that as --base."
+            )
+        base = base.with_heads(base.config.heads, base.heads_from)
+    notes = [*base.notes, note]
+    stored = state.tensors_in(open_container(adapter.stages[0][0]).value)
+    form = base.standard_form(base)
+    changes = state.without_side_heads(stored, notes, form[1])
+    settings, weights = adapters.merged(form, adapter.settings, changes)
+    checkpoint = _by_names({}, settings, weights)
+    assert checkpoint
+    return replace(checkpoint, layout=f"{base.layout} with LoRA", text=base.text, notes=notes)

@@ -1,12 +1,14 @@
 """Any other Hugging Face model, as transformers would build it."""
 
-from ..errors import ModelError, Unsupported
+import re
+
+from ..errors import GIVE_A_WRITER, ModelError, Unsupported
 from ..networks.config import PLANNED_TOKENS, RECURRENT_CONTEXT, TransformersConfig
-from .gpt2 import claimed_end_ids
 from .options import Options, as_options, count, shown
-from .record import Checkpoint, Tensors, Weight
+from .record import Checkpoint, Tensors, TextHints
 
 _WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_WITH_SIDE_HEAD = re.compile(r"(For(Sequence|Token)Classification|(ForCausalLM)?WithValueHead\w*)$")
 _RECURRENT = ("rwkv", "mamba", "mamba2", "falcon_mamba")
 
 
@@ -15,13 +17,15 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
     if not isinstance(kind, str) or not isinstance(classes, list):
         raise ModelError("config.json has a malformed model_type or architectures. Mend it.")
     if settings.get("is_encoder_decoder"):
-        raise Unsupported(f"an encoder and a decoder ({shown(kind)})")
+        raise Unsupported(f"an encoder and a decoder ({shown(kind)})", GIVE_A_WRITER)
     if "bert" in kind and not settings.get("is_decoder"):
-        raise Unsupported(f"a BERT encoder ({shown(kind)})")
-    if classes and not any(str(name).endswith(_WRITERS) for name in classes):
-        raise Unsupported(f"a network that does not continue text ({shown(classes[0])})")
+        raise Unsupported(f"a BERT encoder ({shown(kind)})", GIVE_A_WRITER)
+    classes = [_WITH_SIDE_HEAD.sub("ForCausalLM", str(name)[:200]) for name in classes]
+    if classes and not any(name.endswith(_WRITERS) for name in classes):
+        feature = f"a network that does not continue text ({shown(classes[0])})"
+        raise Unsupported(feature, GIVE_A_WRITER)
     if settings.get("quantization_config"):
-        raise Unsupported("quantised weights")
+        raise Unsupported("quantised weights", "Give the unquantised model, with --precision int8.")
 
     text = as_options(settings.get("text_config")) or settings
     layers = count(text, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
@@ -40,13 +44,11 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
         key: value
         for key, value in settings.items()
         if not key.startswith("_") and "implementation" not in key and key != "auto_map"
-    }
-    weights = {name: Weight.of(tensor) for name, tensor in tensors.items()}
+    } | ({"architectures": classes} if classes else {})
     return Checkpoint(
         f"Hugging Face {kind}",
         TransformersConfig(layers, width, heads, context, vocab, cache_values),
-        weights,
-        lambda _: (inert, weights),
-        auto_tokenizer=True,
-        end_ids=claimed_end_ids(text),
+        tensors,
+        lambda _: (inert, tensors),
+        text=TextHints(model_type=kind),
     )

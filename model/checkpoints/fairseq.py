@@ -11,6 +11,7 @@ from .record import (
     HEAD,
     Checkpoint,
     Tensors,
+    TextHints,
     Weight,
     check_weights,
     count_layers,
@@ -37,15 +38,13 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
     sections = as_options(root.get("cfg"))
     options = as_options(root.get("args"))
     options = options or as_options(sections.get("task")) | as_options(sections.get("model"))
+    if not _is_on(options.get("decoder_normalize_before", True)):
+        raise Unsupported("norms after each layer (decoder_normalize_before is off)")
     for switch in ("adaptive_input", "tie_adaptive_weights", "character_embeddings"):
         if options.get(switch):
             raise Unsupported(f"fairseq's option {switch}")
     refuse_features(tensors, _FEATURES)
-    weights = {
-        name.removeprefix("decoder."): Weight.of(tensor)
-        for name, tensor in tensors.items()
-        if not _NOT_WEIGHTS.search(name)
-    }
+    weights = _stored_weights(tensors, options)
     if not any(".conv." in name for name in weights):
         raise Unsupported(f"the fairseq architecture {shown(options.get('arch'))}")
     heads = count(options, "decoder_attention_heads")
@@ -107,8 +106,24 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
         config,
         weights,
         lambda _: no_standard_form("lightconv_lm"),
-        dictionary_start=0 if options.get("add_bos_token") else 2,
+        text=TextHints(dictionary_start=0 if options.get("add_bos_token") else 2),
     )
+
+
+def _stored_weights(tensors: Tensors, options: Options) -> Tensors:
+    """Under the names of release 0.12.2. Later code renamed the head and stores it even if tied,
+    and gives dynamic convolutions a [1, 1, width] bias that it neither fills nor applies.
+    """
+    weights = {
+        name.removeprefix("decoder."): weight
+        for name, weight in tensors.items()
+        if not _NOT_WEIGHTS.search(name)
+        and not (name.endswith(".conv.conv_bias") and weight.shape[:-1] == (1, 1))
+    }
+    head = weights.pop("output_projection.weight", None)
+    if head and not options.get("share_decoder_input_output_embed"):
+        weights["embed_out"] = head
+    return weights
 
 
 def _as_ours(name: str, weight: Weight, heads: int) -> tuple[str, Weight]:

@@ -9,38 +9,17 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import ModelError, Unsupported
-from ..networks.config import ALL_BIASES, Activation, Biased, GPTConfig, SlidingWindow
-from .gpt2 import GELUS
+from ..networks.config import ALL_BIASES, Biased, GPTConfig, Shapes, SlidingWindow
+from . import their_names
 from .options import Options, count, epsilon
 from .record import HEAD, Checkpoint, Weight, check_weights
 from .rope import read_rotary
+from .their_names import ACTIVATIONS
 
-Names = dict[str, tuple[str, ...]]  # each of our parts, and theirs that are stacked to make it
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt_neox")
 _MAX_LAYERS = 10_000
-_ACTIVATIONS: dict[str, Activation] = GELUS | {
-    "silu": "silu",
-    "swish": "silu",
-    "relu": "relu",
-    "relu2": "squared_relu",
-}
 _UNEXPRESSED = ("attention_chunk_size", "per_layer_config", "text_config", "num_kv_shared_layers")
 _NOT_WEIGHTS = re.compile(r"\.(rotary_emb\.inv_freq|attention\.(masked_)?bias)$")
-_LLAMA_BLOCK: Names = {
-    "input_layernorm": ("input_layernorm",),
-    "attention.query_key_value": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "attention.q_layernorm": ("self_attn.q_norm",),
-    "attention.k_layernorm": ("self_attn.k_norm",),
-    "attention.dense": ("self_attn.o_proj",),
-    "post_attention_layernorm": ("post_attention_layernorm",),
-    "mlp.dense_h_to_4h": ("mlp.gate_proj", "mlp.up_proj"),
-    "mlp.dense_4h_to_h": ("mlp.down_proj",),
-}
-_LLAMA_ENDS = {"word_embeddings": "model.embed_tokens", "transformer.final_layernorm": "model.norm"}
-_NEOX_ENDS = {
-    "word_embeddings": "gpt_neox.embed_in",
-    "transformer.final_layernorm": "gpt_neox.final_layer_norm",
-}
 
 
 def on_our_network(checkpoint: Checkpoint, settings: Options) -> Checkpoint | None:
@@ -74,8 +53,8 @@ def _config(settings: Options) -> GPTConfig:
     _require(_switch(settings, "is_causal", True) and not any(map(settings.get, _UNEXPRESSED)))
     neox = settings["model_type"] == "gpt_neox"
     activation = settings.get("hidden_act", "gelu" if neox else "silu")
-    _require(isinstance(activation, str) and activation in _ACTIVATIONS)
-    config = GPTConfig(layers, width, inner, heads, context, vocab, _ACTIVATIONS[activation])
+    _require(isinstance(activation, str) and activation in ACTIVATIONS)
+    config = GPTConfig(layers, width, inner, heads, context, vocab, ACTIVATIONS[activation])
     config = _neox_block(config, settings) if neox else _llama_block(config, settings)
     return replace(
         config,
@@ -138,30 +117,24 @@ def _sliding_window(settings: Options, layers: int, context: int) -> SlidingWind
     return SlidingWindow(window, frozenset(sliding)) if window and window < context else None
 
 
-def _their_names(name: str, neox: bool) -> list[str]:
-    part, _, kind = name.rpartition(".")
-    if not (found := re.fullmatch(r"transformer\.(layers\.\d+)\.(.*)", part)):
-        return [f"{(_NEOX_ENDS if neox else _LLAMA_ENDS)[part]}.{kind}"]
-    if neox:  # its blocks have Megatron's names, as ours do
-        return [f"gpt_neox.{found[1]}.{found[2]}.{kind}"]
-    return [f"model.{found[1]}.{theirs}.{kind}" for theirs in _LLAMA_BLOCK[found[2]]]
-
-
 def _weights(stored: dict[str, Weight], config: GPTConfig, settings: Options) -> dict[str, Weight]:
     neox = settings["model_type"] == "gpt_neox"
     stored = {name: weight for name, weight in stored.items() if not _NOT_WEIGHTS.search(name)}
     shapes = config.shapes()
-    sources = {name: _their_names(name, neox) for name in shapes}
+    naming = their_names.NEOX if neox else their_names.LLAMA
+    sources = {name: their_names.of(name, naming) for name in shapes}
     head = "embed_out.weight" if neox and "embed_out.weight" in stored else "lm_head.weight"
-    if head in stored or not _switch(settings, "tie_word_embeddings", False):
+    tied = _switch(settings, "tie_word_embeddings", False)
+    [table] = sources["word_embeddings.weight"]
+    if tied and head in stored and table not in stored:
+        stored[table] = stored.pop(head)
+    if head in stored or not tied:
         shapes[HEAD], sources[HEAD] = (config.vocab, config.width), [head]
 
-    expected = {}
+    expected: Shapes = {}
     for name, (rows, *rest) in shapes.items():
-        parts = len(sources[name])
-        qkv = [config.query_width, config.kv_width, config.kv_width]
-        for theirs, own_rows in zip(sources[name], qkv if parts == 3 else [rows // parts] * parts):
-            expected[theirs] = (own_rows, *rest)
+        sizes = their_names.row_counts(config, rows, len(sources[name]))
+        expected |= {theirs: (size, *rest) for theirs, size in zip(sources[name], sizes)}
     check_weights(stored, expected)
 
     weights = {}

@@ -1,143 +1,175 @@
-"""GPT-2 under transformers' weight names, in a Hugging Face folder or a trainer's file."""
+"""GPT-2 as transformers, OpenAI's TensorFlow code, nanoGPT and minGPT name and store it."""
 
 import re
-from typing import Any
+from dataclasses import replace
 
-from ..errors import ModelError, Unsupported
+from ..errors import Unsupported
 from ..networks.config import Activation, GPTConfig
-from .options import Options, count, epsilon, shown
+from . import their_names
+from .options import CLASS_KEY, Options, as_options, count, epsilon, find_options, shown, text_of
 from .record import (
     HEAD,
     Checkpoint,
-    StandardForm,
     Tensors,
+    TextHints,
     Weight,
     check_weights,
     count_layers,
     matrix_shape,
-    no_standard_form,
 )
+from .standard_forms import standard_form
+from .state import body_prefix
+from .their_names import ACTIVATIONS
 
-TABLES = {
-    "wte": "word_embeddings",
-    "wpe": "position_embeddings",
-    "ln_f": "transformer.final_layernorm",
-}
-BLOCK = {
-    "ln_1": "input_layernorm",
-    "attn.c_attn": "attention.query_key_value",
-    "attn.c_proj": "attention.dense",
-    "ln_2": "post_attention_layernorm",
-    "mlp.c_fc": "mlp.dense_h_to_4h",
-    "mlp.c_proj": "mlp.dense_4h_to_h",
-}
-GELUS: dict[str, Activation] = {
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu": "gelu",
-}
+_OPENAI, _OPENAI_ROWS = "openai-community/gpt2", (50257, 50304)
 _SWITCHES = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
     "add_cross_attention": False,
 }
-# Stored masks, and the multiple-choice head of GPT2DoubleHeadsModel, play no part in writing.
-_NOT_WEIGHTS = re.compile(r"\.attn\.(masked_)?bias$|multiple_choice_head\.")
+_MASKS = re.compile(r"\.attn\.(bias|masked_bias|mask)$")
+_OLDER_NAMES = (
+    (r"\.(g|w|gamma)$", ".weight"),
+    (r"\.(b|beta)$", ".bias"),
+    (r"^(lm_head\.decoder|head)\.", "lm_head."),
+    # minGPT until 2022
+    (r"^tok_emb\.", "wte."),
+    (r"^pos_emb$", "wpe.weight"),
+    (r"^blocks\.", "h."),
+    (r"\.ln([12])\.", r".ln_\1."),
+    (r"\.attn\.proj\.", ".attn.c_proj."),
+    (r"\.mlp\.0\.", ".mlp.c_fc."),
+    (r"\.mlp\.2\.", ".mlp.c_proj."),
+)
+_MINGPT_HEADS = {"gpt-nano": 3, "gpt-micro": 4, "gpt-mini": 6, "gopher-44m": 16}
 
 
 def recognises(tensors: Tensors) -> bool:
-    return any(name.endswith(("wte.weight", ".attn.c_attn.weight")) for name in tensors)
+    return any(
+        name.endswith(("wte.weight", ".c_attn.weight", "tok_emb.weight")) for name in tensors
+    )
+
+
+def from_tensorflow(tensors: Tensors) -> Tensors:
+    """Variables outside `model/`, and the optimizer's beside each weight, are the trainer's."""
+    weights = {}
+    for name, weight in tensors.items():
+        if name.startswith("model/") and not re.search(r"/(Adam|Adafactor)(_\d)?$", name):
+            name = re.sub(r"^model/h(?=\d)", "model/h/", name).replace("/", ".")
+            weights[f"{name}.weight" if name.endswith(("wte", "wpe")) else name] = weight
+    if not recognises(weights):
+        raise Unsupported("a TensorFlow model other than OpenAI's GPT-2")
+    return weights
 
 
 def unusual_setting(options: Options) -> str | None:
     activation = options.get("activation_function", "gelu_new")
-    if not isinstance(activation, str) or activation not in GELUS:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
         return f"the activation {shown(activation)}"
     changed = (key for key, usual in _SWITCHES.items() if options.get(key, usual) != usual)
     return next((f"the setting {key}" for key in changed), None)
 
 
-def names(layers: int) -> dict[str, str]:
-    """transformers' name for each part, and ours."""
-    return TABLES | {
-        f"h.{layer}.{theirs}": f"transformer.layers.{layer}.{ours}"
-        for layer in range(layers)
-        for theirs, ours in BLOCK.items()
-    }
-
-
-def claimed_end_ids(options: Options) -> tuple[int, ...]:
-    value: Any = options.get("eos_token_id")
-    return tuple(i for i in (value if isinstance(value, list) else [value]) if type(i) is int)
-
-
-def read(layout: str, options: Options, tensors: Tensors) -> Checkpoint:
+def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Checkpoint:
+    """`root` is the file's top level, and `options` the model's settings."""
     if feature := unusual_setting(options):
         raise Unsupported(feature)
-    prefix = next((n.removesuffix("wte.weight") for n in tensors if n.endswith("wte.weight")), None)
-    if prefix is None:
-        raise ModelError("The checkpoint lacks the weight wte.weight. Give a complete one.")
-    head_name = prefix.removesuffix("transformer.") + "lm_head.weight"
-    stored = {n.removeprefix(prefix): t for n, t in tensors.items() if not _NOT_WEIGHTS.search(n)}
-    head = stored.pop(head_name.removeprefix(prefix), None)
-    if "wpe.weight" not in stored:
-        raise Unsupported("no position table (rotary or ALiBi positions)")
+    stored = _plainly_named(tensors)
+    head = stored.pop("lm_head.weight", None)
+    untied = options.get("tie_word_embeddings") is False
+    if head and not untied:  # a tied table may be stored once, under either name
+        stored.setdefault("wte.weight", head)
     vocab, width = matrix_shape(stored, "wte.weight")
-    if matrix_shape(stored, "h.0.attn.c_attn.weight") == (3 * width, width):
-        raise Unsupported("GPT-2's names on transposed matrices, as nanoGPT and minGPT save them")
+    if "wpe.weight" not in stored:
+        raise Unsupported("GPT-2's names with no position table")
+    if head and head.is_alias_of(stored["wte.weight"]):
+        head = None
+    linear = matrix_shape(stored, "h.0.attn.c_attn.weight") == (3 * width, width)  # [out, in]
 
     config = GPTConfig(
         layers=max(count_layers(stored, r"h\.(\d+)\."), min(count(options, "n_layer"), 10_000)),
         width=width,
-        inner=matrix_shape(stored, "h.0.mlp.c_fc.weight")[1],
-        heads=count(options, "n_head", "num_attention_heads"),
+        inner=matrix_shape(stored, "h.0.mlp.c_fc.weight")[not linear],
+        heads=count(options, "n_head", "num_attention_heads")
+        or _MINGPT_HEADS.get(text_of(options, "model_type"), 0),
         context=matrix_shape(stored, "wpe.weight")[0],
         vocab=vocab,
-        activation=GELUS[options.get("activation_function", "gelu_new")],
+        activation=ACTIVATIONS[options.get("activation_function", "gelu_new")],
         eps=epsilon(options, "layer_norm_epsilon"),
     )
-    ours, shapes, weights = names(config.layers), config.shapes(), {}
-    for name, tensor in stored.items():
-        part, _, kind = name.rpartition(".")
-        weight = Weight.of(tensor)
-        if part.startswith("h.") and len(tensor.shape) == 2:
-            weight = weight.transposed()
-        weights[f"{ours.get(part, part)}.{kind}"] = weight
-    if head and not head.same_data(stored["wte.weight"]):
-        weights[HEAD], shapes[HEAD] = Weight.of(head), (vocab, width)
-    elif head is None and options.get("tie_word_embeddings") is False:
+    layout, notes = f"{holder} GPT-2", list[str]()
+    text = TextHints(model_type="gpt2", needs_start_token=options.get("line_by_line") is True)
+    if linear:
+        layout, activation = _trainer(root, options, tensors, head is None, notes)
+        config = replace(config, activation=activation)
+        if not any(name.endswith(".bias") for name in stored):
+            config = replace(config, biases=frozenset())
+        dataset = text_of(find_options(root.get("config"), "dataset"), "dataset")
+        text = TextHints(
+            file=f"data/{dataset}/meta.pkl" if re.fullmatch(r"\w[\w .-]*", dataset) else None
+        )
+    if vocab in _OPENAI_ROWS and (linear or holder == "TensorFlow" or _is_aitextgen(options)):
+        text = replace(text, hub_id=_OPENAI)
+
+    shapes = config.shapes()
+    ours = {their_names.of(name, their_names.GPT2)[0]: name for name in shapes}
+    weights = {
+        ours.get(f"transformer.{name}", name): weight.transposed()
+        if name.startswith("h.") and len(weight.shape) == 2 and not linear
+        else weight
+        for name, weight in stored.items()
+    }
+    if head:
+        weights[HEAD] = head
+    if head or (untied and not any(name.endswith("lm_head.weight") for name in tensors)):
         shapes[HEAD] = (vocab, width)
     check_weights(weights, shapes)
-    ends = claimed_end_ids(options)
-    return Checkpoint(layout, config, weights, standard_form, heads_open=True, end_ids=ends)
+    return Checkpoint(
+        layout, config, weights, standard_form, heads_open=True, text=text, notes=notes
+    )
 
 
-def standard_form(checkpoint: Checkpoint) -> StandardForm:
-    """For any checkpoint of GPT-2's block."""
-    config = checkpoint.config
-    assert isinstance(config, GPTConfig)
-    if config.sparsity:
-        no_standard_form("block-sparse attention")
-    theirs = {ours: f"transformer.{name}" for name, ours in names(config.layers).items()}
-    weights = {}
-    for name, weight in checkpoint.weights.items():
-        part, _, kind = name.rpartition(".")
-        flipped = ".layers." in part and len(weight.shape) == 2
-        weights[f"{theirs.get(part, 'lm_head')}.{kind}"] = (
-            weight.transposed() if flipped else weight
-        )
-    settings = {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        "vocab_size": config.vocab,
-        "n_positions": config.context,
-        "n_embd": config.width,
-        "n_layer": config.layers,
-        "n_head": config.heads,
-        "n_inner": config.inner,
-        "activation_function": "gelu_new" if config.activation == "gelu_tanh" else "gelu",
-        "layer_norm_epsilon": config.eps,
-        "tie_word_embeddings": "lm_head.weight" not in weights,
-    }
-    return settings, weights
+def _plainly_named(tensors: Tensors) -> Tensors:
+    """As in transformers' `GPT2Model`, with `lm_head.weight` beside them."""
+    body, stored = body_prefix(tensors), {}
+    for name, weight in tensors.items():
+        if _MASKS.search(name):
+            continue
+        plain = name.removeprefix(body)
+        for older, newer in _OLDER_NAMES:
+            plain = re.sub(older, newer, plain)
+        if len(weight.shape) == 3 and weight.shape[0] == 1:  # TensorFlow's matrices, for one
+            weight = weight.then(lambda matrix: matrix[0], weight.shape[1:])
+        stored[name if plain in stored else plain] = weight
+    for name in [name for name in stored if ".attn.query." in name]:
+        parts = [name.replace("query", part) for part in ("query", "key", "value")]
+        if all(part in stored for part in parts):
+            stored[name.replace("query", "c_attn")] = Weight.stacked(list(map(stored.pop, parts)))
+    return stored
+
+
+def _trainer(
+    root: Options, options: Options, tensors: Tensors, tied: bool, notes: list[str]
+) -> tuple[str, Activation]:
+    """Which of Karpathy's trainers wrote it, and so which GELU it uses."""
+    if "activation_function" in options:
+        return "nanoGPT", ACTIVATIONS[options["activation_function"]]
+    if "approximate" in options:  # of a pickled GELU module
+        return "nanoGPT", "gelu_tanh" if options["approximate"] == "tanh" else "gelu"
+    if "model_args" in root:  # its first weeks had no `bias` setting, and the tanh form
+        return "nanoGPT", "gelu" if "bias" in options else "gelu_tanh"
+    if CLASS_KEY in as_options(root.get("config")) and "step" in root:
+        return "build-nanogpt", "gelu_tanh"
+    first = any(name.endswith("tok_emb.weight") for name in tensors)
+    layout, exact = ("nanoGPT", True) if tied and not first else ("minGPT", first)
+    notes.append(
+        f"The checkpoint does not say which GELU it used; taking {layout}'s, the "
+        f"{'exact' if exact else 'tanh'} form. The other would move logits only slightly."
+    )
+    return layout, "gelu" if exact else "gelu_tanh"
+
+
+def _is_aitextgen(options: Options) -> bool:
+    """And not tuned from a model on the hub, which may have another tokenizer of the same size."""
+    origin = text_of(options, "_name_or_path")
+    return "line_by_line" in options and ("/" not in origin or origin.startswith("aitextgen"))

@@ -1,102 +1,211 @@
 """Hugging Face repositories: the cache when it has all that is needed, else just those files."""
 
+import json
+import os
 import re
-from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from .. import report
 from ..errors import ModelError
-from ..hub_cache import cached_folder
+from ..hub_cache import cached_folder, repository_folder, unnamed_snapshots
+from . import parts
+from .choosing import (
+    ADAPTER_FILES,
+    WEIGHT_FILES,
+    Listing,
+    NoWeights,
+    SeveralCheckpoints,
+    main_file,
+)
 from .options import read_json
 
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
+LISTING_FORMAT = 1
+_NAME = r"\w[\w.-]*"
+_SPELLING = re.compile(
+    rf"(?P<id>{_NAME}(?:/{_NAME})?)(?P<path>(?:/[^@/\\:]+)*)"
+    rf"(?:@(?P<revision>refs/pr/\d+|{_NAME})(?P<later_path>(?:/[^@/\\:]+)*))?/?",
+    re.ASCII,
 )
-_VOCABULARY = re.compile(r"tokenizer\.json|.*merges.*\.txt|.*\.(bpe|model)|dict\.txt")
-_SMALL = re.compile(
-    r"(.*config|.*vocab.*|encoder|special_tokens_map|added_tokens)\.json|.*codes|latest.*\.txt"
-)
-_OTHER_WEIGHTS = re.compile(
-    r"(.*/)?(?!zero_|distrib_optim|optimizer|rng_)[^/]*\.(pt|pth|ckpt|nemo)"
-)
+_FILE_ENDING = re.compile(r"\.(pt|pth|ckpt|nemo|bin|bpe|json|txt|safetensors|zip|pkl|index)$")
 
 
-def is_repository_name(text: str) -> bool:
-    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text, re.ASCII) is not None
-    return shaped and not re.search(r"\.(pt|pth|ckpt|nemo|bin|bpe|json|txt|safetensors)$", text)
+@dataclass(frozen=True)
+class Reference:
+    repository: str
+    revision: str | None = None
+    path: str = ""  # a file or folder in it
 
 
-def shard_names(index: Path) -> list[str]:
-    files = read_json(index).get("weight_map")
-    names = list(files.values()) if isinstance(files, dict) else []
-    if not names or not all(isinstance(n, str) and re.fullmatch(r"[^/\\:\0]+", n) for n in names):
-        raise ModelError(
-            f"{index} does not list weight files of its own folder. Download it again."
-        )
-    return sorted(set(names))
+@dataclass(frozen=True)
+class _Wanted:
+    weights: bool
+    vocabulary: bool
+    adapters: bool
 
 
-def _weight_names(names: list[str], get: Callable[[str], Path]) -> list[str]:
-    first = next((name for name in WEIGHT_FILES if name in names), None)
-    if first is None:
-        return [name for name in names if _OTHER_WEIGHTS.fullmatch(name)]
-    return shard_names(get(first)) if first.endswith(".json") else [first]
+def parse(text: str) -> Reference | None:
+    """`owner/name`, with a path in it or an `@revision`, or the address of its page or file."""
+    if "://" in text:
+        return _from_address(text)
+    found = _SPELLING.fullmatch(text)
+    if not found or _FILE_ENDING.search(found["id"]):
+        return None
+    path = (found["path"] + (found["later_path"] or "")).strip("/")
+    if ".." in path.split("/") or (path and os.path.isdir(text.partition("/")[0])):
+        return None  # a slip in a local path
+    return Reference(found["id"], found["revision"], path)
 
 
-def fetch(repository: str, weights: bool = True, vocabulary: bool = True) -> Path:
-    """The folder of a repository, holding its weights and its vocabulary as asked."""
-    folder, has_weights = cached_folder(repository), False
-    if folder:
-        names = [
-            path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
-        ]
-        needed = _weight_names(names, folder.joinpath)
-        has_weights = bool(needed) and set(needed) <= set(names)
-        has_vocabulary = any(_VOCABULARY.fullmatch(name) for name in names)
-        if (has_weights or not weights) and (has_vocabulary or not vocabulary):
-            return folder
+def _from_address(text: str) -> Reference:
+    from huggingface_hub import constants, parse_hf_uri
+
+    with suppress(ValueError):
+        found = parse_hf_uri(text, constants.ENDPOINT)
+        if found.type == "model" and ".." not in (found.revision or ""):
+            return Reference(found.id, found.revision, found.path_in_repo)
+    raise ModelError(
+        f"{text} is not the address of a model on the Hugging Face hub. "
+        "Download the model, and give its path."
+    )
+
+
+def fetch(
+    name: Reference | str, weights: bool = True, vocabulary: bool = True, adapters: bool = True
+) -> Path:
+    """The folder or file of its checkpoint or, without `weights`, of its tokenizer."""
+    reference = Reference(name) if isinstance(name, str) else name
+    wanted = _Wanted(weights, vocabulary, adapters)
+    folder = cached_folder(reference.repository, reference.revision)
+    if folder and (found := _from_cache(reference, folder, wanted, sure=True)):
+        return found
     try:
-        return _download(repository, weights)
+        return _download(reference, wanted)
     except ModelError:
         raise
     except Exception as error:  # the client's errors have no common base
-        if folder and has_weights and weights:
-            return folder
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            cause = "the Hugging Face hub has no such public model. Check the spelling"
-        else:
-            detail = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-            cause = f"it could not be downloaded ({detail}). Check the connection and try again"
-        raise ModelError(
-            f"{repository} is not a file or folder here, and {cause}, or give a path."
-        ) from None
+        others = [] if reference.revision else unnamed_snapshots(reference.repository)
+        for snapshot in [folder] if folder else others:
+            if found := _from_cache(reference, snapshot, wanted, sure=False):
+                if not folder:
+                    report.notice(f"The hub gave no answer; using cached commit {snapshot.name}.")
+                return found
+        raise ModelError(_explained(reference, error)) from None
 
 
-def _download(repository: str, weights: bool) -> Path:
+def _explained(reference: Reference, error: Exception) -> str:
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
+    name = reference.repository
+    if isinstance(error, GatedRepoError):
+        return (
+            f"{name} is gated. Accept its licence on its Hugging Face page, and put an access "
+            "token of that account in the environment variable HF_TOKEN."
+        )
+    if isinstance(error, RevisionNotFoundError):
+        return f"{name} has no revision {reference.revision}. Its page lists branches and tags."
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+        cause = (
+            "the Hugging Face hub has no such public model. "
+            "Check the spelling, set HF_TOKEN if it is private"
+        )
+    else:
+        detail = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        cause = f"it could not be downloaded ({detail}). Check the connection and try again"
+    spelled = PurePosixPath(name, reference.path)
+    return f"{spelled} is not a file or folder here, and {cause}, or give a path."
+
+
+def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str, list[str]]:
+    """What to open, and all that it needs, with the weights last."""
+    start, named = listing.place(reference.path), reference.path in listing.names
+    if not wanted.weights:
+        small = parts.small_files(listing, start.parent if named else start)
+        return reference.path, small + [reference.path] * named
+    try:
+        main = start if named else main_file(listing, start, wanted.adapters)
+    except NoWeights:
+        raise ModelError(f"{start} holds no weights that Solotron reads. Give another.") from None
+    except SeveralCheckpoints as error:
+        if wanted.vocabulary and not _has_vocabulary(listing.names):
+            error.args = (f"{error}\nIt has no tokenizer, so add --tokenizer{_tip(reference)}.",)
+        raise
+    standard = not named and main.name in (*WEIGHT_FILES, *ADAPTER_FILES)
+    needed = parts.small_files(listing, main.parent) + parts.weight_files(listing, main)
+    return listing.name_of(main.parent if standard else main), needed
+
+
+def _tip(reference: Reference) -> str:
+    if "rwkv" not in reference.repository.lower():
+        return ""
+    return ": EleutherAI/gpt-neox-20b for Pile and Raven, rwkv_vocab_v20230424.txt for World"
+
+
+def _has_vocabulary(names: list[str]) -> bool:
+    return any(parts.VOCABULARY.fullmatch(name.rpartition("/")[2]) for name in names)
+
+
+def _from_cache(reference: Reference, folder: Path, wanted: _Wanted, sure: bool) -> Path | None:
+    """With `sure`, only if the hub can have nothing to add."""
+    present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    listed = _saved_listing(reference, folder) if sure else None
+    try:
+        with report.held_back() as notices:
+            listing = Listing(reference.repository, listed or present, folder.joinpath)
+            target, needed = _plan(reference, listing, wanted)
+    except (ModelError, OSError):
+        return None
+    if not set(needed) <= set(present) or not (wanted.weights or _has_vocabulary(needed)):
+        return None
+    if sure and not listed and not _looks_whole(folder / target, wanted):
+        return None
+    for notice in notices:
+        report.notice(notice)
+    return folder / target
+
+
+def _looks_whole(folder: Path, wanted: _Wanted) -> bool:
+    """For a cache that another program filled, and that holds just what that one asked for."""
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    described = "config.json" in names or "adapter_config.json" in names
+    tokenized = "tokenizer_config.json" in names and _has_vocabulary(names)
+    return (described or not wanted.weights) and (tokenized or not wanted.vocabulary)
+
+
+def _listing_file(reference: Reference, snapshot: Path) -> Path:
+    return repository_folder(reference.repository) / "solotron" / f"{snapshot.name}.json"
+
+
+def _saved_listing(reference: Reference, snapshot: Path) -> list[str] | None:
+    with suppress(ModelError, OSError, KeyError, TypeError):
+        saved = read_json(_listing_file(reference, snapshot))
+        if saved["format"] == LISTING_FORMAT:
+            return [str(name) for name in saved["files"]]
+    return None
+
+
+def _download(reference: Reference, wanted: _Wanted) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
 
-    names = [file.rfilename for file in HfApi().model_info(repository, timeout=30).siblings or []]
+    repository, revision = reference.repository, reference.revision
+    about = HfApi().model_info(repository, revision=revision, timeout=30)
+    names = [file.rfilename for file in about.siblings or []]
 
     def get(name: str) -> Path:
-        return Path(hf_hub_download(repository, name, tqdm_class=_progress_class(name)))
+        bar = _progress_class(name)
+        return Path(hf_hub_download(repository, name, revision=revision, tqdm_class=bar))
 
-    small = [n for n in names if "/" not in n and (_SMALL.fullmatch(n) or _VOCABULARY.fullmatch(n))]
-    large = _weight_names(names, get) if weights else []
-    if weights and not large:
-        raise ModelError(f"{repository} holds no PyTorch or safetensors weights. Give another.")
-    if len({name for name in large if _OTHER_WEIGHTS.fullmatch(name) and "rank_" not in name}) > 1:
-        raise ModelError(f"{repository} holds several checkpoints. Download one and give its path.")
-    for name in small + large:  # weights last, so that their presence means a finished download
-        get(name)
-    folder = cached_folder(repository)
-    if folder is None:
+    target, needed = _plan(reference, Listing(repository, names, get), wanted)
+    if not needed:
         raise ModelError(f"{repository} holds no tokenizer. Give another.")
-    return folder
+    snapshots = [get(name).parents[name.count("/")] for name in needed]
+    with suppress(OSError):  # a commit's files never change, so the hub need not be asked again
+        saved = _listing_file(reference, snapshots[-1])
+        saved.parent.mkdir(exist_ok=True)
+        saved.write_text(json.dumps({"format": LISTING_FORMAT, "files": names}), encoding="ascii")
+    return snapshots[-1] / target
 
 
 def _progress_class(name: str) -> Any:
@@ -108,15 +217,25 @@ def _progress_class(name: str) -> Any:
         return None
 
     class Relay(tqdm):  # type: ignore[type-arg]
+        """Xet counts bytes received and bytes written apart. The bar shows the larger."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(total=options.get("total"), disable=True)
-            self.n = options.get("initial") or 0
+            self.n, self._received, self._shown = options.get("initial") or 0, 0, -1
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            if listener and self.total and self.total > 4 << 20:
-                listener.progress(
-                    f"Downloading {name}, MiB", int(self.n) >> 20, int(self.total) >> 20
-                )
+            total = int(self.total or 0) >> 20
+            done = min(int(max(self.n, self._received)) >> 20, total)
+            if listener and total > 4 and done > self._shown:
+                self._shown = done
+                listener.progress(f"Downloading {name}, MiB", done, total)
+
+        def update_transfer(self, n: int) -> None:
+            self._received += n
+            self.update(0)
+
+        def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
+            """The speed, which the listener works out for itself."""
 
     return Relay

@@ -5,81 +5,150 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from mpu_compat.files.stored import Region
 
-from .. import report
 from ..errors import ModelError
-from ..paths import as_path
-from . import hub
-from .options import Options, read_json, read_text
-from .record import some
+from ..paths import as_path, unquoted
+from ..scratch import Scratch
+from . import hub, parts, zips
+from .choosing import (
+    ADAPTER_FILES,
+    DISTRIBUTED_INDEX,
+    LAYER_FILE,
+    RANK_FILE,
+    RANK_FOLDER,
+    TRACKERS,
+    Disk,
+    main_file,
+)
+from .options import Options, read_json
 
-TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
-_RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d\d)(?:(?:_pp_rank)?_(\d{3}))?")
-_RANK_FILE = re.compile(r"mp_rank_(\d\d)()_model_states\.pt")
-_ITERATION = re.compile(r"(?:iter_|global_step)?([0-9]{1,18})|release")
-_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".nemo")
-_PREFERRED = ("model_optim_rng.pt", "model_rng.pt", "model_weights.ckpt", "checkpoint_best.pt")
+_FOLDERS_ABOVE = 4
 
 
 @dataclass
 class Source:
     folder: Path  # where the search for configs and a tokenizer begins
-    stages: list[list[Region]]  # by pipeline stage, then tensor rank
-    split_by_name: bool = False  # one stage whose files each hold other weights, not slices
+    stages: list[list[Region]]  # by pipeline stage or layer, then tensor rank
+    # What tells the files apart. "layers" are DeepSpeed's, after one file with the settings.
+    split: Literal["ranks", "names", "layers"] = "ranks"
     settings: Options = field(default_factory=dict)  # config.json, or NeMo's YAML
-    bundled: Path | None = None  # tokenizer files unpacked from an archive
+    bundled: Path | None = None  # a folder with its tokenizer, away from the weights
+    members: dict[str, Region] | None = None  # the files beside the first, if they are in a tar
+    scratch: list[Scratch] = field(default_factory=list)  # kept while files may be read
+    archive: tuple[Path, Path] | None = None  # a zip, and the folder that it is unpacked to
+    given: Path | None = None  # the folder that the user pointed at, or into
+    adapter: "Source | None" = None  # to be merged into these weights
+
+    @property
+    def is_distributed(self) -> bool:
+        return re.split(r"[/\\]", self.stages[0][0].name)[-1] in (
+            DISTRIBUTED_INDEX,
+            "metadata.json",
+        )
 
     def nearby(self) -> list[Path]:
-        """This folder and those above it, nearest first."""
-        return [self.folder, *self.folder.parents[:4]]
+        """This folder and those above it, nearest first. Above a zip's top is its own folder."""
+        folders = [self.folder, *self.folder.parents]
+        if self.archive:
+            file, top = self.archive
+            folders = [*folders[: folders.index(top) + 1], *file.parents]
+        return folders[: 1 + _FOLDERS_ABOVE]
+
+    def includes(self, folder: Path) -> bool:
+        """Whether it is part of what the user pointed at."""
+        return folder == self.bundled or folder.is_relative_to(self.given or self.folder)
+
+    def beside(self, name: str) -> Region | None:
+        if self.members is not None:
+            return self.members.get(name)
+        return Region.whole(self.folder / name) if (self.folder / name).is_file() else None
 
 
-def resolve(text: str | os.PathLike[str], weights: bool, vocabulary: bool) -> Path:
+def resolve(
+    text: str | os.PathLike[str], weights: bool, vocabulary: bool, adapters: bool = True
+) -> Path:
     """An existing local path, downloading first if `text` names a hub repository."""
     path = as_path(text)
-    if os.path.exists(path):
-        return Path(os.path.abspath(path))  # not resolved: the hub's cache is made of links
-    if isinstance(text, str) and text[0] != "." and hub.is_repository_name(path.as_posix()):
-        return hub.fetch(path.as_posix(), weights, vocabulary)
+    for local in (path, f"{path}.index"):  # TensorFlow names a checkpoint without the ending
+        if os.path.exists(local):
+            return Path(os.path.abspath(local))  # not resolved: the hub's cache is made of links
+    if weights and zips.around(path):
+        return Path(os.path.abspath(path))
+    if isinstance(text, str) and (reference := hub.parse(unquoted(text))):
+        return hub.fetch(reference, weights, vocabulary, adapters)
     raise ModelError(f"There is no file or folder {path}. Check the path.")
 
 
-def locate(path: Path) -> Source:
-    if path.is_file() and (path.name in TRACKERS or path.suffix in (".json", ".yaml")):
-        path = path.parent
-    file = path if path.is_file() else _main_file(path)
-    if part := re.fullmatch(r"(.*)-\d+-of-\d+(\.\w+)", file.name):
-        index = file.with_name(f"{part[1]}{part[2]}.index.json")
-        file = _existing(index)
-    config = file.with_name("config.json")
+def locate(path: Path, adapters: bool = True) -> Source:
+    """Without `adapters`, a folder's adapter is passed over."""
+    archive = None if path.exists() else zips.around(path)
+    file = archive or _main_file(path, adapters)
+    if zips.is_zip(file):
+        scratch, inside = Scratch(), path.relative_to(file).as_posix() if archive else "."
+        top = scratch.path / file.name
+        source = _gather(_main_file(zips.unpack(file, inside, top, adapters), adapters))
+        source.scratch, source.archive, source.given = [scratch], (file, top), top
+    else:
+        source = _gather(file)
+        source.given = path if path.is_dir() else path.parent
+    return source
+
+
+def _main_file(path: Path, adapters: bool) -> Path:
+    if path.is_file():
+        beside_weights = path.name in (*TRACKERS, "checkpoint", "common.pt")
+        if beside_weights or path.suffix in (".json", ".yaml", ".distcp"):
+            path = path.parent
+        elif found := re.fullmatch(r"(.+)\.(meta|data-\d+-of-\d+)", path.name):  # TensorFlow's
+            path = existing(path.with_name(f"{found[1]}.index"))
+    return path if path.is_file() else Path(main_file(Disk(), path, adapters))
+
+
+def _gather(file: Path) -> Source:
+    folder = file.parent
+    if index := parts.index_of(file.name):
+        file = existing(file.with_name(index))
+    config = folder / ("adapter_config.json" if file.name in ADAPTER_FILES else "config.json")
     settings = read_json(config) if config.is_file() else {}
     if file.name.endswith(".index.json"):
-        parts = [Region.whole(_existing(file.with_name(n))) for n in hub.shard_names(file)]
-        return Source(file.parent, [parts], True, settings)
+        shards = [Region.whole(existing(folder / name)) for name in parts.shard_names(file)]
+        return Source(folder, [shards], "names", settings)
+    if RANK_FOLDER.fullmatch(folder.name):
+        folders = [p for p in folder.parent.iterdir() if RANK_FOLDER.fullmatch(p.name)]
+        ranks = {p.name: Region.whole(existing(p / file.name)) for p in folders if p.is_dir()}
+        return Source(folder, arrange(ranks), settings=settings)
+    if RANK_FILE.fullmatch(file.name) or LAYER_FILE.fullmatch(file.name):
+        if layers := _layer_files(folder):
+            about = Region.whole(existing(folder / "mp_rank_00_model_states.pt"))
+            return Source(folder, [[about], *layers], "layers", settings)
+        ranks = {p.name: Region.whole(p) for p in folder.iterdir() if RANK_FILE.fullmatch(p.name)}
+        return Source(folder, arrange(ranks), settings=settings)
+    if file.name == DISTRIBUTED_INDEX and not file.is_file():
+        raise ModelError(
+            f"A part of the checkpoint is missing: {file}. It is a hidden file, which copying "
+            "often leaves behind. Copy it too."
+        )
+    return Source(folder, [[Region.whole(file)]], settings=settings)
 
-    if _RANK_FOLDER.fullmatch(file.parent.name):
-        folders = [p for p in file.parent.parent.iterdir() if _RANK_FOLDER.fullmatch(p.name)]
-        shards = {p.name: Region.whole(_existing(p / file.name)) for p in folders if p.is_dir()}
-    elif _RANK_FILE.fullmatch(file.name):
-        shards = {
-            p.name: Region.whole(p) for p in file.parent.iterdir() if _RANK_FILE.fullmatch(p.name)
-        }
-    else:
-        return Source(file.parent, [[Region.whole(file)]], False, settings)
-    return Source(file.parent, arrange(shards), False, settings)
 
-
-def is_rank_folder(name: str) -> bool:
-    return _RANK_FOLDER.fullmatch(name) is not None
+def _layer_files(folder: Path) -> list[list[Region]]:
+    found = [m for path in folder.iterdir() if (m := LAYER_FILE.fullmatch(path.name))]
+    ranks = 1 + max((int(match[2] or 0) for match in found), default=0)
+    layers = []
+    for _, name in sorted({int(match[1]): match[0] for match in found}.items()):
+        names = (re.sub(r"-model_\d\d", f"-model_{rank:02}", name) for rank in range(ranks))
+        layers.append([Region.whole(existing(folder / name)) for name in names])
+    return layers
 
 
 def arrange(shards: dict[str, Region]) -> list[list[Region]]:
     """Order shards by the stage and rank in their names."""
     places = {}
     for name, region in shards.items():
-        found = _RANK_FOLDER.fullmatch(name) or _RANK_FILE.fullmatch(name)
+        found = RANK_FOLDER.fullmatch(name) or RANK_FILE.fullmatch(name)
         assert found
         places[int(found[2] or 0), int(found[1])] = region
     stages, ranks = (1 + max(numbers) for numbers in zip(*places))
@@ -94,7 +163,7 @@ def missing_shard(present: Region, rank: int, stage: int) -> ModelError:
     def renumber(found: re.Match[str]) -> str:
         return f"{found[1]}{rank:02}" + (f"{found[2]}{stage:03}" if found[2] else "")
 
-    pattern = r"([mt]p_rank_)\d\d(?:((?:_pp_rank)?_)\d{3})?(?!.*[mt]p_rank_\d)"
+    pattern = r"([mt]p_rank_|-model_)\d\d(?:((?:_pp_rank)?_)\d{3})?(?!.*[mt]p_rank_\d)"
     name = re.sub(pattern, renumber, present.name)
     if name == present.name:
         name = f"rank {rank} of stage {stage}, to go with {name}"
@@ -104,58 +173,7 @@ def missing_shard(present: Region, rank: int, stage: int) -> ModelError:
     )
 
 
-def _existing(path: Path) -> Path:
+def existing(path: Path) -> Path:
     if not path.is_file():
         raise ModelError(f"A part of the checkpoint is missing: {path}. Download or copy it too.")
     return path
-
-
-def _main_file(top: Path) -> Path:
-    folder = top
-    for _ in range(6):
-        entries = sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__")))
-        files = {p.name: p for p in entries if p.is_file()}
-        folders = [p for p in entries if p.is_dir()]
-        if name := next((n for n in (*hub.WEIGHT_FILES, *_PREFERRED) if n in files), None):
-            return files[name]
-        if shard := next((p for n, p in files.items() if _RANK_FILE.fullmatch(n)), None):
-            return shard
-        inner = next((p for p in folders if is_rank_folder(p.name)), None)
-        inner = inner or _iteration(files, folders)
-        if inner is None:
-            weights = [n for n in files if n.endswith(_ENDINGS) and n != "training_args.bin"]
-            if len(weights) == 1 or any("-of-" in name for name in weights):
-                return files[weights[0]]
-            if weights:
-                raise ModelError(f"{folder} holds several checkpoints ({some(weights)}). Give one.")
-            if len(folders) != 1 or "config.json" in files:
-                break
-            inner = folders[0]
-        folder = inner
-    raise ModelError(
-        f"There are no weights in {folder}. Give the folder that holds model_optim_rng.pt, "
-        "model.safetensors or pytorch_model.bin, or the checkpoint file itself."
-    )
-
-
-def _iteration(files: dict[str, Path], folders: list[Path]) -> Path | None:
-    def number(name: str) -> float | None:
-        found = _ITERATION.fullmatch(name)
-        return None if found is None else int(found[1]) if found[1] else float("inf")
-
-    saved = {n: p for p in folders if (n := number(p.name)) is not None}
-    tracker = next((files[name] for name in TRACKERS if name in files), None)
-    if tracker and tracker.stat().st_size:
-        named = read_text(tracker).strip()
-        wanted = saved.get(n) if (n := number(named.lower())) is not None else None
-        wanted = wanted or next((p for p in folders if p.name == named), None)
-        if wanted is None:
-            here = some(p.name for p in saved.values()) or "none"
-            raise ModelError(
-                f"{tracker} names the iteration {named[:40]!r}, whose folder is missing. "
-                f"Copy it, or give another iteration's folder (here: {here})."
-            )
-        return wanted
-    if len(saved) > 1:
-        report.notice(f"No tracker file names an iteration; using {saved[max(saved)].name}.")
-    return saved[max(saved)] if saved else None

@@ -1,28 +1,29 @@
-"""NeMo's `.nemo` archives. Weights are read in place, and no member's name is used as a path."""
+"""NeMo's archives and folders. Weights are read in place; no member's name is used as a path."""
 
 import gzip
 import re
-import shutil
 import tarfile
-import tempfile
-import weakref
 import zlib
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-
-import yaml
 
 from mpu_compat.files.containers import MAX_COMPRESSION
 from mpu_compat.files.stored import Region
 
 from ..errors import ModelError
-from .locate import Source, arrange, is_rank_folder
-from .options import MAX_TEXT_BYTES, Options, as_options, read_text
+from ..scratch import Scratch
+from .choosing import DISTRIBUTED_INDEX, RANK_FOLDER
+from .locate import Source, arrange
+from .options import MAX_TEXT_BYTES, MAX_YAML_BYTES, Options, as_options, parse_yaml, read_text
 
-CONFIG = "model_config.yaml"
+CONFIG, NEMO_2_CONFIG = "model_config.yaml", "model.yaml"
 MAX_MEMBERS = 10_000
-MAX_CONFIG_BYTES = 1 << 20
-_TOKENIZER_FILES = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
+_TOKENIZER_FILES = {
+    "vocab_file": "vocab.json",
+    "merge_file": "merges.txt",
+    "model": "tokenizer.model",
+}
+_NEMO_2_TOKENIZER = re.compile(r"[a-z_]{1,40}\.(json|txt|model)")
 
 
 def with_nemo_parts(source: Source) -> Source:
@@ -31,8 +32,8 @@ def with_nemo_parts(source: Source) -> Source:
     with region.open() as file:
         head = file.read(512)
     if head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar":
-        scratch = Path(tempfile.mkdtemp(prefix="solotron-"))
-        weakref.finalize(source, shutil.rmtree, scratch, ignore_errors=True)
+        source.scratch.append(Scratch())
+        scratch = source.scratch[-1].path
         try:
             _open_archive(source, _gunzip(region, scratch) if head[0] == 0x1F else region, scratch)
         except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, ValueError) as error:
@@ -40,14 +41,18 @@ def with_nemo_parts(source: Source) -> Source:
         except (RecursionError, OverflowError, IndexError):
             raise _damaged(region, "its headers are malformed") from None
     elif config := next((p / CONFIG for p in source.nearby()[:2] if (p / CONFIG).is_file()), None):
-        source.settings = _parse_yaml(read_text(config), str(config))
+        source.settings = _settings(read_text(config), str(config))
+    elif (config := source.folder.parent / "context" / NEMO_2_CONFIG).is_file():
+        source.settings = _settings(read_text(config), str(config))
+        folders = (config.with_name("nemo_tokenizer"), config.parent)
+        source.bundled = next(folder for folder in folders if folder.is_dir())
     return source
 
 
 def _damaged(region: Region, cause: str) -> ModelError:
     return ModelError(
         f"{region.name} is not a sound NeMo archive ({cause[:200]}). "
-        "Download it again; if it is another kind of archive, unpack it first."
+        "Download it again; if it is another kind of tar, unpack it first."
     )
 
 
@@ -82,37 +87,41 @@ def _open_archive(source: Source, region: Region, scratch: Path) -> None:
         with found.open() as file:
             return bytes(file.read())
 
-    config = contents(CONFIG, MAX_CONFIG_BYTES)
-    weights = {p.parent.name: part for p, part in members.items() if p.name == "model_weights.ckpt"}
-    if config is None or not weights:
-        raise ValueError(f"it lacks {CONFIG} or model_weights.ckpt")
-    source.settings = _parse_yaml(config.decode("utf-8-sig"), region.name)
-    shards = {name: part for name, part in weights.items() if is_rank_folder(name)}
-    source.stages = arrange(shards) if shards else [list(weights.values())[:1]]
+    config = contents(CONFIG, MAX_YAML_BYTES) or contents(NEMO_2_CONFIG, MAX_YAML_BYTES)
+    if config is None:
+        raise ValueError(f"it lacks {CONFIG}")
+    source.settings = _settings(config.decode("utf-8-sig"), region.name)
+    _find_weights(source, members)
 
     source.bundled = scratch / "tokenizer"
     source.bundled.mkdir()
-    for key, name in _TOKENIZER_FILES.items():
-        cited = as_options(source.settings.get("tokenizer")).get(key)
-        if isinstance(cited, str) and (
-            data := contents(re.split("[:/]", cited)[-1], MAX_TEXT_BYTES)
+    cited = as_options(source.settings.get("tokenizer"))
+    names = {name: cited.get(key) for key, name in _TOKENIZER_FILES.items()}
+    for path in members:
+        if path.parent.name == "nemo_tokenizer" and _NEMO_2_TOKENIZER.fullmatch(path.name):
+            names[path.name] = path.name
+    for name, stored in names.items():
+        if isinstance(stored, str) and (
+            data := contents(re.split("[:/]", stored)[-1], MAX_TEXT_BYTES)
         ):
             (source.bundled / name).write_bytes(data)
 
 
-def _parse_yaml(text: str, where: str) -> Options:
-    try:
-        if len(text) > MAX_CONFIG_BYTES:
-            raise ValueError("it is past the limit of 1 MiB")
-        depth = aliases = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            aliases += isinstance(event, yaml.AliasEvent)
-            if depth > 32 or aliases > 16:  # merged aliases grow exponentially
-                raise ValueError("it is nested too deeply, or has too many aliases")
-        settings = as_options(yaml.safe_load(text))
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise ModelError(f"The config in {where} cannot be read: {cause}. Mend it.") from None
+def _find_weights(source: Source, members: dict[PurePosixPath, Region]) -> None:
+    weights = {p.parent.name: part for p, part in members.items() if p.name == "model_weights.ckpt"}
+    if weights:
+        shards = {name: part for name, part in weights.items() if RANK_FOLDER.fullmatch(name)}
+        source.stages = arrange(shards) if shards else [list(weights.values())[:1]]
+        return
+    indexes = (
+        p for name in (DISTRIBUTED_INDEX, "metadata.json") for p in members if p.name == name
+    )
+    if (index := next(indexes, None)) is None:  # with Megatron Core, it is a distributed checkpoint
+        raise ValueError("it lacks model_weights.ckpt")
+    source.stages = [[members[index]]]
+    source.members = {p.name: part for p, part in members.items() if p.parent == index.parent}
+
+
+def _settings(text: str, where: str) -> Options:
+    settings = parse_yaml(text, where)
     return as_options(settings.get("cfg")) or settings

@@ -12,6 +12,8 @@ from mpu_compat.files.unpickle import Foreign
 from ..errors import ModelError
 
 MAX_TEXT_BYTES = 128 << 20
+MAX_YAML_BYTES = 1 << 20
+CLASS_KEY = "_pickled_class"  # under which a pickled object's attributes name its class
 Options = dict[str, Any]
 
 
@@ -40,6 +42,25 @@ def read_json(path: Path) -> Options:
     return value
 
 
+def parse_yaml(text: str, where: str) -> Options:
+    import yaml
+
+    try:
+        if len(text) > MAX_YAML_BYTES:
+            raise ValueError("it is past the limit of 1 MiB")
+        depth = aliases = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if depth > 32 or aliases > 16:  # merged aliases grow exponentially
+                raise ValueError("it is nested too deeply, or has too many aliases")
+        return as_options(yaml.safe_load(text))
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise ModelError(f"The config in {where} cannot be read: {cause}. Mend it.") from None
+
+
 def _unwrap(value: Any) -> Any:
     """The data inside a pickled Namespace, config object, dict subclass or OmegaConf node."""
     if not isinstance(value, Foreign):
@@ -47,7 +68,7 @@ def _unwrap(value: Any) -> Any:
     state = value.state[0] if isinstance(value.state, tuple) and value.state else value.state
     if value.items or not isinstance(state, dict):
         return value.items or value
-    return state.get("_content", state.get("_val", state))
+    return state.get("_content", state.get("_val", state | {CLASS_KEY: value.name}))
 
 
 def as_options(value: Any) -> Options:
@@ -75,7 +96,10 @@ def _holds_more(value: Any) -> bool:
 
 def shown(value: Any) -> str:
     """For messages: a pickled container can take for ever to print."""
-    return repr(value)[:60] if isinstance(value, str | float | bool | None) else "that value"
+    brief = isinstance(value, str | float | bool | None) or (
+        isinstance(value, int) and value.bit_length() < 64
+    )
+    return repr(value)[:60] if brief else "that value"
 
 
 def count(options: Options, *keys: str) -> int:
@@ -83,19 +107,29 @@ def count(options: Options, *keys: str) -> int:
     for value in map(options.get, keys):
         if isinstance(value, str | int | float) and not isinstance(value, bool):
             with suppress(ValueError, OverflowError):
-                if 0 < (number := float(value)) < 1 << 40 and number.is_integer():
-                    return int(number)
+                if 0 < (found := float(value)) < 1 << 40 and found.is_integer():
+                    return int(found)
     return 0
 
 
-def epsilon(options: Options, *keys: str) -> float:
+def text_of(options: Options, *keys: str) -> str:
+    """The first of the keys that holds text; else an empty one."""
+    return next((value for value in map(options.get, keys) if value and isinstance(value, str)), "")
+
+
+def number(options: Options, *keys: str, default: float, below: float = 1e30) -> float:
+    """The first of the keys that is set, which must be a number and not negative."""
     for key in keys:
         if (value := options.get(key)) is not None:
             try:
-                number = float(value)  # YAML reads 1e-05 as text
+                found = float(value)  # YAML reads 1e-05 as text
             except (TypeError, ValueError, OverflowError):
-                number = math.nan
-            if not 0 <= number < 1:
+                found = math.nan
+            if not 0 <= found < below:
                 raise ModelError(f"The setting {key} cannot be {shown(value)}. Mend the config.")
-            return number
-    return 1e-5
+            return found
+    return default
+
+
+def epsilon(options: Options, *keys: str) -> float:
+    return number(options, *keys, default=1e-5, below=1)

@@ -5,7 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +18,6 @@ from ..errors import ModelError, Unsupported
 from ..networks.config import Config, GPTConfig, Shapes
 from ..networks.formats import WeightFormat
 
-Tensors = dict[str, StoredTensor]
 HEAD = "head.linear.weight"  # in all our networks, unless it is tied to the word table
 
 
@@ -26,10 +26,30 @@ class Weight:
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    stored: StoredTensor | None = None  # if it is a file's tensor, unchanged
+    transpose: "Weight | None" = None  # if it was made from its transpose
 
     @classmethod
     def of(cls, tensor: StoredTensor) -> "Weight":
-        return cls(tensor.shape, tensor.dtype, tensor.read)
+        return cls(tensor.shape, tensor.dtype, tensor.read, tensor)
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "Weight":
+        return cls(shape, dtype, lambda: torch.zeros(shape, dtype=dtype))
+
+    def is_alias_of(self, other: "Weight") -> bool:
+        """As tied weights are in a torch file. Nothing is read."""
+        if self.stored is None or other.stored is None:
+            return self is other
+        return self.stored.same_data(other.stored)
+
+    def computed(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        """Arithmetic, whose result stays in float32: the stored type would round it."""
+
+        def read() -> Tensor:
+            return aligned_empty(self.shape, torch.float32).copy_(change(self.read().float()))
+
+        return Weight(self.shape, torch.float32, read)
 
     def then(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> "Weight":
         """A rearrangement: `change` returns a view, which is copied out in order."""
@@ -41,7 +61,14 @@ class Weight:
         return Weight(shape, self.dtype, read)
 
     def transposed(self) -> "Weight":
-        return self.then(Tensor.t, self.shape[::-1])
+        return self.transpose or replace(self.then(Tensor.t, self.shape[::-1]), transpose=self)
+
+    def split(self, sizes: list[int]) -> list["Weight"]:
+        """Runs of rows: the reverse of `stacked`."""
+        return [
+            self.then(partial(torch.narrow, dim=0, start=start, length=n), (n, *self.shape[1:]))
+            for start, n in zip(accumulate(sizes, initial=0), sizes)
+        ]
 
     def with_heads_sorted(self, heads: int) -> "Weight":
         """Rows of [heads, 3, size] become all queries, all keys, all values."""
@@ -50,6 +77,9 @@ class Weight:
     @classmethod
     def stacked(cls, parts: list["Weight"]) -> "Weight":
         """The parts' rows, one after the other."""
+        if any(not part.shape or part.shape[1:] != parts[0].shape[1:] for part in parts):
+            shapes = " and ".join(str(list(part.shape)) for part in parts[:3])
+            raise ModelError(f"Parts of one weight have the shapes {shapes}: the file is damaged.")
         rows = [part.shape[0] for part in parts]
         shape = (sum(rows), *parts[0].shape[1:])
         dtype = reduce(torch.promote_types, (part.dtype for part in parts))
@@ -63,7 +93,8 @@ class Weight:
         return cls(shape, dtype, read)
 
 
-StandardForm = tuple[dict[str, Any], dict[str, Weight]]  # config.json, and transformers' weights
+Tensors = dict[str, Weight]
+StandardForm = tuple[dict[str, Any], Tensors]  # config.json, and transformers' weights
 
 
 def no_standard_form(feature: str) -> NoReturn:
@@ -71,6 +102,20 @@ def no_standard_form(feature: str) -> NoReturn:
         f"transformers has no {feature}, so this model has no Hugging Face form. "
         "Use it with `generate` or the server instead."
     )
+
+
+@dataclass(frozen=True)
+class TextHints:
+    """What a checkpoint says about its tokenizer."""
+
+    megatron: bool = False
+    model_type: str | None = None  # transformers' name for it, which implies a tokenizer
+    dictionary_start: int | None = None  # if it has a fairseq dictionary, the id that begins a text
+    claimed_end_ids: tuple[int, ...] = ()  # in its config, which is often another model's
+    end_ids: tuple[int, ...] = ()  # named on purpose
+    needs_start_token: bool = False  # before a prompt, though the tokenizer's files do not say so
+    file: str | None = None  # where its trainer keeps the tokenizer, from a folder above
+    hub_id: str | None = None  # the tokenizer that its trainer took from the hub
 
 
 @dataclass(frozen=True)
@@ -84,10 +129,7 @@ class Checkpoint:
     tensor_shards: int = 1
     pipeline_stages: int = 1
     qkv_by_head: bool = False  # rows are [heads, 3, size], to be sorted once heads are known
-    megatron: bool = False
-    auto_tokenizer: bool = False  # its tokenizer is what `AutoTokenizer` makes of the folder
-    dictionary_start: int | None = None  # if it has a fairseq dictionary, the id that begins a text
-    end_ids: tuple[int, ...] = ()  # as its config claims, which is often wrong
+    text: TextHints = field(default_factory=TextHints)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -124,20 +166,20 @@ class Checkpoint:
         )
 
 
-def some(names: Any) -> str:
+def some(names: Any, most: int = 3) -> str:
     ordered = sorted(names)
-    more = f" and {len(ordered) - 3} more" if len(ordered) > 3 else ""
-    return ", ".join(name[:120] for name in ordered[:3]) + more
+    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return ", ".join(name[:120] for name in ordered[:most]) + more
 
 
-def refuse_features(names: Any, features: dict[str, str]) -> None:
+def refuse_features(names: Any, features: dict[str, str], *step: str) -> None:
     """`features` maps a pattern of weight names to what such a weight reveals."""
     for pattern, feature in features.items():
         if any(re.search(pattern, name) for name in names):
-            raise Unsupported(feature)
+            raise Unsupported(feature, *step)
 
 
-def matrix_shape(weights: Tensors | dict[str, Weight], name: str) -> tuple[int, int]:
+def matrix_shape(weights: Tensors, name: str) -> tuple[int, int]:
     if name not in weights:
         raise ModelError(f"The checkpoint lacks the weight {name}. Give a complete one.")
     shape = weights[name].shape
@@ -150,10 +192,17 @@ def count_layers(names: Any, pattern: str) -> int:
     return len({found[1] for name in names if (found := re.match(pattern, name))})
 
 
+def unknown_weights(names: Any) -> Unsupported:
+    return Unsupported(
+        f"weights that this kind of network does not have ({some(names)})",
+        "If they play no part in writing, save the language model without them.",
+    )
+
+
 def check_weights(weights: dict[str, Weight], shapes: Shapes) -> None:
     """Every weight is accounted for, in both directions."""
     if extra := weights.keys() - shapes.keys():
-        raise Unsupported(f"weights that this kind of network does not have ({some(extra)})")
+        raise unknown_weights(extra)
     if missing := shapes.keys() - weights.keys():
         if all(name.endswith(".bias") for name in missing) and len(missing) > 1:
             raise Unsupported(f"layers without biases (it lacks {some(missing)})")

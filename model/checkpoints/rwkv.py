@@ -8,12 +8,13 @@ from .record import (
     Checkpoint,
     StandardForm,
     Tensors,
-    Weight,
+    TextHints,
     check_weights,
     count_layers,
     matrix_shape,
     refuse_features,
 )
+from .state import body_prefix
 
 _FEATURES = {
     r"att\.(x_r|k_k|r_k)$": "RWKV-7",
@@ -62,7 +63,8 @@ def _shapes(layers: int, vocab: int, width: int, attention: int, inner: int) -> 
 
 def read(tensors: Tensors) -> Checkpoint:
     refuse_features(tensors, _FEATURES)
-    stored = {n.removeprefix("_forward_module."): Weight.of(t) for n, t in tensors.items()}
+    prefix = body_prefix(tensors)
+    stored = {name.removeprefix(prefix): weight for name, weight in tensors.items()}
     layers = count_layers(stored, r"blocks\.(\d+)\.")
     vocab, width = matrix_shape(stored, "emb.weight")
     attention = matrix_shape(stored, "blocks.0.att.key.weight")[0]
@@ -70,7 +72,8 @@ def read(tensors: Tensors) -> Checkpoint:
     check_weights(stored, _shapes(layers, vocab, width, attention, inner))
     stored[HEAD] = stored.pop("head.weight")
     config = RWKVConfig(layers, width, attention, inner, vocab)
-    return Checkpoint("RWKV-4", config, stored, _standard_form, "it has none", auto_tokenizer=True)
+    text = TextHints(model_type="rwkv")
+    return Checkpoint("RWKV-4", config, stored, _standard_form, "it has none", text=text)
 
 
 def _standard_form(checkpoint: Checkpoint) -> StandardForm:

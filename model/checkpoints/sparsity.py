@@ -41,7 +41,7 @@ def _configs(source: Source) -> dict[Path, Options]:
 
 
 def find_sparsity(
-    source: Source, config: GPTConfig, markers: list[str], deepspeed: bool, notes: list[str]
+    source: Source, root: Options, config: GPTConfig, markers: list[str], notes: list[str]
 ) -> GPTConfig:
     """`markers` are the names of the layouts that later DeepSpeed saves in each sparse layer."""
     found = _configs(source)
@@ -53,7 +53,12 @@ def find_sparsity(
                 "Leave only the one that the model was trained with."
             )
         reason = f"as {origin.name} says"
-    elif deepspeed and (config.layers, config.width, config.context, config.vocab) == _RUGPT3_XL:
+    elif section := as_options(as_options(root.get("ds_config")).get("sparse_attention")):
+        reason = "as the checkpoint's DeepSpeed config says"
+    elif (
+        "module" in root
+        and (config.layers, config.width, config.context, config.vocab) == _RUGPT3_XL
+    ):
         section = _RUGPT3_XL_SPARSITY
         reason = "as published for ruGPT-3 XL, since no DeepSpeed config lies beside it"
     else:

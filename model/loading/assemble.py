@@ -12,8 +12,7 @@ from ..checkpoints.locate import Source
 from ..checkpoints.record import Checkpoint
 from ..engine import Model
 from ..errors import ModelError, file_faults
-from ..tokenization import find_tokenizer
-from ..tokenization.base import Tokenizer
+from ..tokenization import Found, find_tokenizer
 from . import heads, placement
 from .backend_choice import make_backend
 from .inspection import describe
@@ -26,14 +25,16 @@ class Opened:
     source: Source  # holds an archive's scratch folder for as long as weights may be read
     files: list[list[Container]]
     checkpoint: Checkpoint
-    tokenizer: Tokenizer
+    vocabulary: Found
 
 
-def open_model(name: Name, tokenizer: Name | None, num_attention_heads: int | None) -> Opened:
+def open_model(
+    name: Name, tokenizer: Name | None, num_attention_heads: int | None, base: Name | None = None
+) -> Opened:
     if not isinstance(name, str | os.PathLike):
         raise ModelError("Give the model as a path or a Hugging Face hub id.")
     with file_faults():
-        source = checkpoints.find(name, vocabulary=tokenizer is None)
+        source = checkpoints.find(name, vocabulary=tokenizer is None, base=base)
         files = checkpoints.open_files(source)
         checkpoint = checkpoints.interpret(source, files)
         vocabulary = find_tokenizer(source, checkpoint, tokenizer)
@@ -44,11 +45,16 @@ def open_model(name: Name, tokenizer: Name | None, num_attention_heads: int | No
 
 
 def prepare(
-    name: Name, tokenizer: Name | None, num_attention_heads: int | None, device: str, precision: str
+    name: Name,
+    tokenizer: Name | None,
+    num_attention_heads: int | None,
+    device: str,
+    precision: str,
+    base: Name | None = None,
 ) -> Callable[[], Model]:
     """Do all that can fail early, and return the step that takes the memory."""
     placement.check_choices(str(device), precision)
-    opened = open_model(name, tokenizer, num_attention_heads)
+    opened = open_model(name, tokenizer, num_attention_heads, base)
 
     def finish() -> Model:
         checkpoint, gpu = opened.checkpoint, placement.find_gpu(str(device))
@@ -62,9 +68,9 @@ def prepare(
                 "Memory ran out while loading the model. Close other programs, "
                 "or use --precision int8 or --device cpu."
             ) from None
-        facts = describe(opened.source, opened.files, checkpoint, opened.tokenizer)
+        facts = describe(opened.source, opened.files, checkpoint, opened.vocabulary)
         running = {"device": str(plan.device), "precision": plan.format.name}
         facts |= {"model": os.fspath(name), "running": running | {"backend": backend.name}}
-        return Model(backend, opened.tokenizer, checkpoint.config.vocab, facts)
+        return Model(backend, opened.vocabulary.tokenizer, checkpoint.config.vocab, facts)
 
     return finish

@@ -29,6 +29,7 @@ def convert(
     tokenizer: Name | None = None,
     num_attention_heads: int | None = None,
     precision: str = "auto",
+    base: Name | None = None,
 ) -> Checkpoint:
     """`output` appears whole or not at all: it is written under another name and then renamed."""
     format = FORMATS.get(precision)  # None keeps the stored types
@@ -42,7 +43,7 @@ def convert(
             raise ModelError(
                 f"{output} exists already, and is never overwritten. Give a new folder."
             )
-        opened = open_model(name, tokenizer, num_attention_heads)
+        opened = open_model(name, tokenizer, num_attention_heads, base)
         settings, weights = opened.checkpoint.standard_form(opened.checkpoint)
         output.parent.mkdir(parents=True, exist_ok=True)
         partial = output.with_name(f".{output.name}.partial")
@@ -74,9 +75,10 @@ def _write(
     dtype: torch.dtype | None,
     folder: Path,
 ) -> None:
-    tokenizer = opened.tokenizer
+    tokenizer = opened.vocabulary.tokenizer
     tokenizer.save(folder)
-    name_padding_rows(folder / "tokenizer.json", opened.checkpoint.config.vocab)
+    if (description := folder / "tokenizer.json").exists():
+        name_padding_rows(description, opened.checkpoint.config.vocab)
     ends = list(tokenizer.end_ids)
     special = {
         "bos_token_id": tokenizer.start_id,

@@ -4,6 +4,7 @@ A wrong count loads cleanly and writes nonsense, so its origin is always reporte
 """
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +37,12 @@ def candidates(checkpoint: Checkpoint) -> list[int]:
 def from_records(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
     """Settle the count without reading a weight, where that is possible; else it stays 0."""
     config = checkpoint.config
+    if given is not None and config.heads not in (0, given):
+        outcome = "The text will be nonsense unless the stored count is wrong"
+        if not checkpoint.heads_open:
+            outcome = "This network's shapes depend on it, so the flag is ignored"
+        warning = f"--num-attention-heads is {given}, but the checkpoint stores {config.heads}."
+        checkpoint = replace(checkpoint, notes=[*checkpoint.notes, f"{warning} {outcome}."])
     if not checkpoint.heads_open:
         return checkpoint
     if given is not None:

@@ -13,8 +13,8 @@ from ..checkpoints.locate import Source
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError, file_faults
 from ..networks.formats import FLOAT_FORMATS, FORMATS
-from ..tokenization import find_tokenizer
-from ..tokenization.base import Tokenizer
+from ..scratch import as_packed
+from ..tokenization import Found, find_tokenizer
 from . import heads
 
 FORMAT_VERSION = 1
@@ -24,12 +24,13 @@ def describe(
     source: Source,
     files: list[list[Container]],
     checkpoint: Checkpoint | None,
-    tokenizer: Tokenizer | None,
+    vocabulary: Found | None,
 ) -> dict[str, Any]:
     imports = sorted({name for stage in files for file in stage for name in file.imports})
+    stages = source.stages + (source.adapter.stages if source.adapter else [])
     facts: dict[str, Any] = {
         "version": FORMAT_VERSION,
-        "files": [region.name for stage in source.stages for region in stage],
+        "files": [as_packed(region.name) for stage in stages for region in stage],
         "container": files[0][0].kind,
         "imports": [{"name": name, "ignored": not is_understood(name)} for name in imports],
         "problems": [],
@@ -57,9 +58,13 @@ def describe(
             "cache_per_sample": config.cache_values * torch.float32.itemsize,
             "notes": checkpoint.notes,
         }
-    if tokenizer:
-        ends = list(tokenizer.end_ids)
-        facts["tokenizer"] = {"name": tokenizer.name, "size": tokenizer.size, "end_ids": ends}
+    if vocabulary:
+        facts["tokenizer"] = {
+            "name": vocabulary.tokenizer.name,
+            "size": vocabulary.tokenizer.size,
+            "end_ids": list(vocabulary.tokenizer.end_ids),
+            "path": as_packed(str(vocabulary.path)),
+        }
     return facts
 
 
@@ -67,10 +72,11 @@ def inspect(
     name: str | os.PathLike[str],
     tokenizer: str | None = None,
     num_attention_heads: int | None = None,
+    base: str | None = None,
 ) -> dict[str, Any]:
     """Goes as far as it can: whatever would stop the model from running is listed as a problem."""
     with file_faults():
-        source = checkpoints.find(name, vocabulary=tokenizer is None)
+        source = checkpoints.find(name, vocabulary=tokenizer is None, base=base)
         files = checkpoints.open_files(source)
     checkpoint, vocabulary, problems = None, None, []
     try:

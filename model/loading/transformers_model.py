@@ -1,7 +1,5 @@
 """Any causal model that transformers can build, with the weights that our own reader gives it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -12,9 +10,10 @@ from torch import nn
 from .. import report
 from ..backends import is_out_of_memory
 from ..backends.transformers import Transformers
-from ..checkpoints.record import Checkpoint, some
-from ..errors import ModelError, Unsupported
+from ..checkpoints.record import Checkpoint, some, unknown_weights
+from ..errors import GIVE_A_WRITER, ModelError, Unsupported
 from ..networks.formats import INT8, Int8Linear, Linear, narrowed
+from ..quiet import quiet_transformers
 from .placement import Plan
 
 
@@ -38,21 +37,6 @@ def load(checkpoint: Checkpoint, plan: Plan, kernels: ModuleType | None) -> Tran
     return Transformers(network.to(plan.device), *parts)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """What transformers would log while loading is turned into errors here."""
-    logs = transformers.logging
-    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logs.set_verbosity(verbosity)
-        if bars:
-            logs.enable_progress_bar()
-
-
 def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     settings, stored = checkpoint.standard_form(checkpoint)
     kind = settings["model_type"]
@@ -60,7 +44,7 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise Unsupported(f"the model type {kind!r}, whose code is not part of transformers")
     config_class = transformers.CONFIG_MAPPING[kind]
     if config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise Unsupported(f"a network that does not continue text ({kind!r})")
+        raise Unsupported(f"a network that does not continue text ({kind!r})", GIVE_A_WRITER)
     if kind == "rwkv":  # it would fetch and compile a CUDA kernel wherever ninja is installed
         transformers.models.rwkv.modeling_rwkv.is_ninja_available = lambda: False
 
@@ -72,7 +56,7 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             narrowed(tensor, dtype) if tensor.dim() == 2 and tensor.is_floating_point() else tensor
         )
     try:
-        with _quiet():
+        with quiet_transformers():
             network, faults = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
                 config_class
             ].from_pretrained(
@@ -96,7 +80,7 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     if extra := [
         n for n in faults["unexpected_keys"] if not n.endswith(("attention.bias", "masked_bias"))
     ]:
-        raise Unsupported(f"weights that this kind of network does not have ({some(extra)})")
+        raise unknown_weights(extra)
     return network.eval().requires_grad_(False)
 
 

@@ -1,111 +1,140 @@
 """Finding the tokenizer that goes with a checkpoint."""
 
 import os
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from mpu_compat.yttm_file import looks_like_vocabulary
-
+from .. import report
+from ..checkpoints import hub
+from ..checkpoints.generation_settings import GPT2_END
 from ..checkpoints.locate import Source, resolve
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
-from . import auto, standard
+from ..scratch import as_packed
 from .base import Tokenizer
-from .dictionary import Dictionary
-from .youtokentome import YouTokenToMe
+from .kinds import Candidates, from_file, in_folder
 
 _PUBLISHED = {  # by embedding rows
+    30000: "CPM-1's is chinese_vocab.model, in TsinghuaAI/CPM-1-Generate on GitHub",
     50048: "ruGPT2's is vocab_50000.bpe, a separate download",
+    50257: "for a fine-tune, that of its base model, such as --tokenizer openai-community/gpt2",
     50264: "for ruGPT-3, try --tokenizer ai-forever/rugpt3small_based_on_gpt2",
     50277: "for RWKV's Pile models, try --tokenizer EleutherAI/gpt-neox-20b",
     50304: "for an English Megatron model, try --tokenizer openai-community/gpt2",
+    65536: "RWKV World's is rwkv_vocab_v20230424.txt, in BlinkDL/ChatRWKV on GitHub",
 }
-Candidates = dict[Path, Callable[[], Tokenizer]]
+
+
+@dataclass(frozen=True)
+class Found:
+    tokenizer: Tokenizer
+    path: Path
 
 
 def find_tokenizer(
     source: Source, checkpoint: Checkpoint, given: str | os.PathLike[str] | None
-) -> Tokenizer:
-    if given is not None:
-        path = resolve(given, weights=False, vocabulary=True)
-        found = _in_folder(path, checkpoint) if path.is_dir() else _from_file(path, checkpoint)
-        if not found:
-            raise ModelError(f"There is no tokenizer in {path}. Give {_wanted(checkpoint)}.")
-        return _choose(found, checkpoint)
-    for folder in [*filter(None, [source.bundled]), *source.nearby()]:
-        if found := _in_folder(folder, checkpoint):
-            return _choose(found, checkpoint)
-    hint = _PUBLISHED.get(checkpoint.config.vocab)
-    raise ModelError(
-        f"There is no tokenizer in {source.folder} or above it. Put {_wanted(checkpoint)} there, "
-        f"or give --tokenizer PATH{f' ({hint})' if hint else ''}."
-    )
+) -> Found:
+    if given is None:
+        found = _nearest(source, checkpoint) or _from_the_hub(checkpoint)
+    else:
+        found = _in_path(resolve(given, weights=False, vocabulary=True), checkpoint)
+    if found is None:
+        hint = _PUBLISHED.get(checkpoint.config.vocab)
+        if checkpoint.text.hub_id:
+            hint = f"it was trained with {checkpoint.text.hub_id[:200]}"
+        raise ModelError(
+            f"There is no tokenizer in {(source.adapter or source).folder} or above it. Put "
+            f"{_wanted(checkpoint)} there, or give --tokenizer PATH{f' ({hint})' if hint else ''}."
+        )
+    _add_end_ids(found.tokenizer, checkpoint)
+    return found
+
+
+def _in_path(path: Path, checkpoint: Checkpoint) -> Found:
+    candidates = in_folder(path, checkpoint) if path.is_dir() else from_file(path, checkpoint)
+    if not candidates:
+        raise ModelError(f"There is no tokenizer in {path}. Give {_wanted(checkpoint)}.")
+    return _choose(candidates, checkpoint)
+
+
+def _nearest(source: Source, checkpoint: Checkpoint) -> Found | None:
+    """An adapter's own tokenizer comes before its base's, since it may have added tokens."""
+    sources = [source.adapter, source] if source.adapter else [source]
+    beside = [folder for one in sources for folder in (one.bundled, one.folder) if folder]
+    own = [f for one in sources for f in (one.bundled, *one.nearby()) if f and one.includes(f)]
+    above = [folder for one in sources for folder in one.nearby()]
+    if checkpoint.text.file:  # nanoGPT's, which differs between the datasets of one checkout
+        named = (folder / checkpoint.text.file for folder in above)
+        if file := next(filter(Path.is_file, named), None):
+            return _choose(from_file(file, checkpoint), checkpoint)
+    for folder in dict.fromkeys([*own, *above]):
+        if candidates := in_folder(folder, checkpoint):
+            found = _choose(candidates, checkpoint)
+            size, rows = found.tokenizer.size, checkpoint.config.vocab
+            if folder not in beside and not _explains_rows(size, checkpoint):
+                report.notice(
+                    f"The tokenizer {as_packed(str(found.path))} is not beside the weights, and "
+                    f"its {size} tokens do not explain the model's {rows} rows. If the text is "
+                    "nonsense, it is another model's: give the right one as --tokenizer."
+                )
+            return found
+    return None
+
+
+def _explains_rows(size: int, checkpoint: Checkpoint) -> bool:
+    """Trainers round the rows up, and ruGPT2 keeps one for its end token."""
+    shards, rows = checkpoint.tensor_shards, checkpoint.config.vocab
+    steps = (1, 8, 128, 8 * shards, 128 * shards)
+    sizes = (size, size + 1) if checkpoint.text.megatron else (size,)
+    return any(rows == own + -own % step for own in sizes for step in steps)
+
+
+def _from_the_hub(checkpoint: Checkpoint) -> Found | None:
+    name = checkpoint.text.hub_id
+    with suppress(ModelError):
+        if name and "://" not in name and (reference := hub.parse(name)):
+            found = _in_path(hub.fetch(reference, weights=False), checkpoint)
+            report.notice(f"No tokenizer lies beside the model; using its trainer's, {name}.")
+            return found
+    return None
 
 
 def _wanted(checkpoint: Checkpoint) -> str:
-    if checkpoint.dictionary_start is not None:
+    if checkpoint.text.dictionary_start is not None:
         return "the model's dict.txt"
-    return "the model's .bpe vocabulary, its tokenizer.json, or its vocab.json and merges.txt"
-
-
-def _files(folder: Path, *patterns: str) -> list[Path]:
-    found = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
-    return [path for path in found if path.is_file() and not path.name.startswith(".")]
-
-
-def _merges_for(vocab: Path) -> Path | None:
-    twin = vocab.with_name(vocab.stem.replace("vocab", "merges") + ".txt")
-    others = _files(vocab.parent, "*merges*.txt", "vocab.bpe")
+    if checkpoint.layout == "minGPT":
+        return "the text that it was trained on, as input.txt, or the model's tokenizer.json"
+    if checkpoint.text.file:
+        return f"nanoGPT's {checkpoint.text.file}, or the model's tokenizer.json"
     return (
-        twin if twin.is_file() else next((p for p in others if not looks_like_vocabulary(p)), None)
+        "the model's .bpe vocabulary, its tokenizer.json, its vocab.json and merges.txt, "
+        "its vocab.txt or its SentencePiece .model"
     )
 
 
-def _in_folder(folder: Path, checkpoint: Checkpoint) -> Candidates:
-    if checkpoint.dictionary_start is not None:
-        files = _files(folder, "dict*.txt", "data-bin/dict.txt")
-    else:
-        files = [p for p in _files(folder, "*.bpe", "*.model") if looks_like_vocabulary(p)]
-        files = files or _files(folder, "tokenizer.json") or _files(folder, "*tokenizer.json")
-        files = files or _files(folder, "*vocab*.json", "encoder.json") or _files(folder, "*.bpe")
-    return {path: load for file in files for path, load in _from_file(file, checkpoint).items()}
-
-
-def _from_file(path: Path, checkpoint: Checkpoint) -> Candidates:
-    config = checkpoint.config
-    if checkpoint.dictionary_start is not None:
-        return {path: partial(Dictionary, path, checkpoint.dictionary_start)}
-    limits = (config.vocab, checkpoint.end_ids)
-    if path.suffix == ".json" and "vocab" not in path.name and path.name != "encoder.json":
-        if checkpoint.auto_tokenizer and path.with_name("config.json").is_file():
-            return {path: partial(auto.from_folder, path, *limits)}
-        return {path: partial(standard.from_json, path, *limits)}
-    if path.suffix == ".json":
-        if merges := _merges_for(path):
-            return {path: partial(standard.from_pair, path, merges, *limits)}
-        raise ModelError(f"{path} needs its merges.txt beside it. Download that too.")
-    if not looks_like_vocabulary(path):
-        vocabs = _files(path.parent, "*vocab*.json", "encoder.json")
-        if vocab := next((vocab for vocab in vocabs if _merges_for(vocab) == path), None):
-            return _from_file(vocab, checkpoint)
-    return {path: partial(YouTokenToMe, path, config.vocab, checkpoint.megatron)}
-
-
-def _choose(found: Candidates, checkpoint: Checkpoint) -> Tokenizer:
+def _choose(candidates: Candidates, checkpoint: Checkpoint) -> Found:
     rows = checkpoint.config.vocab
     padding = max(512, 128 * checkpoint.tensor_shards, rows // 10)
-    if checkpoint.dictionary_start is not None:
+    if checkpoint.text.dictionary_start is not None:
         padding = 0
-    loaded = {path: load() for path, load in found.items()}
-    fitting = {path: t for path, t in loaded.items() if rows - padding <= t.size <= rows}
+    loaded = [Found(load(), path) for path, load in candidates.items()]
+    fitting = [found for found in loaded if rows - padding <= found.tokenizer.size <= rows]
     if not fitting:
-        path, tokenizer = next(iter(loaded.items()))
         raise ModelError(
-            f"The tokenizer {path} has {tokenizer.size} tokens, and the model's embedding has "
-            f"{rows} rows. Give the tokenizer that the model was trained with, using --tokenizer."
+            f"The tokenizer {loaded[0].path} has {loaded[0].tokenizer.size} tokens, and the "
+            f"model's embedding has {rows} rows. Give the tokenizer that the model was trained "
+            "with, using --tokenizer."
         )
-    if len({path.read_bytes() for path in fitting}) > 1:
-        names = ", ".join(path.name for path in fitting)
+    if len(fitting) > 1 and len({found.path.read_bytes() for found in fitting}) > 1:
+        names = ", ".join(found.path.name for found in fitting)
         raise ModelError(f"Several tokenizers fit this model ({names}). Choose with --tokenizer.")
-    return next(iter(fitting.values()))
+    return fitting[0]
+
+
+def _add_end_ids(tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
+    """An end id past the tokenizer's size is a token that was added, and is not padding."""
+    hints, size = checkpoint.text, tokenizer.size
+    added = [i for i in hints.claimed_end_ids if i == size or (i > size and i != GPT2_END)]
+    ids = [i for i in (*hints.end_ids, *added) if 0 <= i < checkpoint.config.vocab]
+    tokenizer.end_ids = tuple(dict.fromkeys([*tokenizer.end_ids, *ids]))

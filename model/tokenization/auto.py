@@ -1,88 +1,184 @@
-"""A Hugging Face folder's tokenizer as `AutoTokenizer` gives it.
+"""A vocabulary with the rules of the library that saved it.
 
-Its classes adjust `tokenizer.json`, but importing them takes seconds. So the two plainest are
-followed here, and only where the folder's files agree with each other.
+If transformers did, `AutoTokenizer` has the last word: its classes rebuild the tokenizer by rules
+of their own. Importing them takes seconds, so the two plainest are followed here, wherever the
+folder holds nothing that could make them differ.
 """
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import models
 
-from ..checkpoints.options import Options, as_options, read_json
-from . import standard
-from .standard import ROLES, StandardTokenizer, declared_in, piece_of
+from .. import report
+from ..checkpoints.record import TextHints
+from ..errors import ModelError
+from . import cores, in_transformers, sentencepiece
+from .base import Tokenizer
+from .declarations import FLAGS, LISTS, ROLES, Declarations, named_tokens, piece_of, token
+from .standard import END, StandardTokenizer, set_prefix
 
-_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-_TRUSTING_TYPES = ("llama", "qwen3", "gpt_neox")  # for these, the class that is named is used
-_AS_STORED = ("PreTrainedTokenizerFast", "TokenizersBackend")
-_GPT2 = ("GPT2Tokenizer", "GPT2TokenizerFast")
-_GPT2_ROLES = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
-_LISTS = ("additional_special_tokens", "extra_special_tokens")
+_STANDARD_NAMES = ("tokenizer.json", "vocab.json", "vocab.txt")
+_GPT2_TYPES = ("", "gpt2", "opt", "gpt_neo", "gptj")  # they imply GPT2Tokenizer
+_TRUSTING_TYPES = (*_GPT2_TYPES, "llama", "qwen3", "gpt_neox")  # they use the class that is named
+_AS_STORED = ("PreTrainedTokenizer", "TokenizersBackend")
+_GPT2_ROLES = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END)
 _UNDERSTOOD = {
     *ROLES,
-    *_LISTS,
-    *("add_bos_token", "add_eos_token"),  # not read beside a tokenizer.json
-    *("add_prefix_space", "added_tokens_decoder", "split_special_tokens", "tokenizer_class"),
+    *LISTS,
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "added_tokens_decoder"),
+    *("split_special_tokens", "tokenizer_class"),
     *("backend", "chat_template", "clean_up_tokenization_spaces", "errors", "is_local"),
-    *("local_files_only", "model_input_names", "model_max_length", "padding_side", "vocab_size"),
+    *("local_files_only", "model_input_names", "model_max_length", "max_len", "name_or_path"),
+    *("padding_side", "truncation_side", "special_tokens_map_file", "vocab_size"),
 }
+_MOST_PIECES = 100_000  # past this, transformers may mend the pattern that cuts the text
 
 
-def from_folder(path: Path, rows: int, claimed: tuple[int, ...]) -> StandardTokenizer:
-    """`path` is the `tokenizer.json`."""
-    declared = declared_in(path.parent)
-    core = standard.read_core(path, rows)
-    if not _adjusted_here(core, path.parent, declared):
-        core = _from_transformers(path.parent, rows) or core
-    return StandardTokenizer(path.name, core, declared, rows, claimed)
-
-
-def _adjusted_here(core: Any, folder: Path, declared: Options) -> bool:
-    """If this is False, `core` is unchanged."""
-    name = declared.get("tokenizer_class")
-    if (
-        name not in (*_AS_STORED, *_GPT2)
-        or read_json(folder / "config.json").get("model_type") not in _TRUSTING_TYPES
-        or not declared.keys() <= _UNDERSTOOD
-        or not _adds_no_tokens(core, folder, (_GPT2_ROLES if name in _GPT2 else {}) | declared)
-    ):
-        return False
-    if name in _AS_STORED:
-        return not declared.get("add_prefix_space")
-    if not _is_plain_bpe(core.model):
-        return False
-    core.normalizer, core.decoder = None, decoders.ByteLevel()
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(bool(declared.get("add_prefix_space")))
-    return True
-
-
-def _adds_no_tokens(core: Any, folder: Path, declared: Options) -> bool:
-    """Whether every token that the other files name is in `tokenizer.json`, with the same rules."""
-    stored = {
-        str(token): {flag: getattr(added, flag) for flag in _FLAGS}
-        for token, added in core.get_added_tokens_decoder().items()
-    }
-    lists = [declared.get(key, []) for key in _LISTS]
-    if not all(isinstance(pieces, list) for pieces in lists):
-        return False
-    named = [declared[role] for role in ROLES if role in declared] + lists[0] + lists[1]
-    special = {added["content"]: added for added in stored.values() if added["special"]}
-    return (
-        declared.get("added_tokens_decoder", stored) == stored
-        and not (folder / "added_tokens.json").exists()
-        and all(
-            piece_of(token) in special
-            and as_options(token).items() <= special[piece_of(token)].items()
-            for token in named
-        )
+def from_description(path: Path, rows: int, hints: TextHints) -> Tokenizer:
+    """`path` is a `tokenizer.json`. With no word from transformers, it is used as it is."""
+    declared, core = Declarations.read(path.parent), cores.from_description(path)
+    plain = declared.class_name in _AS_STORED or (
+        declared.model_type in ("", "gpt2") and not declared.exist
     )
+    if plain or path.name not in _STANDARD_NAMES:
+        sure = not declared.exist or _follows_stored(core, declared)
+        if not declared.exist and core.token_to_id(END) is not None:
+            _add(core, {}, [END])
+    else:
+        sure = _follows_gpt2(core, declared, described=True)
+    as_stored = partial(StandardTokenizer, path.name, declared=declared, rows=rows, hints=hints)
+    if sure:
+        return as_stored(core)
+    return _by_transformers(
+        path, declared, rows, hints, lambda: as_stored(cores.from_description(path))
+    )
+
+
+def from_pair(vocab: Path, merges: Path | None, rows: int, hints: TextHints) -> Tokenizer:
+    declared = Declarations.read(vocab.parent)
+
+    def ours() -> tuple[Tokenizer, bool]:
+        if merges is None:
+            raise ModelError(f"{vocab} needs its merges.txt beside it. Download that too.")
+        core, sure = cores.from_pair(vocab, merges), not declared.class_name
+        byte_level = core.normalizer is None
+        if byte_level and (declared.exist or declared.model_type):
+            sure = _follows_gpt2(core, declared, described=False)
+        elif core.token_to_id(END) is not None:
+            _add(core, {}, [END])
+        name = f"{'byte-level ' * byte_level}BPE, {vocab.name}"
+        return StandardTokenizer(name, core, declared, rows, hints), sure
+
+    plain = declared.class_name in ("", "GPT2Tokenizer") and declared.model_type in _TRUSTING_TYPES
+    if plain and (found := ours())[1]:
+        return found[0]
+    return _by_transformers(vocab, declared, rows, hints, lambda: ours()[0])
+
+
+def from_word_pieces(path: Path, rows: int, hints: TextHints) -> Tokenizer:
+    declared = Declarations.read(path.parent)
+
+    def ours() -> Tokenizer:
+        core = cores.from_word_pieces(path, declared.settings)
+        _add(core, declared.added, named_tokens(declared.settings))
+        return StandardTokenizer(f"WordPiece, {path.name}", core, declared, rows, hints)
+
+    return _by_transformers(path, declared, rows, hints, ours) if _has_class(declared) else ours()
+
+
+def from_sentencepiece(path: Path, rows: int, hints: TextHints) -> Tokenizer:
+    declared = Declarations.read(path.parent)
+    ours = sentencepiece.load(path, declared, rows, hints)
+    if not _has_class(declared) or isinstance(ours, sentencepiece.Cpm):
+        return ours
+    return _by_transformers(path, declared, rows, hints, lambda: ours)
+
+
+def _has_class(declared: Declarations) -> bool:
+    """One that may read other files than GPT-2's."""
+    return bool(declared.class_name) or declared.model_type not in (*_TRUSTING_TYPES, "mistral")
+
+
+def _by_transformers(
+    path: Path, declared: Declarations, rows: int, hints: TextHints, ours: Callable[[], Tokenizer]
+) -> Tokenizer:
+    """Else ours: transformers reads only files of its own names, and runs no folder's code."""
+    if path.name not in _STANDARD_NAMES and path.suffix not in (".model", ".spm"):
+        return ours()
+    try:
+        return in_transformers.load(path, declared, rows, hints)
+    except in_transformers.CannotBuild as error:
+        tokenizer = ours()
+        report.notice(
+            f"transformers cannot build this tokenizer ({error}), so {path.name} is used as it "
+            "is. Any further rules of its class are left out."
+        )
+        return tokenizer
+
+
+def _is_understood(core: Any, declared: Declarations) -> bool:
+    lists = [declared.settings.get(key) or [] for key in LISTS]
+    return (
+        declared.model_type in _TRUSTING_TYPES
+        and declared.settings.keys() <= _UNDERSTOOD
+        and all(isinstance(items, list) for items in lists)
+        and not all(lists)
+        and (core.get_vocab_size() <= _MOST_PIECES or declared.model_type not in ("", "gpt2"))
+    )
+
+
+def _follows_stored(core: Any, declared: Declarations) -> bool:
+    return (
+        _add(core, declared.added, named_tokens(declared.settings))
+        and _is_understood(core, declared)
+        and not declared.settings.get("add_prefix_space")
+    )
+
+
+def _follows_gpt2(core: Any, declared: Declarations, described: bool) -> bool:
+    """Makes `core` what GPT2Tokenizer would. `described`: it is from a `tokenizer.json`."""
+    settings = _GPT2_ROLES | declared.settings
+    implied = not declared.class_name and declared.model_type in _GPT2_TYPES
+    sure = _is_understood(core, declared) and _is_plain_bpe(core.model)
+    cores.as_byte_level(core, bool(settings.get("add_prefix_space")))
+    sure &= _add(core, declared.added, named_tokens(settings))
+    start = core.token_to_id(piece_of(settings["bos_token"]) or "")
+    if settings.get("add_bos_token") and not described and start is not None:
+        set_prefix(core, [start])  # beside a tokenizer.json, transformers ignores the setting
+    return sure and (implied or declared.class_name == "GPT2Tokenizer")
+
+
+def _add(core: Any, added: dict[int, Any], named: list[Any]) -> bool:
+    """Adds the tokens that it lacks. False if the files disagree on a token's id or rules."""
+    stored, agreed = core.get_added_tokens_decoder(), True
+    for token_id, wanted in sorted(added.items()):
+        if token_id in stored:
+            agreed &= _rules(stored[token_id]) == _rules(wanted)
+        else:
+            core.add_tokens([wanted])
+            agreed &= core.token_to_id(wanted.content) == token_id and not stored
+    agreed &= not added or stored.keys() <= added.keys()
+    present = {own.content: own for own in core.get_added_tokens_decoder().values()}
+    for value in named:
+        wanted = token(value, special=True)
+        if own := present.get(wanted.content):
+            agreed &= own.special and (isinstance(value, str) or _rules(own) == _rules(wanted))
+        else:
+            core.add_tokens([wanted])
+            present[wanted.content] = wanted
+    return agreed
+
+
+def _rules(added: Any) -> tuple[Any, ...]:
+    return tuple(getattr(added, name) for name in ("content", *FLAGS))
 
 
 def _is_plain_bpe(model: Any) -> bool:
     return isinstance(model, models.BPE) and not any(
         (
-            model.dropout,
             model.unk_token,
             model.continuing_subword_prefix,
             model.end_of_word_suffix,
@@ -90,15 +186,3 @@ def _is_plain_bpe(model: Any) -> bool:
             model.ignore_merges,
         )
     )
-
-
-def _from_transformers(folder: Path, rows: int) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        core = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
-        ).backend_tokenizer
-    except Exception:  # a class of the repository's own, or one that needs another package
-        return None
-    return core if core.get_vocab_size() <= rows else None

@@ -1,30 +1,51 @@
 """What the rest of the package needs from a tokenizer."""
 
 import json
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 
-class Tokenizer(Protocol):
+class Tokenizer(ABC):
     name: str
     size: int  # ids from here on are padding
     start_id: int  # stands in for an empty prompt
-    end_ids: tuple[int, ...]
-    banned_ids: tuple[int, ...]
+    end_ids: tuple[int, ...] = ()
+    banned_ids: tuple[int, ...] = ()
 
+    @abstractmethod
     def encode(self, text: str) -> list[int]: ...
 
+    @abstractmethod
     def decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write files that `AutoTokenizer` loads with the same ids."""
+
+    def unknown_characters(self, text: str) -> set[str]:
+        """Those that it has no token for, not even one that stands for the unknown."""
+        return set()
 
     def unsettled(self, text: str) -> int:
         """How many characters at the end of a decoded text a later token could still change."""
+        return len(text) - len(text.rstrip("\ufffd"))  # half a character
 
     def fixed_piece(self, token: int) -> str | None:
         """What `token` adds to any settled text, leaving it settled; None if that may vary."""
-
-    def save(self, folder: Path) -> None:
-        """Write files that `AutoTokenizer` loads with the same ids."""
+        return None
 
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
+
+
+def save_core(core: Any, folder: Path, roles: dict[str, str]) -> None:
+    """`core` is one of the `tokenizers` library. The class that is named uses it as it is."""
+    (folder / "tokenizer.json").write_text(core.to_str(), encoding="utf-8")
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": core.encode_special_tokens,
+    }
+    write_json(folder / "tokenizer_config.json", config | roles)

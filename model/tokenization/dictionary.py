@@ -6,6 +6,7 @@ from pathlib import Path
 from .. import report
 from ..checkpoints.options import read_text
 from ..errors import ModelError
+from .base import Tokenizer
 
 _BOS, _PAD, _EOS, _UNK = range(4)
 _JOINER = "@@"
@@ -17,8 +18,8 @@ def _lines(path: Path) -> list[str]:
     return [line.strip("\r \t") for line in read_text(path).split("\n") if line.strip("\r \t")]
 
 
-class Dictionary:
-    end_ids: tuple[int, ...] = (_EOS,)
+class Dictionary(Tokenizer):
+    end_ids = (_EOS,)
 
     def __init__(self, path: Path, start: int) -> None:
         self._symbols = ["<s>", "<pad>", "</s>", "<unk>"]
@@ -79,9 +80,6 @@ class Dictionary:
 
     def unsettled(self, text: str) -> int:
         return 0
-
-    def fixed_piece(self, token: int) -> str | None:
-        return None
 
     def save(self, folder: Path) -> None:
         raise ModelError("A fairseq dictionary has no Hugging Face form. Use `generate` instead.")

@@ -12,7 +12,7 @@ from mpu_compat.yttm import BPE
 from mpu_compat.yttm_file import WORD_START
 
 from ..errors import ModelError
-from .base import write_json
+from .base import Tokenizer, save_core
 
 _END, _NEWLINE = "<|endoftext|>", "<|n|>"
 
@@ -60,9 +60,7 @@ RU_TRANSFORMERS = Rules(
 )
 
 
-class YouTokenToMe:
-    banned_ids: tuple[int, ...] = ()
-
+class YouTokenToMe(Tokenizer):
     def __init__(self, path: Path, rows: int, megatron: bool) -> None:
         try:
             self._bpe = BPE(path, n_threads=1)
@@ -76,8 +74,8 @@ class YouTokenToMe:
         self._after = [(regex.compile(pattern), new) for pattern, new in rules.after]
         self.name = f"YouTokenToMe with {rules.name}'s rules, {path.name}"
         # ruGPT2 ends a text with the first padding row, and never with <EOS>.
-        padded = rules is RUGPT2 and self.size < rows
-        self.end_ids: tuple[int, ...] = (self.size,) if padded else ()
+        self._has_end = rules is RUGPT2 and self.size < rows
+        self.end_ids = (self.size,) if self._has_end else ()
         word_start = vocabulary.characters[WORD_START]
         self.start_id = (self.end_ids or self.encode("\n") or [word_start])[-1]
 
@@ -107,7 +105,7 @@ class YouTokenToMe:
 
     def save(self, folder: Path) -> None:
         vocabulary, rules = self._bpe.vocabulary, self._rules
-        pieces = vocabulary.pieces + [_END] * len(self.end_ids)
+        pieces = vocabulary.pieces + [_END] * self._has_end
         if vocabulary.characters[WORD_START] == 0 or len(set(pieces)) < len(pieces):
             raise ModelError(
                 f"{self._path.name} repeats a piece or gives id 0 to the word marker, and a "
@@ -134,17 +132,7 @@ class YouTokenToMe:
                 *(decoders.Replace(Regex(pattern), new) for pattern, new in rules.after),
             ]
         )
-        (folder / "tokenizer.json").write_text(core.to_str(), encoding="utf-8")
-        end = _END if self.end_ids else "<EOS>" if vocabulary.eos >= 0 else "<UNK>"
-        write_json(
-            folder / "tokenizer_config.json",
-            {
-                "tokenizer_class": "PreTrainedTokenizerFast",
-                "clean_up_tokenization_spaces": False,
-                "split_special_tokens": True,  # their names in a text are ordinary text
-                "unk_token": "<UNK>",
-                "bos_token": end,
-                "eos_token": end,
-            },
-        )
+        core.encode_special_tokens = True  # their names in a text are ordinary text
+        end = _END if self._has_end else "<EOS>" if vocabulary.eos >= 0 else "<UNK>"
+        save_core(core, folder, {"unk_token": "<UNK>", "bos_token": end, "eos_token": end})
         shutil.copyfile(self._path, folder / rules.file_name)  # what Solotron itself prefers

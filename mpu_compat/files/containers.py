@@ -8,6 +8,8 @@ import math
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,18 +61,31 @@ def impostor(head: bytes) -> str | None:
     return None
 
 
-def open_container(region: Region) -> Container:
+def _kind(head: bytes) -> str | None:
+    if head.startswith(b"PK"):
+        return "zip"
+    return "legacy" if _LEGACY_MAGIC in head[:32] else "safetensors" if head[8:9] == b"{" else None
+
+
+def holds_tensors(region: Region) -> bool:
+    """Whether it is one of these containers, without reading its index."""
     with region.open() as file:
-        head = file.read(512)
-    if problem := impostor(head):
-        raise CheckpointError(f"{region.name} {problem}.")
+        head = file.read(32)
+        if _kind(head) != "zip":
+            return _kind(head) is not None and b"\0" in head
+        with suppress(*_DAMAGE), zipfile.ZipFile(file) as archive:
+            names = set(archive.namelist())
+            tops = [name[:-8] for name in names if name.rpartition("/")[2] == "data.pkl"]
+            return any(
+                {f"{top}version", f"{top}.data/version", f"{top}data/0"} & names for top in tops
+            )
+    return False
+
+
+@contextmanager
+def naming_damage(region: Region) -> Iterator[None]:
     try:
-        if head.startswith(b"PK"):
-            return _open_zip(region)
-        if _LEGACY_MAGIC in head[:32]:
-            return _open_legacy(region)
-        if head[8:9] == b"{":
-            return _open_safetensors(region)
+        yield
     except CheckpointError:
         raise
     except _DAMAGE as error:
@@ -78,10 +93,21 @@ def open_container(region: Region) -> Container:
             f"{region.name} is cut short or damaged ({str(error)[:200]}). "
             "Download or copy it again."
         ) from None
+
+
+def open_container(region: Region) -> Container:
+    with region.open() as file:
+        head = file.read(512)
+    if problem := impostor(head):
+        raise CheckpointError(f"{region.name} {problem}.")
+    if found := _kind(head):
+        readers = {"zip": _open_zip, "legacy": _open_legacy, "safetensors": _open_safetensors}
+        with naming_damage(region):
+            return readers[found](region)
     kind = "a GGUF file, for llama.cpp" if head.startswith(b"GGUF") else "not a checkpoint"
     raise CheckpointError(
         f"{region.name} is {kind}. Give a file written by torch.save or safetensors; "
-        "unpack an archive first."
+        "unpack any archive but a zip first."
     )
 
 
@@ -175,6 +201,5 @@ def _open_safetensors(region: Region) -> Container:
         if end - begin != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"{name} has the wrong size")
         storage = Storage(dtype, math.prod(shape), region.part(start + begin, end - begin))
-        stride = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
-        tensors[name] = StoredTensor(storage, 0, shape, stride)
+        tensors[name] = StoredTensor.filling(storage, shape)
     return Container("safetensors", tensors, frozenset())

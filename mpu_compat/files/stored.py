@@ -143,6 +143,11 @@ class StoredTensor:
         ):
             raise ValueError("a tensor lies outside its storage")
 
+    @classmethod
+    def filling(cls, storage: Storage, shape: tuple[int, ...]) -> "StoredTensor":
+        """The whole storage, in row-major order."""
+        return cls(storage, 0, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
+
     @property
     def dtype(self) -> torch.dtype:
         return self.storage.dtype

@@ -91,7 +91,7 @@ def is_understood(name: str) -> bool:
 class Unpickler:
     """Raises ValueError for any malformed pickle. `imports` collects the names that it cites."""
 
-    def __init__(self, persistent_load: Callable[[Any], Any]) -> None:
+    def __init__(self, persistent_load: Callable[[Any], Any] = lambda reference: None) -> None:
         self.imports: set[str] = set()
         self._persistent_load = persistent_load
         self._budget = MAX_OPERATIONS

@@ -1,0 +1,204 @@
+"""PEFT's LoRA adapters, merged into their base's weights as each is read."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NoReturn
+
+import regex
+import torch
+from torch import Tensor
+
+from ..errors import ModelError, Unsupported
+from .options import Options, as_options, number, shown
+from .record import StandardForm, Tensors, Weight, some
+
+MERGE_IT = "Merge it into its base with peft's merge_and_unload(), and give the saved model."
+_HEADS = ("lm_head", "embed_out", "head")
+_TABLE = re.compile(r"(.*\.)?(wte|embed_tokens|embed_in|word_embeddings|embeddings)\.weight")
+_STORED_TRANSPOSED = ("gpt2", "openai-gpt", "imagegpt")  # their layers are Conv1D: [in, out]
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # others change the base
+_VARIANT = re.compile(r"use_.*|.*_config|alora_.*|layer_replication|target_parameters")
+_HARMLESS = ("use_rslora", "use_dora", "eva_config", "loftq_config", "runtime_config")
+_KEY = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.token_adapter)?\."
+    r"(?:(?P<part>lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector"
+    r"|trainable_tokens_delta|modules_to_save|original_module|base_layer)(?:\.default)?\.?)?"
+    r"(?P<kind>weight|bias|)"
+)
+
+
+@dataclass(frozen=True)
+class _Module:
+    """What the adapter holds for one module, under keys like `lora_A.weight` or just `weight`."""
+
+    name: str
+    parts: Tensors
+    saved_whole: bool  # as a trained copy, which is not tied as its original is
+
+    def replacement(self, kind: str, trained: bool) -> Weight | None:
+        plain = [kind] if trained == self.saved_whole else []
+        keys = ["modules_to_save"] if trained else ["original_module", "base_layer"]
+        found = map(self.parts.get, [*(f"{key}.{kind}" for key in keys), *plain])
+        return next(filter(None, found), None)
+
+
+def check_settings(config: Options) -> None:
+    if not config:
+        raise ModelError("The adapter lacks its adapter_config.json. Put that beside it.")
+    if config.get("peft_type", "LORA") != "LORA":
+        raise Unsupported(f"a PEFT adapter of the type {shown(config['peft_type'])}", MERGE_IT)
+    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+        raise Unsupported(
+            f"a LoRA that began by changing its base (init_lora_weights is {shown(start)})",
+            MERGE_IT,
+        )
+    for key, value in config.items():
+        if value and _VARIANT.fullmatch(key) and key not in _HARMLESS:
+            raise Unsupported(f"the LoRA variant {key[:60]}", MERGE_IT)
+
+
+def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardForm:
+    """What peft computes with the adapter loaded, and not merged: so a change to the word table
+    or to the head alone unties the two."""
+    settings, weights = dict(base[0]), dict(base[1])
+    table = next(filter(_TABLE.fullmatch, weights), "")
+    head = next((f"{name}.weight" for name in _HEADS if f"{name}.weight" in weights), "")
+    tied = settings.get("tie_word_embeddings", not head) and table
+    if tied:
+        weights.pop(head, None)
+    head = head or "lm_head.weight"
+    modules = {_target(m.name, weights, head): m for m in _modules(config, adapter)}
+
+    def replace_weights(trained: bool) -> None:
+        for path, module in modules.items():
+            for kind in ("weight", "bias"):
+                if weight := module.replacement(kind, trained):
+                    name = f"{path}.{kind}"
+                    weights[table if tied and name == head and not trained else name] = weight
+
+    replace_weights(trained=False)  # such as a table that was resized for added tokens
+    for path, module in modules.items():
+        if "trainable_tokens_delta" in module.parts and f"{path}.weight" in weights:
+            weights[f"{path}.weight"] = _with_rows(weights[f"{path}.weight"], module, config)
+    if tied:
+        weights[head] = weights[table]
+    replace_weights(trained=True)
+    for path, module in modules.items():
+        if any(key.startswith("lora_") for key in module.parts):
+            transposed = settings["model_type"] in _STORED_TRANSPOSED and f"{path}.weight" != head
+            _add_lora(weights, path, module, config, transposed)
+
+    for name, weight in weights.items():
+        if name in base[1] and name not in (table, head) and weight.shape != base[1][name].shape:
+            _misfit(name)
+    if tied and weights[head] is weights[table]:
+        del weights[head]
+    if table:
+        settings |= {"tie_word_embeddings": head not in weights}
+        if weights[table].shape[:1] != base[1][table].shape[:1]:
+            settings["vocab_size"] = weights[table].shape[0]
+    return settings, weights
+
+
+def _modules(config: Options, adapter: Tensors) -> list[_Module]:
+    parts: dict[str, Tensors] = defaultdict(dict)
+    for name, weight in adapter.items():
+        if not (found := _KEY.fullmatch(name)):
+            raise Unsupported(f"an adapter weight of an unknown kind ({name[:120]})", MERGE_IT)
+        parts[found["module"]][".".join(filter(None, found.group("part", "kind")))] = weight
+    if not parts:
+        raise ModelError("The adapter's file holds no weights. Give another of its checkpoints.")
+    listed = config.get("modules_to_save")
+    whole = tuple(str(name)[:200] for name in listed) if isinstance(listed, list) else ()
+    return [_Module(name, own, name.endswith(whole)) for name, own in parts.items()]
+
+
+def _target(module: str, weights: Tensors, head: str) -> str:
+    """The base's name for a module. Either may lack the name of the model's body."""
+    if module in _HEADS:
+        return head.removesuffix(".weight")
+    name = f".{module}.weight"
+    if name[1:] in weights:
+        return module
+    found = [own for own in weights if name.endswith(f".{own}") or own.endswith(name)]
+    if len(found) != 1:
+        _misfit(module)
+    return found[0].removesuffix(".weight")
+
+
+def _misfit(name: str) -> NoReturn:
+    raise ModelError(
+        f"The adapter's {name[:120]} does not fit its base model. "
+        "Give the model that it was trained on, using --base."
+    )
+
+
+def _with_rows(table: Weight, module: _Module, config: Options) -> Weight:
+    """`trainable_token_indices`: single rows of a table were trained."""
+    listed, rows = config.get("trainable_token_indices"), module.parts["trainable_tokens_delta"]
+    by_module = (ids for key, ids in as_options(listed).items() if module.name.endswith(key))
+    ids = listed if isinstance(listed, list) else next(by_module, None)
+    if (
+        not isinstance(ids, list)
+        or not all(type(i) is int and 0 <= i < table.shape[0] for i in ids)
+        or rows.shape != (len(ids), *table.shape[1:])
+    ):
+        _misfit(module.name)
+    return table.computed(lambda all: all.index_copy_(0, torch.tensor(ids), rows.read().float()))
+
+
+def _add_lora(
+    weights: Tensors, path: str, module: _Module, config: Options, transposed: bool
+) -> None:
+    parts, name = module.parts, f"{path}.weight"
+    embedding = "lora_embedding_A" in parts
+    keys = (
+        ("lora_embedding_A", "lora_embedding_B")
+        if embedding
+        else ("lora_A.weight", "lora_B.weight")
+    )
+    if missing := [f"{module.name}.{key}" for key in keys if key not in parts]:
+        raise ModelError(f"The adapter lacks {some(missing)}. Give a complete one.")
+    down, up = (parts[key] for key in keys)  # [rank, in] and [out, rank]
+    lengths = parts.get("lora_magnitude_vector") or parts.get("lora_magnitude_vector.weight")
+    if bool(lengths) != bool(config.get("use_dora")):
+        raise ModelError(f"use_dora and the weights of {module.name} disagree. Mend the config.")
+    flipped = transposed or embedding
+    base = (
+        weights[name].transposed() if flipped and len(weights[name].shape) == 2 else weights[name]
+    )
+    rank = down.shape[0] if down.shape else 0
+    if (
+        len(base.shape) != 2
+        or not rank
+        or (down.shape, up.shape) != ((rank, base.shape[1]), (base.shape[0], rank))
+        or (lengths and lengths.shape != base.shape[:1])
+    ):
+        _misfit(module.name)
+    scale = _alpha(config, module.name) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+    def merge(matrix: Tensor) -> Tensor:
+        matrix.addmm_(up.read().float(), down.read().float(), alpha=scale)
+        if lengths:  # DoRA gives each output's weights a length of its own
+            matrix *= (lengths.read().float() / matrix.norm(dim=1))[:, None]
+        return matrix
+
+    weights[name] = base.computed(merge).transposed() if flipped else base.computed(merge)
+    if shift := parts.get("lora_B.bias"):
+        bias = weights.get(f"{path}.bias")
+        if bias is None or bias.shape != shift.shape or lengths:
+            raise Unsupported(f"lora_bias on {module.name}, which has no bias to take it")
+        weights[f"{path}.bias"] = bias.computed(lambda own: own + scale * shift.read().float())
+
+
+def _alpha(config: Options, module: str) -> float:
+    patterns = as_options(config.get("alpha_pattern"))
+    try:
+        for pattern in patterns:
+            if regex.fullmatch(rf"(.*\.)?({pattern[:1000]})", module, timeout=1):
+                return number(patterns, pattern, default=8)
+    except (regex.error, TimeoutError, RecursionError):
+        raise ModelError("alpha_pattern in adapter_config.json is malformed. Mend it.") from None
+    return number(config, "lora_alpha", default=8)

@@ -1,0 +1,57 @@
+"""Finding the model that an adapter was trained on."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from .. import report
+from ..errors import ModelError
+from ..scratch import as_packed
+from . import hub
+from .choosing import WEIGHT_FILES, Disk, NoWeights, main_file
+from .locate import Source, resolve
+from .options import text_of
+
+
+def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary: bool) -> Path:
+    if given is not None:
+        return resolve(given, weights=True, vocabulary=vocabulary, adapters=False)
+    files = Disk().entries(adapter.folder)[0]
+    if "config.json" in files and any(name in files for name in WEIGHT_FILES):
+        return adapter.folder
+    name = text_of(adapter.settings, "base_model_name_or_path")[:1000]
+    if path := _on_disk(name, adapter):
+        return path
+    cause = "is not there" if name else "is not named in adapter_config.json"
+    if reference := hub.parse(name) if "://" not in name else None:
+        revision = text_of(adapter.settings, "revision")
+        if re.fullmatch(r"\w[\w-]*([./][\w-]+)*", revision):
+            reference = replace(reference, revision=revision)
+        try:
+            return hub.fetch(reference, True, vocabulary, adapters=False)
+        except ModelError as error:
+            cause = f"cannot be had ({str(error).removesuffix('.')})"
+    raise ModelError(
+        f"{adapter.folder} is an adapter, and its base model {name + ' ' if name else ''}{cause}. "
+        "Give that model's path or hub id as --base."
+    )
+
+
+def _on_disk(name: str, adapter: Source) -> Path | None:
+    """A relative path began where the trainer ran, which is most often above the adapter."""
+    name = name.replace("\\", "/")
+    if not name or name.startswith("//"):  # Windows would sign in to the host that a file names
+        return None
+    for start in (*adapter.nearby(), Path.cwd()):
+        path = Path(os.path.normpath(start / os.path.expanduser(name)))
+        with suppress(NoWeights, OSError, ValueError), report.held_back():
+            if path.is_file() or main_file(Disk(), path, adapters=False):
+                return path
+    return None
+
+
+def note(adapter: Source, base: Source) -> str:
+    where = "the weights beside it" if base.folder == adapter.folder else base.folder
+    return as_packed(f"Merging the LoRA adapter in {adapter.folder} into {where}.")

@@ -1,0 +1,251 @@
+"""Which file of a folder is the checkpoint, whether it is on disk, on the hub or in an archive."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path, PurePath, PurePosixPath
+from typing import Protocol
+
+from mpu_compat.files.containers import holds_tensors
+from mpu_compat.files.stored import Region
+
+from .. import report
+from ..errors import ModelError, Unsupported
+from ..scratch import as_packed
+from .options import read_text
+from .record import some
+
+TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+DISTRIBUTED_INDEX = ".metadata"
+RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d\d)(?:(?:_pp_rank)?_(\d{3}))?")
+RANK_FILE = re.compile(r"mp_rank_(\d\d)()_model_states\.pt")
+LAYER_FILE = re.compile(r"layer_([0-9]{2,5})(?:-model_(\d\d))?-model_states\.pt")
+TRAINING_STATE = re.compile(  # what trainers save beside weights, under the same endings
+    r"(optimizer|optim|scheduler|scaler|rng_state|random_states|distrib_optim|training_args)"
+    r"(_\d+)?\.\w+|.*optim_states\.pt|(bf16_)?zero_.*|(train|val)\.bin|meta\.pkl|common\.pt"
+)
+_PREFERRED = ("model_optim_rng.pt", "model_rng.pt", "model_weights.ckpt", "checkpoint_best.pt")
+_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".nemo", ".index")
+_ITERATION = re.compile(r"(?:iter_|global_step)?([0-9]{1,18})|release")
+_TRAINER_STEP = re.compile(r"(?:checkpoint|ckpt|step|epoch)[-_]?([0-9]{1,18})")
+_MAX_DEPTH, _MAX_SEARCHED = 8, 100
+
+
+class Tree(Protocol):
+    def entries(self, folder: PurePath) -> tuple[list[str], list[str]]:
+        """The names of its files, and of its folders."""
+
+    def text(self, file: PurePath) -> str: ...
+
+    def holds_tensors(self, file: PurePath) -> bool:
+        """Judging by its first bytes, if they are at hand."""
+
+
+class Disk:
+    def entries(self, folder: PurePath) -> tuple[list[str], list[str]]:
+        paths = sorted(Path(folder).iterdir())
+        return [p.name for p in paths if p.is_file()], [p.name for p in paths if p.is_dir()]
+
+    def text(self, file: PurePath) -> str:
+        return read_text(Path(file)) if Path(file).stat().st_size else ""
+
+    def holds_tensors(self, file: PurePath) -> bool:
+        return holds_tensors(Region.whole(Path(file)))
+
+
+class Listing:
+    """Files known by name, under `root`. `fetch` puts one on disk."""
+
+    def __init__(self, root: str, names: Iterable[str], fetch: Callable[[str], Path]) -> None:
+        self.root, self.names, self.fetch = PurePosixPath(root), sorted(names), fetch
+        self._folders: dict[PurePath, tuple[set[str], set[str]]] = {}
+        for name in self.names:
+            file = self.root / name
+            for path in (file, *file.parents[:-1]):
+                self._folders.setdefault(path.parent, (set(), set()))[path != file].add(path.name)
+
+    def place(self, name: str) -> PurePath:
+        """Of a file or folder that someone named."""
+        if name not in self.names and self.root / name not in self._folders:
+            raise ModelError(f"{self.root} has no {name.strip('.') or 'files'}. Check the path.")
+        return self.root / name
+
+    def name_of(self, file: PurePath) -> str:
+        return file.relative_to(self.root).as_posix()
+
+    def entries(self, folder: PurePath) -> tuple[list[str], list[str]]:
+        files, folders = self._folders.get(folder, ((), ()))
+        return sorted(files), sorted(folders)
+
+    def text(self, file: PurePath) -> str:
+        return Disk().text(self.fetch(self.name_of(file)))
+
+    def holds_tensors(self, file: PurePath) -> bool:
+        return False
+
+
+class NoWeights(ModelError):
+    def __init__(self, folder: PurePath) -> None:
+        super().__init__(
+            f"There are no weights in {folder}. Give the folder that holds model_optim_rng.pt, "
+            "model.safetensors or pytorch_model.bin, or the checkpoint file itself."
+        )
+
+
+class SeveralCheckpoints(ModelError):
+    def __init__(self, folder: PurePath, names: list[str]) -> None:
+        super().__init__(
+            f"{folder} holds several checkpoints ({some(names, 40)}). "
+            f"Give one, as in {folder / max(names)}"
+        )
+
+
+def main_file(tree: Tree, folder: PurePath, adapters: bool = True) -> PurePath:
+    """One file of the checkpoint in or below `folder`. Its other parts follow from that."""
+    for _ in range(_MAX_DEPTH):
+        files, folders = _visible(tree, folder)
+        if name := _standard_file(folder, files, adapters):
+            return folder / name
+        inner = next(filter(RANK_FOLDER.fullmatch, folders), None)
+        inner = inner or _iteration(tree, folder, files, folders)
+        if not inner and (name := _loose_file(tree, folder, files)):
+            return folder / name
+        inner = inner or _trainer_step(tree, folder, folders)
+        if not inner and "config.json" not in files:
+            inner = _only_model_folder(tree, folder, folders)
+        if not inner:
+            return folder / _unusual_file(tree, folder, files)
+        folder /= inner
+    raise NoWeights(folder)
+
+
+def _visible(tree: Tree, folder: PurePath) -> tuple[list[str], list[str]]:
+    files, folders = tree.entries(folder)
+    return (
+        [name for name in files if name == DISTRIBUTED_INDEX or not name.startswith(".")],
+        [name for name in folders if not name.startswith((".", "__"))],
+    )
+
+
+def _standard_file(folder: PurePath, files: list[str], adapters: bool) -> str | None:
+    names = (*(ADAPTER_FILES if adapters else ()), *WEIGHT_FILES, *_PREFERRED)
+    if name := next((name for name in names if name in files), None):
+        return name
+    if any(name.endswith(".distcp") for name in files):
+        return DISTRIBUTED_INDEX
+    if "common.pt" in files and "metadata.json" in files:
+        return "metadata.json"  # of a distributed checkpoint in another format, or with no shards
+    if any(re.fullmatch(r"(bf16_)?zero_.*_model_states\.pt", name) for name in files):
+        raise Unsupported(
+            f"DeepSpeed ZeRO stage 3, whose weights are in its optimizer's shards ({folder})",
+            "Run the zero_to_fp32.py that was saved with it, and give what that writes.",
+        )
+    shards = [*filter(RANK_FILE.fullmatch, files), *filter(LAYER_FILE.fullmatch, files)]
+    return shards[0] if shards else None
+
+
+def is_weight_name(name: str) -> bool:
+    return name.endswith((*_ENDINGS, ".distcp")) and not TRAINING_STATE.fullmatch(name)
+
+
+def _loose_file(tree: Tree, folder: PurePath, files: list[str]) -> str | None:
+    weights = [name for name in files if is_weight_name(name) and name not in ADAPTER_FILES]
+    if len(weights) > 1 and all(name.endswith(".index") for name in weights):
+        return _tensorflow_index(tree, folder, files, weights)
+    if len(weights) > 1 and not any("-of-" in name for name in weights):
+        raise SeveralCheckpoints(folder, weights)
+    return next((name for name in weights if "-of-" in name or len(weights) == 1), None)
+
+
+def _tensorflow_index(tree: Tree, folder: PurePath, files: list[str], indexes: list[str]) -> str:
+    """The file `checkpoint` names the latest, often by its path on another machine."""
+    tracker = tree.text(folder / "checkpoint") if "checkpoint" in files else ""
+    named = re.search(r'(?m)^model_checkpoint_path: *"(?:.*[/\\])?([^"]*)"', tracker)
+    if named and f"{named[1]}.index" in indexes:
+        return f"{named[1]}.index"
+    steps = {int(m[1]): m[0] for n in indexes if (m := re.fullmatch(r".*-(\d{1,18})\.index", n))}
+    if len(steps) < len(indexes):
+        raise SeveralCheckpoints(folder, indexes)
+    report.notice(f"Using {steps[max(steps)]}, the latest of {len(steps)} saved steps.")
+    return steps[max(steps)]
+
+
+def _iteration(tree: Tree, folder: PurePath, files: list[str], folders: list[str]) -> str | None:
+    def number(name: str) -> float | None:
+        found = _ITERATION.fullmatch(name)
+        return None if found is None else int(found[1]) if found[1] else float("inf")
+
+    saved = {n: name for name in folders if (n := number(name)) is not None}
+    tracker = next((folder / name for name in TRACKERS if name in files), None)
+    if tracker and (named := tree.text(tracker).strip()):
+        wanted = saved.get(n) if (n := number(named.lower())) is not None else None
+        if wanted is None and named not in folders:
+            raise ModelError(
+                f"{tracker} names the iteration {named[:40]!r}, whose folder is missing. Copy it, "
+                f"or give another iteration's folder (here: {some(saved.values()) or 'none'})."
+            )
+        return wanted or named
+    if len(saved) > 1:
+        report.notice(f"No tracker file names an iteration; using {saved[max(saved)]}.")
+    return saved[max(saved)] if saved else None
+
+
+def _trainer_step(tree: Tree, folder: PurePath, folders: list[str]) -> str | None:
+    saved = {int(m[1]): m[0] for name in folders if (m := _TRAINER_STEP.fullmatch(name))}
+    for step in sorted(saved, reverse=True):
+        if _holds_weights(tree, folder / saved[step]):
+            but = "" if step == max(saved) else f" that has weights ({saved[max(saved)]} has none)"
+            where = as_packed(str(folder))
+            report.notice(f"Using {saved[step]}, the latest checkpoint in {where}{but}.")
+            return saved[step]
+    return None
+
+
+def _only_model_folder(tree: Tree, folder: PurePath, folders: list[str]) -> str | None:
+    if len(folders) > 1:
+        folders = [n for n in folders[:_MAX_SEARCHED] if _holds_weights(tree, folder / n)]
+    if len(folders) == 2:
+        bases = {_base_named_in(tree, folder / name) for name in folders}
+        folders = [name for name in folders if name not in bases] or folders
+    if len(folders) > 1:
+        raise SeveralCheckpoints(folder, folders)
+    return folders[0] if folders else None
+
+
+def _base_named_in(tree: Tree, folder: PurePath) -> str | None:
+    """If it is an adapter's folder, the name of its base's."""
+    if "adapter_config.json" not in tree.entries(folder)[0]:
+        return None
+    pattern = r'"base_model_name_or_path": *"(?:[^"]*[/\\])?([^"/\\]+)[/\\]*"'
+    found = re.search(pattern, tree.text(folder / "adapter_config.json"))
+    return found[1] if found else None
+
+
+def _holds_weights(tree: Tree, top: PurePath) -> bool:
+    pending = [top]
+    for folder in pending:
+        with suppress(OSError):
+            files, folders = _visible(tree, folder)
+            if any(map(is_weight_name, files)):
+                return True
+            pending += [folder / name for name in folders[: max(0, _MAX_SEARCHED - len(pending))]]
+    return False
+
+
+def _unusual_file(tree: Tree, folder: PurePath, files: list[str]) -> str:
+    """Weights under any other ending, or else an archive."""
+    files = [name for name in files[:_MAX_SEARCHED] if not TRAINING_STATE.fullmatch(name)]
+    found = [n for n in files if n not in ADAPTER_FILES and tree.holds_tensors(folder / n)]
+    found = found or [name for name in files if name.lower().endswith(".zip")]
+    if len(found) > 1:
+        raise SeveralCheckpoints(folder, found)
+    if not found:
+        raise NoWeights(folder)
+    return found[0]

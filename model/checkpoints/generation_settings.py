@@ -1,0 +1,67 @@
+"""What a Hugging Face folder says about writing: its end tokens, and settings that go unused."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelError
+from .options import Options, as_options, read_json
+from .record import Checkpoint
+
+FILE = "generation_config.json"
+GPT2_END = 50256  # which transformers fills in, whatever the vocabulary
+_WITHOUT_EFFECT = {  # older releases wrote these defaults out, and into config.json
+    "do_sample": False,
+    "early_stopping": False,
+    "remove_invalid_values": False,
+    "max_length": 20,
+    "top_k": 50,
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "diversity_penalty"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "length_penalty"), 1),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
+}
+_NOT_ABOUT_TEXT = ("_", "output_", "return_", "cache_", "transformers_", "use_cache", "compile_")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def with_generation_settings(
+    checkpoint: Checkpoint, config: Options, folders: list[Path]
+) -> Checkpoint:
+    """`config` is its `config.json`. The first of the folders to hold `FILE` counts."""
+    notes, stored = list(checkpoint.notes), {}
+    if file := next((f / FILE for f in folders if (f / FILE).is_file()), None):
+        try:
+            stored = read_json(file)
+        except ModelError as error:
+            notes.append(f"Any end tokens in {FILE} are not used. {error}")
+
+    in_config = _ids(config) or _ids(as_options(config.get("text_config")))
+    claimed = tuple(dict.fromkeys(in_config + _ids(stored)))
+    converted = "solotron_format" in config
+    # One lone id in config.json is often its base model's. Any other was put there on purpose.
+    meant = [i for i in claimed if converted or (i != GPT2_END and in_config != (i,))]
+    text = replace(checkpoint.text, claimed_end_ids=claimed, end_ids=tuple(meant))
+
+    legacy = {key: config[key] for key in _WITHOUT_EFFECT if key in config}
+    for name, settings in ((FILE, stored), ("config.json", legacy if not file else {})):
+        if (unused := [key for key, value in settings.items() if _matters(key, value)]) and (
+            not converted
+        ):
+            listed = ", ".join(key[:60] for key in unused[:40])
+            notes.append(f"{name} sets {listed}: not used. Solotron's own settings apply.")
+    return replace(checkpoint, text=text, notes=notes)
+
+
+def _ids(options: Options) -> tuple[int, ...]:
+    value = options.get("eos_token_id")
+    return tuple(i for i in (value if isinstance(value, list) else [value]) if type(i) is int)
+
+
+def _matters(key: str, value: Any) -> bool:
+    if key in _TOKEN_IDS or key.startswith(_NOT_ABOUT_TEXT):
+        return False
+    return value is not None and value is not False and value not in (_WITHOUT_EFFECT.get(key), [])

@@ -1,0 +1,94 @@
+"""The files that go with a checkpoint's main one, so that nothing else is fetched or unpacked."""
+
+import re
+from pathlib import Path, PurePath, PurePosixPath
+
+from ..errors import ModelError
+from .choosing import (
+    ADAPTER_FILES,
+    DISTRIBUTED_INDEX,
+    LAYER_FILE,
+    RANK_FILE,
+    RANK_FOLDER,
+    WEIGHT_FILES,
+    Listing,
+)
+from .options import read_json
+
+VOCABULARY = re.compile(
+    r".*(tokenizer|vocab.*|encoder)\.json|.*(merges|vocab).*\.txt|dict.*\.txt|meta\.pkl"
+    r"|.*\.(bpe|model|spm|tiktoken)"
+)
+_SETTINGS = re.compile(
+    r"(.*config|special_tokens_map|added_tokens|hparams|metadata)\.json|.*codes|.*\.ya?ml"
+    r"|latest.*\.txt|latest|checkpoint|common\.pt"
+)
+_SIDE_FOLDERS = re.compile(r"configs|context|nemo_tokenizer|tokenizer|data-bin|data(/[^/]+)?")
+
+
+def index_of(shard: str) -> str | None:
+    """The name of the index that lists a shard of a Hugging Face model."""
+    found = re.fullmatch(r"(.*)-\d+-of-\d+(\.\w+)", shard)
+    return f"{found[1]}{found[2]}.index.json" if found else None
+
+
+def shard_names(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
+    names = list(files.values()) if isinstance(files, dict) else []
+    if not names or not all(isinstance(n, str) and re.fullmatch(r"[^/\\:\0]+", n) for n in names):
+        raise ModelError(
+            f"{index} does not list weight files of its own folder. Download it again."
+        )
+    return sorted(set(names))
+
+
+def weight_files(listing: Listing, main: PurePath) -> list[str]:
+    """Those that an index lists are included even if the listing lacks them."""
+    folder, files = main.parent, listing.entries(main.parent)[0]
+    if index_of(main.name) in files:
+        main = folder / str(index_of(main.name))
+    if main.name.endswith(".index.json"):
+        paths = [main, *(folder / n for n in shard_names(listing.fetch(listing.name_of(main))))]
+    elif RANK_FOLDER.fullmatch(folder.name):
+        ranks = filter(RANK_FOLDER.fullmatch, listing.entries(folder.parent)[1])
+        paths = [folder.parent / rank / main.name for rank in ranks]
+    else:
+        paths = [folder / name for name in files if _belongs_with(main.name, name)]
+    if main.name in ADAPTER_FILES and "config.json" in files:  # its base is beside it
+        bases = [folder / name for name in WEIGHT_FILES if name in files]
+        return [listing.name_of(main), *(weight_files(listing, bases[0]) if bases else [])]
+    return [listing.name_of(path) for path in paths]
+
+
+def _belongs_with(main: str, name: str) -> bool:
+    if main == DISTRIBUTED_INDEX and name.endswith(".distcp"):
+        return True
+    if RANK_FILE.fullmatch(main) or LAYER_FILE.fullmatch(main):
+        return bool(RANK_FILE.fullmatch(name) or LAYER_FILE.fullmatch(name))
+    return name == main or name.startswith(f"{main.removesuffix('.index')}.data-")
+
+
+def small_files(listing: Listing, folder: PurePath) -> list[str]:
+    """Settings and tokenizers: in `folder`, above it, and where trainers put them beside those."""
+    inside = PurePosixPath(listing.name_of(folder))
+    above = {inside, *inside.parents}
+
+    def is_near(parent: PurePosixPath) -> bool:
+        while parent not in above:
+            ends = (
+                (parent.name, parent.parent),
+                ("/".join(parent.parts[-2:]), parent.parent.parent),
+            )
+            outer = next((rest for end, rest in ends if _SIDE_FOLDERS.fullmatch(end)), None)
+            if outer is None:
+                return False
+            parent = outer
+        return True
+
+    paths = map(PurePosixPath, listing.names)
+    return [
+        str(path)
+        for path in paths
+        if (VOCABULARY.fullmatch(path.name) or _SETTINGS.fullmatch(path.name))
+        and is_near(path.parent)
+    ]

@@ -1,0 +1,105 @@
+"""A downloaded `.zip` of a model. What is needed of it is unpacked, for as long as it loads."""
+
+import lzma
+import os
+import re
+import shutil
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from mpu_compat.files.containers import MAX_COMPRESSION, holds_tensors
+from mpu_compat.files.stored import Region
+
+from .. import report
+from ..errors import ModelError
+from . import parts
+from .choosing import ADAPTER_FILES, TRAINING_STATE, Listing, NoWeights, main_file
+
+MAX_MEMBERS = 100_000
+MAX_NESTING = 32
+_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, OverflowError)
+
+
+def is_zip(file: Path) -> bool:
+    """Of other files: torch's own files are zips too."""
+    with suppress(zipfile.BadZipFile), file.open("rb") as stream:
+        if stream.read(2) == b"PK" and zipfile.is_zipfile(stream):
+            return not holds_tensors(Region.whole(file))
+    return False
+
+
+def around(path: Path) -> Path | None:
+    """The zip that `path` leads into, as Windows' Explorer shows one."""
+    return next((p for p in path.parents if os.path.isfile(p) and is_zip(p)), None)
+
+
+def unpack(file: Path, inside: str, target: Path, adapters: bool) -> Path:
+    """The main file under `target` of the checkpoint at `inside`, or the folder to look in."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = _members(archive, file.stat().st_size)
+
+            def fetch(name: str) -> Path:
+                if not (target / name).exists():
+                    archive.extract(members[name], target)
+                return target / name
+
+            main, wanted = _choose(Listing(file.name, members, fetch), inside, adapters)
+            sizes = {name: members[name].file_size for name in wanted if name in members}
+            _check_room(file, sum(sizes.values()), target)
+            for done, name in enumerate(sizes):
+                report.progress(report.Stage.UNPACKING, done, len(sizes))
+                fetch(name)
+            report.progress(report.Stage.UNPACKING, len(sizes), len(sizes))
+            return target / main
+    except (RuntimeError, NotImplementedError):
+        raise ModelError(
+            f"{file} has a password, or is packed in a way that Python cannot read. "
+            "Unpack it yourself, and give the folder."
+        ) from None
+    except _FAULTS as error:
+        raise ModelError(
+            f"{file} is not a sound zip archive ({str(error)[:200]}). Download it again."
+        ) from None
+
+
+def _members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
+    """By names that lead nowhere but into the target, on any system."""
+    entries = archive.infolist()
+    if len(entries) > MAX_MEMBERS:
+        raise ValueError(f"it is past the limit of {MAX_MEMBERS:,} members")
+    if sum(entry.file_size for entry in entries) > MAX_COMPRESSION * size:
+        raise ValueError(f"it claims to unpack to over {MAX_COMPRESSION} times its size")
+    members = {}
+    for entry in entries:
+        steps = [
+            re.sub(r'[:<>|"?*]', "_", s).rstrip(". ") for s in re.split(r"[/\\]", entry.filename)
+        ]
+        if steps[-1] and len(steps) <= MAX_NESTING:
+            entry.filename = "/".join(filter(None, steps))
+            members[entry.filename] = entry
+    return members
+
+
+def _choose(listing: Listing, inside: str, adapters: bool) -> tuple[str, list[str]]:
+    """The main file, and all that must be unpacked."""
+    start, main = listing.place(inside), None
+    with suppress(NoWeights):  # under an ending of their own, they show once they are on disk
+        main = start if inside in listing.names else main_file(listing, start, adapters)
+    if main is None or main.name in ADAPTER_FILES:  # an adapter's base may be anywhere in it
+        rest = [n for n in listing.names if not TRAINING_STATE.fullmatch(n.rpartition("/")[2])]
+        wanted = rest + parts.small_files(listing, main.parent if main else start)
+    else:
+        wanted = parts.small_files(listing, main.parent) + parts.weight_files(listing, main)
+    return listing.name_of(main or start), wanted
+
+
+def _check_room(file: Path, size: int, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    if size > shutil.disk_usage(target).free:
+        raise ModelError(
+            f"Unpacking {file} takes {size / 2**30:.1f} GiB, which the disk with the temporary "
+            "folder lacks. Unpack it yourself, and give the folder."
+        )

@@ -1,0 +1,108 @@
+"""The `tokenizers` library's objects, built from a vocabulary's own files and nothing else."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from ..checkpoints.options import Options, read_json, read_text
+from ..errors import ModelError
+
+_WORD_END, _WORD_START, _BYTE_SPACE = "</w>", "\u2581", "\u0120"
+_BERT_MARKS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+def from_description(path: Path) -> Any:
+    """`path` is a `tokenizer.json`."""
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises plain Exception
+        if "model" in read_json(path):
+            raise ModelError(
+                f"{path} is not a usable tokenizer ({error}). Download it again."
+            ) from None
+    raise ModelError(f"{path} does not describe a tokenizer. Give the model's tokenizer.json.")
+
+
+def within_rows(core: Any, rows: int) -> Any:
+    """Less the tokens that were added past the last row, which could not be looked up."""
+    beyond = {t.content for i, t in core.get_added_tokens_decoder().items() if i >= rows}
+    if not beyond:
+        return core
+    description = json.loads(core.to_str())
+    description["added_tokens"] = [t for t in description["added_tokens"] if t["id"] < rows]
+    vocab = description["model"]["vocab"]
+    if isinstance(vocab, list):  # a Unigram model may hold them too
+        while len(vocab) > rows and vocab[-1][0] in beyond:
+            vocab.pop()
+    trimmed = tokenizers.Tokenizer.from_str(json.dumps(description))
+    trimmed.encode_special_tokens = core.encode_special_tokens
+    return trimmed
+
+
+def from_pair(vocab: Path, merges: Path) -> Any:
+    """The two files do not say how text is cut, but the pieces show which of three ways it is."""
+    ids = read_json(vocab)
+    lines = [line for line in read_text(merges).split("\n") if not line.startswith("#version")]
+    pairs: Any = [tuple(line.strip("\r \t").split(" ")) for line in lines if line.strip()]
+    if not all(type(i) is int for i in ids.values()) or sorted(ids.values()) != [*range(len(ids))]:
+        raise ModelError(f"{vocab} does not number its pieces from 0 on. Download it again.")
+    if not all(len(pair) == 2 and {*pair, "".join(pair)} <= ids.keys() for pair in pairs):
+        raise ModelError(f"{merges} does not go with {vocab.name}. Download both again.")
+    unknown = "<unk>" if "<unk>" in ids else None
+    if sum(piece.endswith(_WORD_END) for piece in ids) > 1:
+        model = models.BPE(ids, pairs, unk_token=unknown, end_of_word_suffix=_WORD_END)
+        core = tokenizers.Tokenizer(model)
+        core.normalizer = normalizers.BertNormalizer(
+            strip_accents=False, lowercase=not _is_cased(ids)
+        )
+        core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        core.decoder = decoders.BPEDecoder(_WORD_END)
+    elif _WORD_START in ids:
+        core = tokenizers.Tokenizer(models.BPE(ids, pairs, unk_token=unknown))
+        core.normalizer = normalizers.NFKC()
+        core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    elif _BYTE_SPACE in ids:
+        core = tokenizers.Tokenizer(models.BPE(ids, pairs))
+        return as_byte_level(core, add_prefix_space=False)
+    else:
+        raise ModelError(
+            f"{vocab} has no piece that marks a space, so it does not show how text was cut. "
+            "Give the tokenizer.json that goes with it."
+        )
+    core.add_special_tokens([unknown] if unknown else [])
+    return core
+
+
+def as_byte_level(core: Any, add_prefix_space: bool) -> Any:
+    core.normalizer, core.decoder = None, decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+    return core
+
+
+def from_word_pieces(path: Path, settings: Options) -> Any:
+    """BERT's `vocab.txt`, used as GPT2-Chinese and Megatron use it: with no marks around a text."""
+    pieces = [line.rstrip("\r") for line in read_text(path).removesuffix("\n").split("\n")]
+    if "[UNK]" not in pieces:
+        raise ModelError(
+            f"{path} is not a BERT vocabulary, since it has no [UNK], nor another kind that "
+            "Solotron reads. Give the model's own tokenizer, using --tokenizer."
+        )
+    ids = {piece: token for token, piece in enumerate(pieces)}
+    # Of a piece that occurs twice the later id counts. The earlier one keeps its place.
+    ids |= {f"[twice {i}]": i for i, piece in enumerate(pieces) if ids[piece] != i}
+    core = tokenizers.Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
+    lowercase = settings.get("do_lower_case", not _is_cased(ids))
+    core.normalizer = normalizers.BertNormalizer(lowercase=bool(lowercase))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    core.add_special_tokens([mark for mark in _BERT_MARKS if mark in ids])
+    return core
+
+
+def _is_cased(pieces: dict[str, Any]) -> bool:
+    """A tokenizer that lowers the case learns no capitals, but for a few in marks and symbols."""
+    words = [piece.removeprefix("##").removesuffix(_WORD_END) for piece in pieces]
+    return sum(word.isalpha() and word != word.lower() for word in words) > len(words) / 100

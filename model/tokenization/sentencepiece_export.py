@@ -1,0 +1,87 @@
+"""A SentencePiece model as a tokenizer of the `tokenizers` library, for `convert`."""
+
+from typing import Any
+
+import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from ..errors import ModelError
+
+_SPACE = "\u2581"
+_Kind = ModelProto.SentencePiece
+
+
+def as_core(serialized: bytes) -> Any:
+    proto = ModelProto.FromString(serialized)
+    trainer, rules = proto.trainer_spec, proto.normalizer_spec
+    if trainer.treat_whitespace_as_suffix or trainer.model_type == TrainerSpec.WORD:
+        raise ModelError(
+            "This SentencePiece model has whole words, or spaces after its pieces, and a Hugging "
+            "Face tokenizer cannot do the same. Use the model with `generate` instead."
+        )
+    core = tokenizers.Tokenizer(_model(proto))
+    steps: list[Any] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(rf"\A +|[ {_SPACE}]+\z| +(?= )"), ""))
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+    core.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    core.pre_tokenizer = _cuts(proto.pieces)
+    core.decoder = decoders.Sequence(
+        [
+            decoders.Replace(_SPACE, " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            *([decoders.Strip(" ", 1, 0)] if rules.add_dummy_prefix else []),
+        ]
+    )
+    marks = (p.piece for p in proto.pieces if p.type in (_Kind.CONTROL, _Kind.UNKNOWN))
+    core.add_special_tokens([AddedToken(mark, normalized=False) for mark in marks])
+    return core
+
+
+def _cuts(pieces: Any) -> Any:
+    """A user's symbol is never merged with its neighbours. A mark or a byte is never spelled out
+    in a text, so its name is cut after the first character."""
+
+    def exactly(text: str) -> str:
+        return "".join(f"\\x{{{ord(character):x}}}" for character in text)
+
+    symbols = sorted((p.piece for p in pieces if p.type == _Kind.USER_DEFINED), key=len)
+    names = [p.piece for p in pieces if p.type not in (_Kind.NORMAL, _Kind.USER_DEFINED)]
+    whole = "|".join(map(exactly, reversed(symbols))) or "(?!)"
+    broken = "|".join(f"{exactly(name[:1])}(?={exactly(name[1:])})" for name in names)
+    return pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(whole), "isolated"),
+            pre_tokenizers.Split(Regex(broken), "merged_with_previous"),
+        ]
+    )
+
+
+def _model(proto: Any) -> Any:
+    trainer, pieces = proto.trainer_spec, proto.pieces
+    unknown = next(i for i, piece in enumerate(pieces) if piece.type == _Kind.UNKNOWN)
+    if trainer.model_type == TrainerSpec.UNIGRAM:
+        scores = [(piece.piece, piece.score) for piece in pieces]
+        return models.Unigram(scores, unknown, trainer.byte_fallback)
+    ids = {piece.piece: token for token, piece in enumerate(pieces)}
+    normal = {piece.piece: piece.score for piece in pieces if piece.type == _Kind.NORMAL}
+    whole = [piece.piece for piece in pieces if piece.type == _Kind.USER_DEFINED]
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(normal, key=lambda piece: -normal[piece])
+        for cut in range(1, len(piece))
+        if piece[:cut] in normal and piece[cut:] in normal
+    ]
+    return models.BPE(
+        ids,
+        merges,
+        unk_token=pieces[unknown].piece,
+        fuse_unk=True,
+        byte_fallback=trainer.byte_fallback,
+        ignore_merges=bool(whole),
+    )
