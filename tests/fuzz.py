@@ -9,6 +9,7 @@ import io
 import logging
 import random
 import re
+import shutil
 import sys
 import tempfile
 import time
@@ -22,11 +23,22 @@ from safetensors.torch import save
 from model import ModelError
 from model.loading.assemble import open_model
 from model.tokenization.youtokentome import YouTokenToMe
+from mpu_compat.files.tensorflow import checksum
 from mpu_compat.safe_load import load
 from tests.archives import nemo_bytes
-from tests.support import DATA
+from tests.support import DATA, SAVED, saved_path
 
-KINDS = ("legacy", "zip", "pickle", "safetensors", "bpe", "tar", "tar.gz")
+FOLDERS = {  # the file of a folder that is damaged
+    "tensorflow": ("tensorflow-run", "checkpoint/run1/model-5.index"),
+    "torch_dist": ("mcore-dist", "iter_0000300/.metadata"),
+    "chunks": ("mcore-dist", "iter_0000300/__1_0.distcp"),
+    "adapter": ("lora-adapter", "tuned/adapter_model.safetensors"),
+    "module": ("whole-pickle", "model/tuned.pt"),
+    "meta.pkl": ("nanogpt", "data/story/meta.pkl"),
+    "world": ("rwkv-world", "rwkv_vocab_v20230424.txt"),
+    "sentencepiece": ("sentencepiece", "model/spiece.model"),
+}
+KINDS = ("legacy", "zip", "pickle", "safetensors", "bpe", "tar", "tar.gz", "download", *FOLDERS)
 MAX_SECONDS, MAX_BYTES = 10, 64 << 20
 _NASTY = (
     b"\xff\xff\xff\x7f",
@@ -67,6 +79,13 @@ def mutated(data, rng, span):
 
 def maker(kind):
     """A function from a random generator to a damaged file, and the folder of its tokenizer."""
+    if kind in FOLDERS:
+        return folder_maker(kind, SAVED.joinpath(*FOLDERS[kind]).read_bytes()), None
+    if kind == "download":
+        with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in sorted(saved_path("trainer-checkpoints").rglob("*.*")):
+                archive.write(path, path.relative_to(SAVED))
+        return lambda rng: mutated(out.getvalue(), rng, (-1500, 200)), None
     if kind == "bpe":
         data = (DATA / "rugpt2-fp16/vocab.bpe").read_bytes()
         return lambda rng: mutated(data, rng, (0, len(data))), None
@@ -96,20 +115,35 @@ def maker(kind):
     data = next((DATA / "megatron-v3-bf16").rglob("*.pt")).read_bytes()
     if kind == "zip":
         return lambda rng: mutated(data, rng, (-2500, 100)), "megatron-v3-bf16"
+    return lambda rng: repacked(data, rng), "megatron-v3-bf16"
 
-    def repacked(rng):  # so that the damage is inside the pickle, under a right CRC
-        with (
-            zipfile.ZipFile(io.BytesIO(data)) as old,
-            zipfile.ZipFile(out := io.BytesIO(), "w") as new,
-        ):
-            for name in old.namelist():
-                entry = old.read(name)
-                new.writestr(
-                    name, mutated(entry, rng, (0, len(entry))) if name.endswith(".pkl") else entry
-                )
-        return out.getvalue()
 
-    return repacked, "megatron-v3-bf16"
+def repacked(data, rng):
+    """So that the damage is inside the pickle, under a right CRC."""
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            entry = old.read(name)
+            new.writestr(
+                name, mutated(entry, rng, (0, len(entry))) if name.endswith(".pkl") else entry
+            )
+    return out.getvalue()
+
+
+def folder_maker(kind, data):
+    if kind == "module":
+        return lambda rng: repacked(data, rng)
+    if kind != "tensorflow":
+        return lambda rng: mutated(data, rng, (0, 2500 if kind == "adapter" else len(data)))
+    end = next(
+        n for n in range(len(data)) if data[n : n + 4] == checksum(data[:n]).to_bytes(4, "little")
+    )
+
+    def damaged(rng):  # a right checksum on the first block lets the damage in
+        block = mutated(data[:end], rng, (0, end)).ljust(end, b"\0")[:end]
+        whole = block + checksum(block).to_bytes(4, "little") + data[end + 4 :]
+        return mutated(whole, rng, (end, len(data))) if rng.random() < 0.2 else whole
+
+    return damaged
 
 
 def attempt(kind, path, tokenizer):
@@ -118,7 +152,9 @@ def attempt(kind, path, tokenizer):
             vocabulary = YouTokenToMe(path, 384, megatron=True)
             vocabulary.decode(vocabulary.encode("На старом маяке жил кот."))
         else:
-            opened = open_model(path, DATA / tokenizer, 4)
+            opened = open_model(path, tokenizer and DATA / tokenizer, 4)
+            vocabulary = opened.vocabulary.tokenizer
+            vocabulary.decode([*vocabulary.encode("the miller"), *range(min(vocabulary.size, 300))])
             for weight in opened.checkpoint.weights.values():
                 assert weight.read().shape == weight.shape
     except ModelError as error:
@@ -130,14 +166,18 @@ def attempt(kind, path, tokenizer):
 def fuzz(kind, seeds, folder):
     """`folder` is empty, and is where temporary files go."""
     (make, tokenizer), outcomes, path = maker(kind), Counter(), folder / "damaged"
+    file = opened = path
+    if kind in FOLDERS:
+        name, inside = FOLDERS[kind]
+        file, opened = shutil.copytree(SAVED / name, path) / inside, saved_path(name, path)
     tracemalloc.start()
     try:
         for seed in seeds:
-            path.write_bytes(make(random.Random(seed)))
+            file.write_bytes(make(random.Random(seed)))
             tracemalloc.reset_peak()
             began, held = time.process_time(), tracemalloc.get_traced_memory()[0]
             try:
-                outcomes[attempt(kind, path, tokenizer)] += 1
+                outcomes[attempt(kind, opened, tokenizer)] += 1
                 assert tracemalloc.get_traced_memory()[1] - held < MAX_BYTES
             except Exception as error:
                 error.add_note(f"{kind}, seed {seed}")

@@ -92,7 +92,7 @@ def assert_close(actual, wanted, tolerance=1e-4):
 def rewrite(path, change, **options):
     """Load a checkpoint file, let `change` alter it, and save it again."""
     state = {k: v for k, v in load(path).items() if "rng" not in k and k != "lr_scheduler"}
-    if "args" in state:
+    if state.get("args"):
         plain = (int, float, str, type(None))
         for key, value in list(vars(state["args"]).items()):
             if not isinstance(value, plain):

@@ -77,6 +77,13 @@ class Listing:
             raise ModelError(f"{self.root} has no {name.strip('.') or 'files'}. Check the path.")
         return self.root / name
 
+    def main_file(self, name: str, adapters: bool) -> PurePath:
+        """Of the checkpoint that `name` is, holds or is a part of."""
+        place = self.place(name)
+        if name not in self.names:
+            return main_file(self, place, adapters)
+        return main_file(self, place.parent, adapters) if stands_for_folder(place.name) else place
+
     def name_of(self, file: PurePath) -> str:
         return file.relative_to(self.root).as_posix()
 
@@ -105,6 +112,13 @@ class SeveralCheckpoints(ModelError):
             f"{folder} holds several checkpoints ({some(names, 40)}). "
             f"Give one, as in {folder / max(names)}"
         )
+
+
+def stands_for_folder(name: str) -> bool:
+    """A file that is part of a checkpoint, and does not lead to the other parts by itself."""
+    return name in (*TRACKERS, "checkpoint", "common.pt") or name.endswith(
+        (".json", ".yaml", ".distcp")
+    )
 
 
 def main_file(tree: Tree, folder: PurePath, adapters: bool = True) -> PurePath:

@@ -18,7 +18,6 @@ from .choosing import (
     Listing,
     NoWeights,
     SeveralCheckpoints,
-    main_file,
 )
 from .options import read_json
 
@@ -125,14 +124,14 @@ def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str,
         small = parts.small_files(listing, start.parent if named else start)
         return reference.path, small + [reference.path] * named
     try:
-        main = start if named else main_file(listing, start, wanted.adapters)
+        main = listing.main_file(reference.path, wanted.adapters)
     except NoWeights:
         raise ModelError(f"{start} holds no weights that Solotron reads. Give another.") from None
     except SeveralCheckpoints as error:
         if wanted.vocabulary and not _has_vocabulary(listing.names):
             error.args = (f"{error}\nIt has no tokenizer, so add --tokenizer{_tip(reference)}.",)
         raise
-    standard = not named and main.name in (*WEIGHT_FILES, *ADAPTER_FILES)
+    standard = main != start and main.name in (*WEIGHT_FILES, *ADAPTER_FILES)
     needed = parts.small_files(listing, main.parent) + parts.weight_files(listing, main)
     return listing.name_of(main.parent if standard else main), needed
 

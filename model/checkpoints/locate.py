@@ -19,9 +19,9 @@ from .choosing import (
     LAYER_FILE,
     RANK_FILE,
     RANK_FOLDER,
-    TRACKERS,
     Disk,
     main_file,
+    stands_for_folder,
 )
 from .options import Options, read_json
 
@@ -99,12 +99,17 @@ def locate(path: Path, adapters: bool = True) -> Source:
 
 def _main_file(path: Path, adapters: bool) -> Path:
     if path.is_file():
-        beside_weights = path.name in (*TRACKERS, "checkpoint", "common.pt")
-        if beside_weights or path.suffix in (".json", ".yaml", ".distcp"):
+        if stands_for_folder(path.name):
             path = path.parent
         elif found := re.fullmatch(r"(.+)\.(meta|data-\d+-of-\d+)", path.name):  # TensorFlow's
             path = existing(path.with_name(f"{found[1]}.index"))
-    return path if path.is_file() else Path(main_file(Disk(), path, adapters))
+    file = path if path.is_file() else Path(main_file(Disk(), path, adapters))
+    if file.name == DISTRIBUTED_INDEX and not file.is_file():
+        raise ModelError(
+            f"A part of the checkpoint is missing: {file}. It is a hidden file, which copying "
+            "often leaves behind. Copy it too."
+        )
+    return file
 
 
 def _gather(file: Path) -> Source:
@@ -126,11 +131,6 @@ def _gather(file: Path) -> Source:
             return Source(folder, [[about], *layers], "layers", settings)
         ranks = {p.name: Region.whole(p) for p in folder.iterdir() if RANK_FILE.fullmatch(p.name)}
         return Source(folder, arrange(ranks), settings=settings)
-    if file.name == DISTRIBUTED_INDEX and not file.is_file():
-        raise ModelError(
-            f"A part of the checkpoint is missing: {file}. It is a hidden file, which copying "
-            "often leaves behind. Copy it too."
-        )
     return Source(folder, [[Region.whole(file)]], settings=settings)
 
 

@@ -146,6 +146,9 @@ class Checkpoint:
 
     def memory(self, format: WeightFormat) -> int:
         """Bytes of weights once loaded. Beside quantised ones, the word table takes 16 bits."""
+        if not format.rounds:
+            weights = self.weights.values()
+            return sum(math.prod(w.shape) * format.float_type(w.dtype).itemsize for w in weights)
         table = 0 if format.dtype else 2 * self.config.vocab * self.config.width
         return self.parameters * format.bits // 8 + table
 

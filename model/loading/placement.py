@@ -5,7 +5,7 @@ Windows spills a full card into system memory instead of failing, so the need is
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ from .. import cards, report
 from ..backends import Limits
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
+from ..networks.config import TransformersConfig
 from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT8, WeightFormat
 from ..settings import PRECISIONS
 
@@ -86,12 +87,20 @@ def _arithmetic(format: WeightFormat, gpu: Gpu | None) -> torch.dtype:
     return format.dtype or torch.float16
 
 
+def _lossless(checkpoint: Checkpoint, stored: WeightFormat) -> WeightFormat:
+    """Matrices that an adapter changed are float32, among others that may be narrower."""
+    if all(w.dtype == stored.dtype for w in checkpoint.weights.values() if len(w.shape) == 2):
+        return stored
+    one_type_only = isinstance(checkpoint.config, TransformersConfig)
+    return FP32 if one_type_only else replace(stored, rounds=False)
+
+
 def _choices(checkpoint: Checkpoint, gpu: Gpu | None, kernels: bool) -> list[WeightFormat]:
     """What `auto` tries, best first."""
     stored = FLOAT_FORMATS.get(checkpoint.dtype, FP32)
     half = stored if stored.bits == 16 else FP16
     if gpu is None:
-        return [stored if kernels else FP32, half, INT8]
+        return [_lossless(checkpoint, stored) if kernels else FP32, half, INT8]
     if gpu.capability < (7, 0):
         return [FP32, half, INT8]
     return [half if gpu.capability >= (8, 0) else FP16, INT8]

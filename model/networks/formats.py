@@ -4,7 +4,7 @@ A layer computes in the type of its input, whatever its format. Activations are 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -21,9 +21,12 @@ class WeightFormat:
     name: str
     bits: int
     dtype: torch.dtype | None  # None if it is quantised
+    rounds: bool = field(default=True, compare=False)  # if not, wider matrices stay in float32
 
     def float_type(self, stored: torch.dtype) -> torch.dtype:
         """For a matrix that is not quantised. Beside quantised ones, it takes 16 bits."""
+        if not self.rounds and stored != self.dtype:
+            return torch.float32
         return self.dtype or (stored if stored.itemsize == 2 else torch.float16)
 
 

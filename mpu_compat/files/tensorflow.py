@@ -25,9 +25,8 @@ _AXES, _LENGTH = 2, 1  # of a shape, and of one axis
 
 
 def is_index(region: Region) -> bool:
-    with region.open() as file:
-        file.seek(max(0, region.size - len(_MAGIC)))
-        return bool(file.read() == _MAGIC)
+    """By its name, since that is how its data is found."""
+    return region.name.endswith(".index")
 
 
 def open_index(region: Region) -> Container:
@@ -70,6 +69,8 @@ def _tensor(entry: "_Message", data: Region) -> StoredTensor:
 
 
 def _entries(table: bytes) -> Iterator[tuple[bytes, bytes]]:
+    if not table.endswith(_MAGIC):
+        raise ValueError("it does not end as an index does")
     footer = io.BytesIO(table[-_FOOTER_BYTES:])
     _, _, start, size = (_varint(footer) for _ in range(4))
     end = 0
