@@ -21,6 +21,7 @@ from pathlib import Path
 from safetensors.torch import save
 
 from model import ModelError
+from model.errors import file_faults
 from model.loading.assemble import open_model
 from model.tokenization.youtokentome import YouTokenToMe
 from mpu_compat.files.tensorflow import checksum
@@ -155,8 +156,9 @@ def attempt(kind, path, tokenizer):
             opened = open_model(path, tokenizer and DATA / tokenizer, 4)
             vocabulary = opened.vocabulary.tokenizer
             vocabulary.decode([*vocabulary.encode("the miller"), *range(min(vocabulary.size, 300))])
-            for weight in opened.checkpoint.weights.values():
-                assert weight.read().shape == weight.shape
+            with file_faults():
+                for weight in opened.checkpoint.weights.values():
+                    assert weight.read().shape == weight.shape
     except ModelError as error:
         assert len(str(error)) < 2000
         return "refused"

@@ -14,7 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpu_compat.files.containers import MAX_INDEX_BYTES, Container, naming_damage, open_container
+from mpu_compat.files.containers import (
+    MAX_INDEX_BYTES,
+    Container,
+    holds_tensors,
+    naming_damage,
+    open_container,
+)
 from mpu_compat.files.stored import Region, StoredTensor, aligned_empty, is_count
 from mpu_compat.files.unpickle import Unpickler
 
@@ -38,8 +44,8 @@ class _Chunk:
     layer: int | None = None  # if only one of the layers in it is meant
 
     def read(self, dtype: torch.dtype) -> Tensor:
-        stored = open_container(self.region).value
         with naming_damage(self.region):
+            stored = open_container(self.region).value if holds_tensors(self.region) else None
             if not isinstance(stored, StoredTensor) or stored.dtype != dtype:
                 raise ValueError("a chunk is not what the index says")
             if self.layer is not None and stored.shape[1:] == self.sizes:

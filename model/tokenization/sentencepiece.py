@@ -29,6 +29,7 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> "Se
         raise ModelError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB for a tokenizer.")
     try:  # from bytes, since it cannot open every path on Windows
         processor = SentencePieceProcessor(model_proto=path.read_bytes())
+        processor.id_to_piece(list(range(len(processor))))  # a piece may not be UTF-8
     except (RuntimeError, ValueError):
         raise ModelError(f"{path} is a damaged SentencePiece model. Download it again.") from None
     marks = processor.piece_to_id([_CPM_SPACE, _CPM_NEWLINE, _CPM_END])
