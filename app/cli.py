@@ -121,6 +121,9 @@ def _perplexity(args: argparse.Namespace) -> int:
     texts = [files.read_file(path, args.encoding) for path in args.files]
     for name in args.models:
         _score_files(_load(name, args), texts, args)
+        if name != args.models[-1]:  # loading froze it, and the next model needs its memory
+            gc.unfreeze()
+            gc.collect()
     return 0
 
 

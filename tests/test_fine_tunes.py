@@ -16,6 +16,7 @@ from torch import nn
 import model
 from model import ModelError
 from model.checkpoints import zips
+from model.loading import export
 from model.loading.inspection import inspect
 from model.networks.config import GPTConfig
 from tests import naive
@@ -29,6 +30,7 @@ from tests.support import (
     copy_fixture,
     copy_saved,
     load_fixture,
+    open_tokenizer,
     random_weights,
     rewrite,
     saved_path,
@@ -356,3 +358,15 @@ def test_zips_that_cannot_be_used(tmp_path, temporary, monkeypatch):
     monkeypatch.setattr(zips, "MAX_MEMBERS", 3)
     with pytest.raises(ModelError, match="3 members"):
         model.load(zipped(path, folder))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt"])
+def test_aitextgen_starts_each_line_in_any_family_and_only_once(kind, tmp_path):
+    random_model(kind, line_by_line=True, **KINDS[kind]).save_pretrained(tmp_path / "trained_model")
+    with pytest.raises(ModelError, match="no tokenizer"):
+        model.load(tmp_path)
+    plain = shutil.copy(DATA / "rwkv4/tokenizer.json", tmp_path / "aitextgen.tokenizer.json")
+    export.convert(tmp_path / "trained_model", tmp_path / "out")
+    for name in ("trained_model", "out"):
+        loaded = model.load(tmp_path / name, device="cpu")
+        assert loaded.encode("the") == [0, *open_tokenizer(plain, 320).encode("the")]

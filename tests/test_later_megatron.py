@@ -31,6 +31,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 IDS = list(range(5, 45))
+TEXT = "A snail in 1984,\n\n cafe\u0301"
 GPT2 = GPTConfig(4, 32, 128, 4, 64, 384)
 NONE, NORM = frozenset(), frozenset({"norm"})
 ROPE = {"position_embedding_type": "rope"}
@@ -84,7 +85,7 @@ CORE = {  # a block, Core's arguments for it, and the family that `convert` writ
         LLAMA_ARGS | {"window_size": (7, 0), "window_attn_skip_freq": 2},
         "qwen2",
     ),
-    "QKV bias": (replace(LLAMA, biases=frozenset({"query_key_value"})), LLAMA_ARGS, "qwen2"),
+    "QKV bias": (replace(LLAMA, biases=frozenset({"query_key_value"})), LLAMA_ARGS, "llama"),
     "QK norms": (
         replace(LLAMA, qk_norm=True, channels_per_head=16, positions=Rotary(16, interleaved=True)),
         LLAMA_ARGS | {"qk_layernorm": True, "kv_channels": 16, "rotary_interleaved": True},
@@ -158,14 +159,14 @@ def save_core(folder, config, weights, arguments, ranks, turns):
 
 
 @pytest.mark.parametrize("name", CORE)
-def test_core_blocks_in_both_formats_and_as_hugging_face_folders(name, tmp_path):
+def test_core_blocks_in_both_formats_and_as_hugging_face_folders(name, tmp_path, notices):
     config, arguments, family = CORE[name]
     odd = list(CORE).index(name) % 2
     weights = weights_of(config, tied=odd)
     source = save_core(
         tmp_path / "torch", config, weights, arguments, ranks=2 + 2 * odd, turns=not odd
     )
-    assert_computes(source, config, weights)
+    ids = assert_computes(source, config, weights).encode(TEXT)
 
     less_one = any("1p" in key or "zero_centered" in key for key in arguments)
     whole = files.as_core(files.shard(config, weights, less_one=less_one), range(4))
@@ -184,7 +185,9 @@ def test_core_blocks_in_both_formats_and_as_hugging_face_folders(name, tmp_path)
     assert theirs.config.model_type == family and not any(faults.values())
     assert theirs.config.architectures == [type(theirs).__name__]
     assert_close(theirs(torch.tensor([IDS])).logits[0], naive.gpt_logits(config, weights, IDS))
-    assert_computes(tmp_path / "out", config, weights)
+    assert assert_computes(tmp_path / "out", config, weights).encode(TEXT) == ids
+    warned = any("Qwen's rules" in notice for notice in notices)
+    assert (hf.AutoTokenizer.from_pretrained(tmp_path / "out").encode(TEXT) != ids) == warned
 
 
 def test_every_family_that_convert_writes_is_tried():

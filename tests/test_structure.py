@@ -64,18 +64,21 @@ def test_heavy_libraries_are_imported_only_when_needed(code, spared):
     assert "model" in done.out.split() and not set(done.out.split()) & set(spared.split()), done.err
 
 
-def signature(name, function):
+def signature(name, function, first=None):
     parameters = [
         p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()
     ]
-    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(parameters)}")
+    return re.sub(
+        r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(parameters[:first])}"
+    )
 
 
 def public_surface():
     yield from (f"model.{name}" for name in model.__all__)
     yield from (f"solotron.{name}" for name in solotron.__all__)
-    yield signature("model.load", model.load)
-    yield signature("solotron.load", solotron.load)
+    for first in (5, None):  # an argument that is added at the end adds a line
+        yield signature("model.load", model.load, first)
+        yield signature("solotron.load", solotron.load, first)
     for name in ("encode", "decode", "logits", "generate", "stream", "score"):
         yield signature(f"Model.{name}", getattr(Model, name))
     for record in (Sample, Score):

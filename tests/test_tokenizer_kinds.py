@@ -201,8 +201,7 @@ def test_rwkvs_character_table(encoding, tmp_path):
     (tmp_path / "vocab.json").write_text(table, encoding=encoding)
     ours = open_tokenizer(tmp_path, 6)
     assert ours.encode("кот\r\nты") == [2, 3, 4, 0, 4, 5] and ours.decode([4, 5, 1]) == "ты "
-    with pytest.raises(ModelError, match=r"only the 6 characters.*'К'"):
-        ours.encode("Кот")
+    assert ours.unknown_characters("Кот\r\n") == {"К"}
 
 
 def test_an_unknown_character_is_named_before_anything_is_written(cli, tmp_path):

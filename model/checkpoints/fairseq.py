@@ -38,8 +38,6 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
     sections = as_options(root.get("cfg"))
     options = as_options(root.get("args"))
     options = options or as_options(sections.get("task")) | as_options(sections.get("model"))
-    if not _is_on(options.get("decoder_normalize_before", True)):
-        raise Unsupported("norms after each layer (decoder_normalize_before is off)")
     for switch in ("adaptive_input", "tie_adaptive_weights", "character_embeddings"):
         if options.get(switch):
             raise Unsupported(f"fairseq's option {switch}")

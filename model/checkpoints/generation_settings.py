@@ -1,14 +1,15 @@
-"""What a Hugging Face folder says about writing: its end tokens, and settings that go unused."""
+"""What a Hugging Face folder says about writing: start and end tokens, and unused settings."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
-from .options import Options, as_options, read_json
-from .record import Checkpoint
+from .options import Options, as_options, read_json, text_of
+from .record import Checkpoint, TextHints
 
 FILE = "generation_config.json"
+OPENAI, OPENAI_ROWS = "openai-community/gpt2", (50257, 50304)  # its tokenizer, and padded
 GPT2_END = 50256  # which transformers fills in, whatever the vocabulary
 _WITHOUT_EFFECT = {  # older releases wrote these defaults out, and into config.json
     "do_sample": False,
@@ -45,15 +46,24 @@ def with_generation_settings(
     # One lone id in config.json is often its base model's. Any other was put there on purpose.
     meant = [i for i in claimed if converted or (i != GPT2_END and in_config != (i,))]
     text = replace(checkpoint.text, claimed_end_ids=claimed, end_ids=tuple(meant))
+    text = replace(text, tuned_from=text_of(config, "_name_or_path")[:200])
+    if "line_by_line" in config:
+        text = _as_aitextgen_reads(text, config["line_by_line"] is True, checkpoint.config.vocab)
 
-    legacy = {key: config[key] for key in _WITHOUT_EFFECT if key in config}
-    for name, settings in ((FILE, stored), ("config.json", legacy if not file else {})):
-        if (unused := [key for key, value in settings.items() if _matters(key, value)]) and (
-            not converted
-        ):
-            listed = ", ".join(key[:60] for key in unused[:40])
-            notes.append(f"{name} sets {listed}: not used. Solotron's own settings apply.")
+    settings = stored if file else {key: config[key] for key in _WITHOUT_EFFECT if key in config}
+    if converted:  # it suppresses padding, as we do anyway
+        settings.pop("suppress_tokens", None)
+    if unused := [key[:60] for key, value in settings.items() if _matters(key, value)]:
+        where, listed = FILE if file else "config.json", ", ".join(unused[:40])
+        notes.append(f"{where} sets {listed}: not used. Solotron's own settings apply.")
     return replace(checkpoint, text=text, notes=notes)
+
+
+def _as_aitextgen_reads(text: TextHints, line_by_line: bool, rows: int) -> TextHints:
+    """It saves no tokenizer, and takes GPT-2's unless it tuned a hub model that has another."""
+    default = "/" not in text.tuned_from or text.tuned_from.startswith(("aitextgen", "EleutherAI"))
+    hub_id = OPENAI if default and rows in OPENAI_ROWS else None
+    return replace(text, needs_start_token=line_by_line, hub_id=hub_id)
 
 
 def _ids(options: Options) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..errors import Unsupported
 from ..networks.config import Activation, GPTConfig
 from . import their_names
+from .generation_settings import OPENAI, OPENAI_ROWS
 from .options import CLASS_KEY, Options, as_options, count, epsilon, find_options, shown, text_of
 from .record import (
     HEAD,
@@ -21,7 +22,6 @@ from .standard_forms import standard_form
 from .state import body_prefix
 from .their_names import ACTIVATIONS
 
-_OPENAI, _OPENAI_ROWS = "openai-community/gpt2", (50257, 50304)
 _SWITCHES = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
@@ -98,7 +98,7 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
         eps=epsilon(options, "layer_norm_epsilon"),
     )
     layout, notes = f"{holder} GPT-2", list[str]()
-    text = TextHints(model_type="gpt2", needs_start_token=options.get("line_by_line") is True)
+    text = TextHints(model_type="gpt2")
     if linear:
         layout, activation = _trainer(root, options, tensors, head is None, notes)
         config = replace(config, activation=activation)
@@ -108,8 +108,8 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
         text = TextHints(
             file=f"data/{dataset}/meta.pkl" if re.fullmatch(r"\w[\w .-]*", dataset) else None
         )
-    if vocab in _OPENAI_ROWS and (linear or holder == "TensorFlow" or _is_aitextgen(options)):
-        text = replace(text, hub_id=_OPENAI)
+    if vocab in OPENAI_ROWS and (linear or holder == "TensorFlow"):
+        text = replace(text, hub_id=OPENAI)
 
     shapes = config.shapes()
     ours = {their_names.of(name, their_names.GPT2)[0]: name for name in shapes}
@@ -167,9 +167,3 @@ def _trainer(
         f"{'exact' if exact else 'tanh'} form. The other would move logits only slightly."
     )
     return layout, "gelu" if exact else "gelu_tanh"
-
-
-def _is_aitextgen(options: Options) -> bool:
-    """And not tuned from a model on the hub, which may have another tokenizer of the same size."""
-    origin = text_of(options, "_name_or_path")
-    return "line_by_line" in options and ("/" not in origin or origin.startswith("aitextgen"))

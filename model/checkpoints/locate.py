@@ -77,7 +77,7 @@ def resolve(
             return Path(os.path.abspath(local))  # not resolved: the hub's cache is made of links
     if weights and zips.around(path):
         return Path(os.path.abspath(path))
-    if isinstance(text, str) and (reference := hub.parse(unquoted(text))):
+    if isinstance(text, str) and (reference := hub.parse(unquoted(text).replace(os.sep, "/"))):
         return hub.fetch(reference, weights, vocabulary, adapters)
     raise ModelError(f"There is no file or folder {path}. Check the path.")
 

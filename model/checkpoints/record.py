@@ -116,6 +116,7 @@ class TextHints:
     needs_start_token: bool = False  # before a prompt, though the tokenizer's files do not say so
     file: str | None = None  # where its trainer keeps the tokenizer, from a folder above
     hub_id: str | None = None  # the tokenizer that its trainer took from the hub
+    tuned_from: str = ""  # the model that its config was first read from, which proves nothing
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,7 @@ FAMILIES = (  # the first that fits is written
            also=lambda config: config.activation == "gelu_tanh"
            and config.inner == 4 * config.width),
     Family("llama", "LlamaForCausalLM", their_names.LLAMA, _rotating, _LLAMA_LIKE, _ANY_HEADS,
-           optional_biases=_EITHER, also=lambda config: config.biases - _NORM != _QKV),
+           optional_biases=_EITHER),
     Family("mistral", "MistralForCausalLM", their_names.LLAMA, _windowed, _LLAMA_LIKE,
            (*_ANY_HEADS, _SLIDING), also=_all_layers_alike),
     Family("qwen2", "Qwen2ForCausalLM", their_names.LLAMA, _qwen, _LLAMA_LIKE,

@@ -21,6 +21,7 @@ _FIRST_LAYER = re.compile(r"((?:.*?\.)??)(?:h|layers|blocks)\.0\.")
 _SIDE_HEAD = re.compile(
     r"(?!lm_)\w+_heads?\d*|(v|value|reward|critic|score|classifier|regressor|cls|clf|qa_outputs)\d*"
 )
+_WORD_TABLE = re.compile(r"(wte|emb|embed_tokens|embed_in|word_embeddings|lm_head)\.weight$")
 _CONFIG_CLASS = re.compile(r"(?:\w*_)?transformers\..*configuration_(\w+)\.\w+Config")
 
 
@@ -113,14 +114,14 @@ def without_side_heads(tensors: Tensors, notes: list[str], base: Tensors | None 
     its output layer, so that is kept, to be refused. `base` is what an adapter's weights go with.
     """
     body = body_prefix(tensors)
-    tables = [w.shape[:1] for n, w in (base or tensors).items() if re.search("wte|emb|lm_head", n)]
+    tables = {w.shape[:1] for name, w in (base or tensors).items() if _WORD_TABLE.search(name)}
     heads = {}
     for name in tensors:
         steps = name.split(".")[:-1]
         steps = [] if body and name.startswith(body) else steps if body else steps[:1]
         if head := next(filter(_SIDE_HEAD.fullmatch, steps), None):
             heads[name] = head
-    kept = {head for name, head in heads.items() if tensors[name].shape[:1] == max(tables or [()])}
+    kept = {head for name, head in heads.items() if tensors[name].shape[:1] in tables}
     if ignored := sorted(set(heads.values()) - kept):
         notes.append(f"Ignoring {', '.join(ignored)}: a head that plays no part in writing.")
     return {name: weight for name, weight in tensors.items() if heads.get(name) not in ignored}

@@ -79,6 +79,11 @@ def _write(
     tokenizer.save(folder)
     if (description := folder / "tokenizer.json").exists():
         name_padding_rows(description, opened.checkpoint.config.vocab)
+    if settings["model_type"] == "qwen2" and not opened.checkpoint.text.model_type:
+        report.notice(
+            "AutoTokenizer cuts text by Qwen's rules for any Qwen2 folder. Unless the tokenizer is "
+            "Qwen's, load it with PreTrainedTokenizerFast."
+        )
     ends = list(tokenizer.end_ids)
     special = {
         "bos_token_id": tokenizer.start_id,

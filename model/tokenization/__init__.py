@@ -41,8 +41,8 @@ def find_tokenizer(
         found = _in_path(resolve(given, weights=False, vocabulary=True), checkpoint)
     if found is None:
         hint = _PUBLISHED.get(checkpoint.config.vocab)
-        if checkpoint.text.hub_id:
-            hint = f"it was trained with {checkpoint.text.hub_id[:200]}"
+        if origin := checkpoint.text.hub_id or checkpoint.text.tuned_from:
+            hint = f"its settings point to {origin[:200]}"
         raise ModelError(
             f"There is no tokenizer in {(source.adapter or source).folder} or above it. Put "
             f"{_wanted(checkpoint)} there, or give --tokenizer PATH{f' ({hint})' if hint else ''}."

@@ -34,7 +34,6 @@ _UNDERSTOOD = {
     *("local_files_only", "model_input_names", "model_max_length", "max_len", "name_or_path"),
     *("padding_side", "truncation_side", "special_tokens_map_file", "vocab_size"),
 }
-_MOST_PIECES = 100_000  # past this, transformers may mend the pattern that cuts the text
 
 
 def from_description(path: Path, rows: int, hints: TextHints) -> Tokenizer:
@@ -126,7 +125,6 @@ def _is_understood(core: Any, declared: Declarations) -> bool:
         and declared.settings.keys() <= _UNDERSTOOD
         and all(isinstance(items, list) for items in lists)
         and not all(lists)
-        and (core.get_vocab_size() <= _MOST_PIECES or declared.model_type not in ("", "gpt2"))
     )
 
 

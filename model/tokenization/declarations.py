@@ -38,8 +38,10 @@ class Declarations:
                 if type(i) is int:
                     added[i] = token(piece, special=piece in special)
         name = text_of(settings, "tokenizer_class") or text_of(config, "tokenizer_class")
+        # `convert` wrote the whole tokenizer, which a family's own class must not rebuild.
+        model_type = "" if "solotron_format" in config else text_of(config, "model_type")
         exist = bool(settings or added or name) or (folder / "tokenizer_config.json").is_file()
-        return cls(settings, added, name.removesuffix("Fast"), text_of(config, "model_type"), exist)
+        return cls(settings, added, name.removesuffix("Fast"), model_type, exist)
 
     @property
     def roles(self) -> dict[str, str]:
