@@ -53,6 +53,7 @@ def test_transformers_and_solotron_read_what_convert_writes(name, cli, tmp_path)
     assert_matches_saved(model.load(tmp_path / "out", device="cpu"), name)
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("name", NAMES)
 def test_a_zip_of_it_opens(name, tmp_path):
     archive = shutil.make_archive(tmp_path / "моя модель", "zip", SAVED, name)

@@ -193,3 +193,12 @@ def test_ai_forevers_kind_of_folder_needs_no_transformers(tmp_path, monkeypatch)
     write_json(tmp_path / "tokenizer_config.json", config)
     write_json(tmp_path / "config.json", {"model_type": "gpt2"})
     assert open_tokenizer(tmp_path, 330).encode("</s><pad>") == [ids["</s>"], ids["<pad>"]]
+
+
+def test_added_tokens_that_transformers_renumbers_are_named(tmp_path, notices):
+    shutil.copy(SAVED / "bert-vocab-txt/model/vocab.txt", tmp_path)
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
+    for first, warnings in ((273, 0), (275, 1)):
+        write_json(tmp_path / "added_tokens.json", {"<new>": first})
+        open_tokenizer(tmp_path, 280)
+        assert sum("added tokens <new>" in notice for notice in notices) == warnings

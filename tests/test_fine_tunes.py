@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import save_file
 from safetensors.torch import save_model as save_without_copies
 from torch import nn
@@ -141,10 +142,10 @@ def test_a_weight_that_may_change_the_text_is_never_ignored(kind, name, shape, t
 def test_a_trainers_latest_whole_checkpoint_is_taken(tmp_path, notices):
     run = copy_saved("trainer-checkpoints", tmp_path) / "run"
     write_files(
-        run, {"checkpoint-1500/optimizer.pt": "", "runs/a/events": "", "training_args.bin": ""}
+        run, {"checkpoint-1500/model.safetensors": "", "runs/a/events": "", "training_args.bin": ""}
     )
     assert_matches_saved(model.load(run, device="cpu"), "trainer-checkpoints")
-    assert "Using checkpoint-1000" in notices[0] and "checkpoint-1500 has none" in notices[0]
+    assert "Using checkpoint-1000" in notices[0] and "checkpoint-1500 is not" in notices[0]
     shutil.copytree(run / "checkpoint-500", run, dirs_exist_ok=True)
     assert inspect(run)["files"] == [str(run / "model.safetensors")]  # the finished model
 
@@ -341,6 +342,25 @@ def test_a_zip_takes_a_tokenizer_from_beside_it(tmp_path):
     shutil.move(folder / "tuned.pt", inner / "tuned")
     zipped(folder / "tuned.ZIP", inner)
     assert_matches_saved(model.load(folder, device="cpu"), "whole-pickle")
+
+
+def test_a_zip_from_linux_keeps_its_names_and_clears_what_a_killed_run_left(tmp_path, temporary):
+    for name, time in (("old", 0), ("new", None)):
+        (left := temporary / f"solotron-unpacked-{name}").mkdir()
+        os.utime(left, None if time is None else (time, time))
+    path = zipped(
+        tmp_path / "a.zip", shutil.copytree(saved_path("bpe-dropout"), tmp_path / "in/qqqq").parent
+    )
+    path.write_bytes(path.read_bytes().replace(b"qqqq/", "ёж/".encode()))  # UTF-8 with no flag
+    assert not inspect(path / "ёж")["problems"]
+    assert [p.name for p in temporary.iterdir()] == ["solotron-unpacked-new"]
+
+
+def test_a_classifier_without_an_output_layer_is_called_one(tmp_path):
+    config = hf.LlamaConfig(**ATTENDING, tie_word_embeddings=False)
+    hf.LlamaForSequenceClassification(config).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=r"does not continue text.*Classification"):
+        model.load(tmp_path)
 
 
 def test_zips_that_cannot_be_used(tmp_path, temporary, monkeypatch):

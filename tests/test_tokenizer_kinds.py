@@ -118,6 +118,7 @@ def test_sentencepiece_starts_a_prompt_only_where_its_trainer_did(tmp_path):
     assert ours.encode("the<new>") == [*started[1:], size] and ours.decode([size]) == "<new>"
 
 
+@pytest.mark.windows
 def test_cpm_cuts_words_first_and_keeps_spaces_and_line_breaks(tmp_path):
     marks = ["\u2583", "<eod>", "\u2582"]
     theirs = train_sentencepiece(
@@ -125,10 +126,13 @@ def test_cpm_cuts_words_first_and_keeps_spaces_and_line_breaks(tmp_path):
     )
     write_json(tmp_path / "vocab.json", {theirs.id_to_piece(i): i for i in range(len(theirs))})
     ours, text = open_tokenizer(tmp_path, len(theirs)), "我们今天去北京 the\n大学。"
-    assert ours.encode(text) == theirs.encode("我们 今天 去 北京 \u2582 the \u2583 大学 。")
+    cut = "我们 今天 去 北京 \u2582 the \u2583 大学 。"
+    assert ours.encode(text) == theirs.encode(cut)
     assert ours.decode(ours.encode(text)) == text
     assert ours.end_ids == (theirs.piece_to_id("<eod>"),)
     assert_streams_as_it_decodes(ours, ours.encode(text))
+    assert converted(ours, tmp_path).encode(cut) == ours.encode(text)
+    assert open_tokenizer(tmp_path / "out", len(theirs)).encode(text) == ours.encode(text)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +166,7 @@ def test_what_save_model_writes_gives_the_trainers_ids(make, tmp_path):
 
 def test_a_bert_vocabulary_from_notepad_with_a_repeated_piece(tmp_path):
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "北", "\u2028", "京", "a", "北", "##a"]
-    (tmp_path / "vocab.txt").write_bytes("\r\n".join(pieces).encode("utf-8-sig"))
+    (tmp_path / "vocab.txt").write_bytes((" \r\n".join(pieces) + "\r\n\r\n").encode("utf-8-sig"))
     ours = open_tokenizer(tmp_path / "vocab.txt", len(pieces))
     assert ours.encode("北京 Aa") == [9, 7, 8, 10] and ours.size == len(pieces)
     assert ours.decode([9, 7, 8, 10]) == "北京 aa"
@@ -193,6 +197,7 @@ def test_rwkv_world_takes_the_longest_piece(tmp_path):
 
     same()
     assert ours.end_ids == (0,) == (exported.eos_token_id,)
+    assert exported.encode(exported.eos_token) == ours.encode(exported.eos_token)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -262,6 +267,7 @@ def test_a_vocabulary_that_padding_explains_gets_no_warning(name, tmp_path, noti
         (0, [0, 200], (0, 200)),
         ([0, 200], None, (0, 200)),
         (0, 330, (0, 330)),
+        (0, ["200", 201.0, True], (0, 200, 201)),
         (50256, 999, (0,)),
     ],
 )

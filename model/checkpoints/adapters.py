@@ -189,7 +189,9 @@ def _add_lora(
     if shift := parts.get("lora_B.bias"):
         bias = weights.get(f"{path}.bias")
         if bias is None or bias.shape != shift.shape or lengths:
-            raise Unsupported(f"lora_bias on {module.name}, which has no bias to take it")
+            raise Unsupported(
+                f"lora_bias on {module.name}, which has no bias to take it", "Run it with peft."
+            )
         weights[f"{path}.bias"] = bias.computed(lambda own: own + scale * shift.read().float())
 
 

@@ -20,8 +20,10 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
         raise Unsupported(f"an encoder and a decoder ({shown(kind)})", GIVE_A_WRITER)
     if "bert" in kind and not settings.get("is_decoder"):
         raise Unsupported(f"a BERT encoder ({shown(kind)})", GIVE_A_WRITER)
-    classes = [_WITH_SIDE_HEAD.sub("ForCausalLM", str(name)[:200]) for name in classes]
-    if classes and not any(name.endswith(_WRITERS) for name in classes):
+    has_head = any(name.startswith(("lm_head.", "embed_out.")) for name in tensors)
+    if has_head or settings.get("tie_word_embeddings") is not False:
+        classes = [_WITH_SIDE_HEAD.sub("ForCausalLM", str(name)[:200]) for name in classes]
+    if classes and not any(str(name)[:200].endswith(_WRITERS) for name in classes):
         feature = f"a network that does not continue text ({shown(classes[0])})"
         raise Unsupported(feature, GIVE_A_WRITER)
     if settings.get("quantization_config"):

@@ -74,7 +74,8 @@ class Listing:
     def place(self, name: str) -> PurePath:
         """Of a file or folder that someone named."""
         if name not in self.names and self.root / name not in self._folders:
-            raise ModelError(f"{self.root} has no {name.strip('.') or 'files'}. Check the path.")
+            there = some([*self.entries(self.root)[0], *self.entries(self.root)[1]], 10)
+            raise ModelError(f"{self.root} has no {name}. At its top it has {there or 'nothing'}.")
         return self.root / name
 
     def main_file(self, name: str, adapters: bool) -> PurePath:
@@ -213,13 +214,14 @@ def _iteration(tree: Tree, folder: PurePath, files: list[str], folders: list[str
 
 def _trainer_step(tree: Tree, folder: PurePath, folders: list[str]) -> str | None:
     saved = {int(m[1]): m[0] for name in folders if (m := _TRAINER_STEP.fullmatch(name))}
-    for step in sorted(saved, reverse=True):
-        if _holds_weights(tree, folder / saved[step]):
-            but = "" if step == max(saved) else f" that has weights ({saved[max(saved)]} has none)"
-            where = as_packed(str(folder))
-            report.notice(f"Using {saved[step]}, the latest checkpoint in {where}{but}.")
-            return saved[step]
-    return None
+    steps = [saved[number] for number in sorted(saved, reverse=True)]
+    # transformers writes this file last, so a step without it was cut off.
+    whole = [name for name in steps if "trainer_state.json" in tree.entries(folder / name)[0]]
+    latest = next((name for name in whole or steps if _holds_weights(tree, folder / name)), None)
+    if latest:
+        but = "" if latest == steps[0] else f" that is whole ({steps[0]} is not)"
+        report.notice(f"Using {latest}, the latest checkpoint in {as_packed(str(folder))}{but}.")
+    return latest
 
 
 def _only_model_folder(tree: Tree, folder: PurePath, folders: list[str]) -> str | None:

@@ -51,8 +51,7 @@ def with_nemo_parts(source: Source) -> Source:
 
 def _damaged(region: Region, cause: str) -> ModelError:
     return ModelError(
-        f"{region.name} is not a sound NeMo archive ({cause[:200]}). "
-        "Download it again; if it is another kind of tar, unpack it first."
+        f"{region.name} is not a sound NeMo archive ({cause[:200]}). Download it again."
     )
 
 
@@ -89,7 +88,9 @@ def _open_archive(source: Source, region: Region, scratch: Path) -> None:
 
     config = contents(CONFIG, MAX_YAML_BYTES) or contents(NEMO_2_CONFIG, MAX_YAML_BYTES)
     if config is None:
-        raise ValueError(f"it lacks {CONFIG}")
+        raise ModelError(
+            f"{region.name} is a tar without NeMo's {CONFIG}. Unpack it, and give the folder."
+        )
     source.settings = _settings(config.decode("utf-8-sig"), region.name)
     _find_weights(source, members)
 

@@ -19,6 +19,7 @@ from .choosing import ADAPTER_FILES, TRAINING_STATE, Listing, NoWeights
 
 MAX_MEMBERS = 100_000
 MAX_NESTING = 32
+_UTF8_FLAG = 1 << 11
 _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, OverflowError)
 
 
@@ -74,6 +75,9 @@ def _members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
         raise ValueError(f"it claims to unpack to over {MAX_COMPRESSION} times its size")
     members = {}
     for entry in entries:
+        if not entry.flag_bits & _UTF8_FLAG:  # which Linux's zip leaves off
+            with suppress(UnicodeError):
+                entry.filename = entry.filename.encode("cp437").decode("utf-8")
         steps = [
             re.sub(r'[:<>|"?*]', "_", s).rstrip(". ") for s in re.split(r"[/\\]", entry.filename)
         ]

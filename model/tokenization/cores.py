@@ -85,7 +85,7 @@ def as_byte_level(core: Any, add_prefix_space: bool) -> Any:
 
 def from_word_pieces(path: Path, settings: Options) -> Any:
     """BERT's `vocab.txt`, used as GPT2-Chinese and Megatron use it: with no marks around a text."""
-    pieces = [line.rstrip("\r") for line in read_text(path).removesuffix("\n").split("\n")]
+    pieces = [line.rstrip("\r \t") for line in read_text(path).rstrip("\r\n \t").split("\n")]
     if "[UNK]" not in pieces:
         raise ModelError(
             f"{path} is not a BERT vocabulary, since it has no [UNK], nor another kind that "

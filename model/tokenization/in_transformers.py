@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.record import TextHints
+from .. import report
+from ..checkpoints.record import TextHints, some
 from ..errors import ModelError
 from ..quiet import quiet_transformers
 from .base import Tokenizer
@@ -36,6 +37,16 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> Tok
     name = f"{type(theirs).__name__}, {path.name}"
     if len(theirs) <= 2 * len(theirs.all_special_ids):  # some classes make do without their files
         raise CannotBuild(f"{type(theirs).__name__} does not read {path.name}")
+    moved = [
+        t.content
+        for i, t in declared.added.items()
+        if i < rows and theirs.convert_tokens_to_ids(t.content) != i
+    ]
+    if moved:
+        report.notice(
+            f"transformers numbers the added tokens {some(moved)} in another way than the files in "
+            "the tokenizer's folder do. Keep them out of your prompts."
+        )
     if hasattr(theirs, "backend_tokenizer"):
         return StandardTokenizer(name, theirs.backend_tokenizer, declared, rows, hints)
     return PythonTokenizer(name, theirs, rows)

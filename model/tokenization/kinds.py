@@ -16,7 +16,7 @@ from .dictionary import Dictionary
 from .youtokentome import YouTokenToMe
 
 Candidates = dict[Path, Callable[[], Tokenizer]]
-_BY_PRECEDENCE = (  # after YouTokenToMe's files, the first of these that the folder has
+_BY_PRECEDENCE = (  # after those with rules of their own, the first of these that the folder has
     ("tokenizer.json",),
     ("*tokenizer.json",),
     ("*vocab*.json", "encoder.json"),
@@ -35,7 +35,7 @@ def in_folder(folder: Path, checkpoint: Checkpoint) -> Candidates:
     if checkpoint.text.dictionary_start is not None:
         files = _files(folder, "dict*.txt", "data-bin/dict.txt")
     else:
-        files = [path for path in _files(folder, "*.bpe", "*.model") if looks_like_vocabulary(path)]
+        files = [path for path in _files(folder, "*.bpe", "*.model") if _has_own_rules(path)]
         for patterns in _BY_PRECEDENCE:
             files = files or [p for p in _files(folder, *patterns) if not _is_something_else(p)]
         if checkpoint.layout == "minGPT":
@@ -50,11 +50,16 @@ def _files(folder: Path, *patterns: str) -> list[Path]:
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(4096)
+        return file.read(sentencepiece.HEAD_BYTES)
+
+
+def _has_own_rules(path: Path) -> bool:
+    """Which a tokenizer.json that was made from it follows less exactly."""
+    return looks_like_vocabulary(path) or sentencepiece.is_cpm(_head(path))
 
 
 def _is_something_else(path: Path) -> bool:
-    """Weights are called `.model` too, and CPM-1 has a vocab.json that only repeats its model."""
+    """Weights are called `.model` too, and a vocab.json may only repeat a SentencePiece model."""
     if path.suffix == ".model":
         return _head(path).startswith((b"PK", b"\x80"))
     models = _files(path.parent, "*.model", "*.spm") if "vocab" in path.name else []

@@ -9,10 +9,11 @@ from .. import report
 from ..checkpoints.options import MAX_TEXT_BYTES
 from ..checkpoints.record import TextHints
 from ..errors import ModelError
-from .base import Tokenizer, save_core, write_json
+from .base import Tokenizer, save_core
 from .declarations import Declarations
 from .standard import set_prefix
 
+HEAD_BYTES = 4096
 _CPM_SPACE, _CPM_NEWLINE, _CPM_END = "\u2582", "\u2583", "<eod>"
 _STARTED_TYPES = ("llama", "mistral", "mixtral", "gemma", "gemma2")  # trained with <s> first
 
@@ -22,18 +23,23 @@ def recognises(head: bytes) -> bool:
     return len(head) > 4 and head[0] == head[2] == 0x0A and head[3] + 2 <= head[1] < 0x80
 
 
+def is_cpm(head: bytes) -> bool:
+    """Its marks are among the first pieces."""
+    marks = (_CPM_SPACE, _CPM_NEWLINE, _CPM_END)
+    return recognises(head) and all(mark.encode("utf-8") in head for mark in marks)
+
+
 def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> "SentencePiece":
     from sentencepiece import SentencePieceProcessor
 
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ModelError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB for a tokenizer.")
     try:  # from bytes, since it cannot open every path on Windows
-        processor = SentencePieceProcessor(model_proto=path.read_bytes())
+        processor = SentencePieceProcessor(model_proto=(data := path.read_bytes()))
         processor.id_to_piece(list(range(len(processor))))  # a piece may not be UTF-8
     except (RuntimeError, ValueError):
         raise ModelError(f"{path} is a damaged SentencePiece model. Download it again.") from None
-    marks = processor.piece_to_id([_CPM_SPACE, _CPM_NEWLINE, _CPM_END])
-    kind = SentencePiece if processor.unk_id() in marks else Cpm
+    kind = Cpm if is_cpm(data[:HEAD_BYTES]) else SentencePiece
     return kind(path, processor, declared, rows, hints)
 
 
@@ -115,9 +121,9 @@ class Cpm(SentencePiece):
         return super().decode(ids).translate(str.maketrans(_CPM_SPACE + _CPM_NEWLINE, " \n", " "))
 
     def save(self, folder: Path) -> None:
-        (folder / "spiece.model").write_bytes(self._processor.serialized_model_proto())
-        write_json(folder / "tokenizer_config.json", {"tokenizer_class": "CpmTokenizer"})
+        super().save(folder)
+        (folder / "spiece.model").write_bytes(self._processor.serialized_model_proto())  # for us
         report.notice(
-            "No Hugging Face tokenizer gives CPM-1's ids for every text. The folder names the "
-            "nearest, CpmTokenizer: it needs rjieba, and add_special_tokens=False."
+            "No Hugging Face tokenizer cuts words as CPM-1 does. Outside Solotron, cut a text with "
+            "jieba, write spaces as U+2582 and line breaks as U+2583, and join the words by spaces."
         )

@@ -16,8 +16,8 @@ from mpu_compat.files.unpickle import Unpickler
 from ..checkpoints.options import MAX_TEXT_BYTES, as_options, read_json, read_text
 from ..errors import ModelError
 from .base import Tokenizer, save_core
-from .standard import END
 
+_END = "<|end of text|>"  # with a plain space, which no byte-level text can spell
 _MAX_CHARACTER_TABLE_BYTES = 4 << 20
 _WORLD_LINE = re.compile(
     r"""([0-9]{1,7}) (b?(?:'(?:[^'\\]|\\.)+'|"(?:[^"\\]|\\.)+")) ([0-9]{1,3})"""
@@ -96,7 +96,7 @@ def from_training_text(path: Path, rows: int) -> Characters:
 
 
 def is_world_vocabulary(head: bytes) -> bool:
-    first = head.removeprefix(b"\xef\xbb\xbf").splitlines()[0]
+    first = head.removeprefix(b"\xef\xbb\xbf").split(b"\n")[0].rstrip()
     return _WORLD_LINE.fullmatch(first.decode("latin-1")) is not None
 
 
@@ -139,8 +139,8 @@ class World(Tokenizer):
         letters = _byte_letters()
         ids = {"".join(letters[b] for b in piece): token for piece, token in self._ids.items()}
         model = models.WordPiece(
-            {END: 0} | ids,
-            unk_token=END,
+            {_END: 0} | ids,
+            unk_token=_END,
             continuing_subword_prefix="",
             max_input_chars_per_word=1 << 30,
         )
@@ -157,7 +157,7 @@ class World(Tokenizer):
             ]
         )
         core.decoder, core.encode_special_tokens = decoders.ByteLevel(), True
-        save_core(core, folder, {"bos_token": END, "eos_token": END})
+        save_core(core, folder, {"bos_token": _END, "eos_token": _END})
 
 
 def _lines(path: Path) -> list[str]:

@@ -107,7 +107,7 @@ def open_container(region: Region) -> Container:
     kind = "a GGUF file, for llama.cpp" if head.startswith(b"GGUF") else "not a checkpoint"
     raise CheckpointError(
         f"{region.name} is {kind}. Give a file written by torch.save or safetensors; "
-        "unpack any archive but a zip first."
+        "unpack an archive first."
     )
 
 
