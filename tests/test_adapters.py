@@ -134,8 +134,8 @@ def test_the_weights_file_beside_an_adapter_opens_alone_and_says_so(notices):
     assert "not applied" in notices[0]
     assert (alone - model.load(folder, device="cpu").logits(IDS)).abs().max() > 0.01
     assert_matches_saved(model.load(folder, base=folder, device="cpu"), "adapter-beside-base")
-    with pytest.raises(ModelError, match="not a LoRA adapter"):
-        model.load(DATA / "rwkv4", base=folder)
+    assert model.load(DATA / "rwkv4", base=folder, device="cpu").facts["layout"] == "RWKV-4"
+    assert "--base is not used" in notices[-1]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.support import (
     DATA,
     ROOT,
     SAVED,
+    assert_matches_saved,
     copy_fixture,
     copy_saved,
     edit_json,
@@ -286,3 +287,10 @@ def test_each_stored_setting_that_goes_unused_is_named(tmp_path, notices):
     edit_json(folder / "generation_config.json", **settings)
     model.load(folder, device="cpu")
     assert "sets bad_words_ids, temperature, dola_layers: not used" in notices[0]
+
+
+def test_a_tokenizer_in_a_folder_of_its_own(tmp_path):
+    run = copy_saved("sentencepiece", tmp_path)
+    (run / "tokenizer").mkdir()
+    shutil.move(run / "model/spiece.model", run / "tokenizer")
+    assert_matches_saved(model.load(run, device="cpu"), "sentencepiece")

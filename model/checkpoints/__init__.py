@@ -24,7 +24,7 @@ def find(name: Name, vocabulary: bool = True, base: Name | None = None) -> Sourc
     source = locate(resolve(name, weights=True, vocabulary=vocabulary))
     if source.stages[0][0].path.name not in ADAPTER_FILES:
         if base is not None:
-            raise ModelError(f"{os.fspath(name)} is not a LoRA adapter. Leave out --base.")
+            report.notice(f"{os.fspath(name)} is not a LoRA adapter, so --base is not used.")
         if (source.folder / "adapter_config.json").is_file():
             report.notice(
                 "The adapter that adapter_config.json describes is not applied. For that, give "

@@ -56,9 +56,8 @@ def from_pair(vocab: Path, merges: Path) -> Any:
     if sum(piece.endswith(_WORD_END) for piece in ids) > 1:
         model = models.BPE(ids, pairs, unk_token=unknown, end_of_word_suffix=_WORD_END)
         core = tokenizers.Tokenizer(model)
-        core.normalizer = normalizers.BertNormalizer(
-            strip_accents=False, lowercase=not _is_cased(ids)
-        )
+        cased = any(map(str.isupper, ids))  # every letter that it met is a piece
+        core.normalizer = normalizers.BertNormalizer(strip_accents=False, lowercase=not cased)
         core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         core.decoder = decoders.BPEDecoder(_WORD_END)
     elif _WORD_START in ids:
@@ -103,6 +102,6 @@ def from_word_pieces(path: Path, settings: Options) -> Any:
 
 
 def _is_cased(pieces: dict[str, Any]) -> bool:
-    """A tokenizer that lowers the case learns no capitals, but for a few in marks and symbols."""
-    words = [piece.removeprefix("##").removesuffix(_WORD_END) for piece in pieces]
-    return sum(word.isalpha() and word != word.lower() for word in words) > len(words) / 100
+    """BERT lowers the case by default, and then learns no word with a capital."""
+    words = [piece for piece in pieces if len(piece) > 1 and piece.isalpha()]
+    return sum(word != word.lower() for word in words) > len(words) / 50

@@ -24,6 +24,7 @@ _BY_PRECEDENCE = (  # after those with rules of their own, the first of these th
     ("*.bpe",),
     ("*vocab*.txt",),
     ("meta.pkl",),
+    ("bpe_3w_new/*.model",),  # where CPM-1's repository has it
 )
 _KNOWN = (
     "tokenizer.json, vocab.json with merges.txt, BERT's vocab.txt, a SentencePiece or "
@@ -40,6 +41,8 @@ def in_folder(folder: Path, checkpoint: Checkpoint) -> Candidates:
             files = files or [p for p in _files(folder, *patterns) if not _is_something_else(p)]
         if checkpoint.layout == "minGPT":
             files = files or _files(folder, "input.txt")
+        if not files and (folder / "tokenizer").is_dir() and folder.name != "tokenizer":
+            return in_folder(folder / "tokenizer", checkpoint)
     return {path: load for file in files for path, load in from_file(file, checkpoint).items()}
 
 
@@ -50,12 +53,12 @@ def _files(folder: Path, *patterns: str) -> list[Path]:
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(sentencepiece.HEAD_BYTES)
+        return file.read(4096)
 
 
 def _has_own_rules(path: Path) -> bool:
     """Which a tokenizer.json that was made from it follows less exactly."""
-    return looks_like_vocabulary(path) or sentencepiece.is_cpm(_head(path))
+    return looks_like_vocabulary(path) or sentencepiece.looks_like_cpm(_head(path))
 
 
 def _is_something_else(path: Path) -> bool:

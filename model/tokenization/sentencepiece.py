@@ -13,7 +13,6 @@ from .base import Tokenizer, save_core
 from .declarations import Declarations
 from .standard import set_prefix
 
-HEAD_BYTES = 4096
 _CPM_SPACE, _CPM_NEWLINE, _CPM_END = "\u2582", "\u2583", "<eod>"
 _STARTED_TYPES = ("llama", "mistral", "mixtral", "gemma", "gemma2")  # trained with <s> first
 
@@ -23,7 +22,7 @@ def recognises(head: bytes) -> bool:
     return len(head) > 4 and head[0] == head[2] == 0x0A and head[3] + 2 <= head[1] < 0x80
 
 
-def is_cpm(head: bytes) -> bool:
+def looks_like_cpm(head: bytes) -> bool:
     """Its marks are among the first pieces."""
     marks = (_CPM_SPACE, _CPM_NEWLINE, _CPM_END)
     return recognises(head) and all(mark.encode("utf-8") in head for mark in marks)
@@ -35,11 +34,14 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> "Se
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ModelError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB for a tokenizer.")
     try:  # from bytes, since it cannot open every path on Windows
-        processor = SentencePieceProcessor(model_proto=(data := path.read_bytes()))
+        processor = SentencePieceProcessor(model_proto=path.read_bytes())
         processor.id_to_piece(list(range(len(processor))))  # a piece may not be UTF-8
     except (RuntimeError, ValueError):
         raise ModelError(f"{path} is a damaged SentencePiece model. Download it again.") from None
-    kind = Cpm if is_cpm(data[:HEAD_BYTES]) else SentencePiece
+    *spaces, end = processor.piece_to_id([_CPM_SPACE, _CPM_NEWLINE, _CPM_END])
+    named = path.stem == "chinese_vocab" or declared.class_name == "CpmTokenizer"
+    unknown = processor.unk_id()
+    kind = Cpm if unknown not in spaces and (end != unknown or named) else SentencePiece
     return kind(path, processor, declared, rows, hints)
 
 
@@ -104,8 +106,8 @@ class Cpm(SentencePiece):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.name = self.name.replace("Cpm", "jieba and SentencePiece (CPM-1)", 1)
-        self.start_id = self._id(_CPM_END)
-        self.end_ids = (self.start_id,)
+        if (end := self._id(_CPM_END)) >= 0:
+            self.start_id, self.end_ids = end, (end,)
 
     @cached_property
     def _words(self) -> Any:
