@@ -10,9 +10,10 @@ from .. import report
 from ..errors import ModelError
 from ..scratch import as_packed
 from . import hub
-from .choosing import WEIGHT_FILES, Disk, NoWeights, main_file
+from .choosing import WEIGHT_FILES, NoWeights, main_file
 from .locate import Source, resolve
 from .options import text_of
+from .trees import Disk
 
 
 def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary: bool) -> Path:

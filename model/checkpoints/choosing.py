@@ -1,19 +1,14 @@
 """Which file of a folder is the checkpoint, whether it is on disk, on the hub or in an archive."""
 
 import re
-from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path, PurePath, PurePosixPath
-from typing import Protocol
-
-from mpu_compat.files.containers import holds_tensors
-from mpu_compat.files.stored import Region
+from pathlib import PurePath
 
 from .. import report
 from ..errors import ModelError, Unsupported
 from ..scratch import as_packed
-from .options import read_text
 from .record import some
+from .trees import Listing, Tree
 
 TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -36,67 +31,6 @@ _ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".nemo", ".index")
 _ITERATION = re.compile(r"(?:iter_|global_step)?([0-9]{1,18})|release")
 _TRAINER_STEP = re.compile(r"(?:checkpoint|ckpt|step|epoch)[-_]?([0-9]{1,18})")
 _MAX_DEPTH, _MAX_SEARCHED = 8, 100
-
-
-class Tree(Protocol):
-    def entries(self, folder: PurePath) -> tuple[list[str], list[str]]:
-        """The names of its files, and of its folders."""
-
-    def text(self, file: PurePath) -> str: ...
-
-    def holds_tensors(self, file: PurePath) -> bool:
-        """Judging by its first bytes, if they are at hand."""
-
-
-class Disk:
-    def entries(self, folder: PurePath) -> tuple[list[str], list[str]]:
-        paths = sorted(Path(folder).iterdir())
-        return [p.name for p in paths if p.is_file()], [p.name for p in paths if p.is_dir()]
-
-    def text(self, file: PurePath) -> str:
-        return read_text(Path(file)) if Path(file).stat().st_size else ""
-
-    def holds_tensors(self, file: PurePath) -> bool:
-        return holds_tensors(Region.whole(Path(file)))
-
-
-class Listing:
-    """Files known by name, under `root`. `fetch` puts one on disk."""
-
-    def __init__(self, root: str, names: Iterable[str], fetch: Callable[[str], Path]) -> None:
-        self.root, self.names, self.fetch = PurePosixPath(root), sorted(names), fetch
-        self._folders: dict[PurePath, tuple[set[str], set[str]]] = {}
-        for name in self.names:
-            file = self.root / name
-            for path in (file, *file.parents[:-1]):
-                self._folders.setdefault(path.parent, (set(), set()))[path != file].add(path.name)
-
-    def place(self, name: str) -> PurePath:
-        """Of a file or folder that someone named."""
-        if name not in self.names and self.root / name not in self._folders:
-            there = some([*self.entries(self.root)[0], *self.entries(self.root)[1]], 10)
-            raise ModelError(f"{self.root} has no {name}. At its top it has {there or 'nothing'}.")
-        return self.root / name
-
-    def main_file(self, name: str, adapters: bool) -> PurePath:
-        """Of the checkpoint that `name` is, holds or is a part of."""
-        place = self.place(name)
-        if name not in self.names:
-            return main_file(self, place, adapters)
-        return main_file(self, place.parent, adapters) if stands_for_folder(place.name) else place
-
-    def name_of(self, file: PurePath) -> str:
-        return file.relative_to(self.root).as_posix()
-
-    def entries(self, folder: PurePath) -> tuple[list[str], list[str]]:
-        files, folders = self._folders.get(folder, ((), ()))
-        return sorted(files), sorted(folders)
-
-    def text(self, file: PurePath) -> str:
-        return Disk().text(self.fetch(self.name_of(file)))
-
-    def holds_tensors(self, file: PurePath) -> bool:
-        return False
 
 
 class NoWeights(ModelError):
@@ -139,6 +73,14 @@ def main_file(tree: Tree, folder: PurePath, adapters: bool = True) -> PurePath:
             return folder / _unusual_file(tree, folder, files)
         folder /= inner
     raise NoWeights(folder)
+
+
+def main_file_at(listing: Listing, name: str, adapters: bool) -> PurePath:
+    """Of the checkpoint that `name` is, holds or is a part of."""
+    place = listing.place(name)
+    if name not in listing.names:
+        return main_file(listing, place, adapters)
+    return main_file(listing, place.parent, adapters) if stands_for_folder(place.name) else place
 
 
 def _visible(tree: Tree, folder: PurePath) -> tuple[list[str], list[str]]:

@@ -12,14 +12,9 @@ from .. import report
 from ..errors import ModelError
 from ..hub_cache import cached_folder, repository_folder, unnamed_snapshots
 from . import parts
-from .choosing import (
-    ADAPTER_FILES,
-    WEIGHT_FILES,
-    Listing,
-    NoWeights,
-    SeveralCheckpoints,
-)
+from .choosing import ADAPTER_FILES, WEIGHT_FILES, NoWeights, SeveralCheckpoints, main_file_at
 from .options import read_json
+from .trees import Listing
 
 LISTING_FORMAT = 1
 _NAME = r"\w[\w.-]*"
@@ -124,7 +119,7 @@ def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str,
         small = parts.small_files(listing, start.parent if named else start)
         return reference.path, small + [reference.path] * named
     try:
-        main = listing.main_file(reference.path, wanted.adapters)
+        main = main_file_at(listing, reference.path, wanted.adapters)
     except NoWeights:
         raise ModelError(f"{start} holds no weights that Solotron reads. Give another.") from None
     except SeveralCheckpoints as error:

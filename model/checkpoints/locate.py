@@ -19,11 +19,11 @@ from .choosing import (
     LAYER_FILE,
     RANK_FILE,
     RANK_FOLDER,
-    Disk,
     main_file,
     stands_for_folder,
 )
 from .options import Options, read_json
+from .trees import Disk
 
 _FOLDERS_ABOVE = 4
 

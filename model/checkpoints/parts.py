@@ -11,9 +11,9 @@ from .choosing import (
     RANK_FILE,
     RANK_FOLDER,
     WEIGHT_FILES,
-    Listing,
 )
 from .options import read_json
+from .trees import Listing
 
 VOCABULARY = re.compile(
     r".*(tokenizer|vocab.*|encoder)\.json|.*(merges|vocab).*\.txt|dict.*\.txt|meta\.pkl"

@@ -15,7 +15,8 @@ from mpu_compat.files.stored import Region
 from .. import report
 from ..errors import ModelError
 from . import parts
-from .choosing import ADAPTER_FILES, TRAINING_STATE, Listing, NoWeights
+from .choosing import ADAPTER_FILES, TRAINING_STATE, NoWeights, main_file_at
+from .trees import Listing
 
 MAX_MEMBERS = 100_000
 MAX_NESTING = 32
@@ -91,7 +92,7 @@ def _choose(listing: Listing, inside: str, adapters: bool) -> tuple[str, list[st
     """The main file, and all that must be unpacked."""
     start, main = listing.place(inside), None
     with suppress(NoWeights):  # under an ending of their own, they show once they are on disk
-        main = listing.main_file(inside, adapters)
+        main = main_file_at(listing, inside, adapters)
     if main is None or main.name in ADAPTER_FILES:  # an adapter's base may be anywhere in it
         rest = [n for n in listing.names if not TRAINING_STATE.fullmatch(n.rpartition("/")[2])]
         wanted = rest + parts.small_files(listing, main.parent if main else start)
