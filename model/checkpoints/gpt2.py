@@ -64,7 +64,7 @@ def from_tensorflow(tensors: Tensors) -> Tensors:
 
 def unusual_setting(options: Options) -> str | None:
     activation = options.get("activation_function", "gelu_new")
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+    if not isinstance(activation, str) or ACTIVATIONS.get(activation) not in ("gelu", "gelu_tanh"):
         return f"the activation {shown(activation)}"
     changed = (key for key, usual in _SWITCHES.items() if options.get(key, usual) != usual)
     return next((f"the setting {key}" for key in changed), None)
