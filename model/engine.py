@@ -92,8 +92,9 @@ class Model:
         return text
 
     def prompt_ids(self, prompt: str) -> list[int]:
-        """Tokens carry their space in front, so a space left at the end would derail the model."""
-        return self.tokenizer.encode(self._checked_text(prompt, MAX_PROMPT_CHARACTERS).rstrip(" "))
+        """Where tokens carry their space in front, one left at the end would derail the model."""
+        text = self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
+        return self.tokenizer.encode(text.rstrip(" ") if self.tokenizer.spaces_lead else text)
 
     def requests(
         self, prompts: Sequence[Any], settings: Settings, alternatives: int | None = None

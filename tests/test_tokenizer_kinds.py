@@ -294,3 +294,10 @@ def test_a_tokenizer_in_a_folder_of_its_own(tmp_path):
     (run / "tokenizer").mkdir()
     shutil.move(run / "model/spiece.model", run / "tokenizer")
     assert_matches_saved(model.load(run, device="cpu"), "sentencepiece")
+
+
+def test_a_character_model_sees_the_space_that_ends_a_prompt():
+    loaded = model.load(SAVED / "nanogpt/out", device="cpu")
+    for sample in loaded.generate("the ", seed=0, num_samples=40, max_new_tokens=2, top_k=0):
+        assert sample.prompt_ids == loaded.encode("the ") and len(sample.prompt_ids) == 4
+        assert sample.text == loaded.decode(sample.ids)

@@ -12,6 +12,7 @@ class Tokenizer(ABC):
     start_id: int  # stands in for an empty prompt
     end_ids: tuple[int, ...] = ()
     banned_ids: tuple[int, ...] = ()
+    spaces_lead = True  # a word's token carries the space before it
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...

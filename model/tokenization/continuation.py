@@ -47,7 +47,7 @@ class Continuation:
         if not prompt.endswith(_BROKEN):
             self._known = self._known.rstrip(_BROKEN)
         # White space that the user typed and the network did not see is not written twice.
-        self._typed_spaces = len(prompt) - len(prompt.rstrip(" "))
+        self._typed_spaces = len(prompt) - len(prompt.rstrip(" ")) if tokenizer.spaces_lead else 0
         if prompt[-1:].isspace() and not self._known[-1:].isspace():
             self._typed_spaces = max(1, self._typed_spaces)
         self._pieces = _fixed_pieces.setdefault(tokenizer, {})

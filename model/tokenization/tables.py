@@ -25,6 +25,8 @@ _WORLD_LINE = re.compile(
 
 
 class Characters(Tokenizer):
+    spaces_lead = False
+
     def __init__(self, path: Path, table: dict[Any, Any]) -> None:
         self._characters: list[Any] = [table.get(token) for token in range(len(table))]
         if not table or not all(isinstance(c, str) and len(c) == 1 for c in self._characters):
