@@ -164,6 +164,10 @@ def open_tokenizer(path, rows, **hints):
     return find_tokenizer(None, checkpoint, path).tokenizer
 
 
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
 def write_json(path, value):
     path.write_text(json.dumps(value), encoding="utf-8")
 

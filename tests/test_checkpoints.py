@@ -26,6 +26,7 @@ from tests.support import (
     load_fixture,
     random_weights,
     read_json,
+    remove,
     rewrite,
     write_files,
 )
@@ -90,7 +91,7 @@ def test_layouts_are_told_by_content_not_by_name(tmp_path, name):
 )
 def test_a_missing_file_is_named(tmp_path, name, gone, message):
     path = copy_fixture(name, tmp_path) / gone
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    remove(path)
     with pytest.raises(ModelError, match=message):
         load_fixture(name, tmp_path / "copy")
 

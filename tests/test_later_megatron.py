@@ -26,6 +26,7 @@ from tests.support import (
     assert_matches_saved,
     copy_saved,
     random_weights,
+    remove,
     write_files,
 )
 
@@ -442,7 +443,7 @@ def test_sparse_markers_under_language_model(tmp_path, notices):
 )
 def test_a_missing_part_is_named(name, gone, message, tmp_path):
     for path in list((folder := copy_saved(name, tmp_path)).rglob(gone)):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        remove(path)
     with pytest.raises(ModelError, match=message):
         model.load(folder)
 

@@ -26,7 +26,7 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
     if path := _on_disk(name, adapter):
         return path
     cause = "is not there" if name else "is not named in adapter_config.json"
-    if reference := hub.parse(name) if "://" not in name else None:
+    if reference := hub.parse_id(name):
         revision = text_of(adapter.settings, "revision")
         if re.fullmatch(r"\w[\w-]*([./][\w-]+)*", revision):
             reference = replace(reference, revision=revision)

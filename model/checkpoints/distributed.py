@@ -21,10 +21,10 @@ from mpu_compat.files.containers import (
     naming_damage,
     open_container,
 )
-from mpu_compat.files.stored import Region, StoredTensor, aligned_empty, is_count
+from mpu_compat.files.stored import Region, StoredTensor, aligned_empty, is_count, missing_part
 from mpu_compat.files.unpickle import Unpickler
 
-from ..errors import ModelError, Unsupported
+from ..errors import Unsupported
 from .choosing import DISTRIBUTED_INDEX
 from .locate import Source
 from .options import Options, as_options
@@ -61,7 +61,7 @@ def open_distributed(source: Source) -> Container:
         with index.open() as file:
             if b"zarr" in file.read(1000):
                 raise Unsupported("Megatron's zarr format", _RESAVE)
-        raise _missing(index, f"{DISTRIBUTED_INDEX} and the .distcp files")
+        raise missing_part(f"{DISTRIBUTED_INDEX} and the .distcp files, beside {index.name}")
     unpickler = Unpickler()
     with naming_damage(index):
         with index.part(0, min(index.size, MAX_INDEX_BYTES)).open() as file:
@@ -84,12 +84,6 @@ def open_distributed(source: Source) -> Container:
         )
         unpickler.imports |= file.imports
     return Container("torch_dist", root | {"model": weights}, frozenset(unpickler.imports))
-
-
-def _missing(index: Region, name: str) -> ModelError:
-    return ModelError(
-        f"A part of the checkpoint is missing: {name[:200]}, beside {index.name}. Copy it too."
-    )
 
 
 class _Places:
@@ -117,7 +111,7 @@ class _Places:
             raise ValueError("it names a file outside its folder")
         if file not in self._files:
             if (found := self._source.beside(file)) is None:
-                raise _missing(self._source.stages[0][0], file)
+                raise missing_part(f"{file}, beside {self._source.stages[0][0].name}")
             self._files[file] = found
         region = self._files[file].part(start, size)
         self._claimed[file] += size

@@ -1,12 +1,11 @@
 """What a Hugging Face folder says about writing: start and end tokens, and unused settings."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
-from .options import Options, as_options, read_json, shown, text_of
+from .options import Options, as_options, read_json, text_of, whole_number
 from .record import Checkpoint, TextHints
 
 FILE = "generation_config.json"
@@ -69,8 +68,8 @@ def _as_aitextgen_reads(text: TextHints, line_by_line: bool, rows: int) -> TextH
 
 def _ids(options: Options) -> tuple[int, ...]:
     value = options.get("eos_token_id")
-    spelled = (shown(i).strip("'") for i in (value if isinstance(value, list) else [value]))
-    return tuple(int(float(i)) for i in spelled if re.fullmatch(r"[0-9]{1,9}(\.0)?", i))
+    ids = map(whole_number, value if isinstance(value, list) else [value])
+    return tuple(token for token in ids if token is not None)
 
 
 def _matters(key: str, value: Any) -> bool:

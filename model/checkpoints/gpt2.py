@@ -77,13 +77,11 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
     stored = _plainly_named(tensors)
     head = stored.pop("lm_head.weight", None)
     untied = options.get("tie_word_embeddings") is False
-    if head and not untied:  # a tied table may be stored once, under either name
-        stored.setdefault("wte.weight", head)
+    if head and not untied:  # a tied table may be stored once, under either name, or under both
+        head = None if head.is_alias_of(stored.setdefault("wte.weight", head)) else head
     vocab, width = matrix_shape(stored, "wte.weight")
     if "wpe.weight" not in stored:
         raise Unsupported("GPT-2's names with no position table")
-    if head and head.is_alias_of(stored["wte.weight"]):
-        head = None
     linear = matrix_shape(stored, "h.0.attn.c_attn.weight") == (3 * width, width)  # [out, in]
 
     config = GPTConfig(
@@ -105,23 +103,20 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
         if not any(name.endswith(".bias") for name in stored):
             config = replace(config, biases=frozenset())
         dataset = text_of(find_options(root.get("config"), "dataset"), "dataset")
-        text = TextHints(
-            file=f"data/{dataset}/meta.pkl" if re.fullmatch(r"\w[\w .-]*", dataset) else None
-        )
+        table = f"data/{dataset}/meta.pkl" if re.fullmatch(r"\w[\w .-]*", dataset) else None
+        text = TextHints(file=table, from_training_text=layout == "minGPT")
     if vocab in OPENAI_ROWS and (linear or holder == "TensorFlow"):
         text = replace(text, hub_id=OPENAI)
 
     shapes = config.shapes()
     ours = {their_names.of(name, their_names.GPT2)[0]: name for name in shapes}
-    weights = {
-        ours.get(f"transformer.{name}", name): weight.transposed()
-        if name.startswith("h.") and len(weight.shape) == 2 and not linear
-        else weight
-        for name, weight in stored.items()
-    }
+    weights = {}
+    for name, weight in stored.items():
+        flipped = name.startswith("h.") and len(weight.shape) == 2 and not linear
+        weights[ours.get(f"transformer.{name}", name)] = weight.transposed() if flipped else weight
     if head:
         weights[HEAD] = head
-    if head or (untied and not any(name.endswith("lm_head.weight") for name in tensors)):
+    if head or untied:
         shapes[HEAD] = (vocab, width)
     check_weights(weights, shapes)
     return Checkpoint(

@@ -42,8 +42,11 @@ class _Wanted:
 
 def parse(text: str) -> Reference | None:
     """`owner/name`, with a path in it or an `@revision`, or the address of its page or file."""
-    if "://" in text:
-        return _from_address(text)
+    return _from_address(text) if "://" in text else parse_id(text)
+
+
+def parse_id(text: str) -> Reference | None:
+    """All that a checkpoint's own settings may name: never an address."""
     found = _SPELLING.fullmatch(text)
     if not found or _FILE_ENDING.search(found["id"]):
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from mpu_compat.files.stored import Region
+from mpu_compat.files.stored import Region, missing_part
 
 from ..errors import ModelError
 from ..paths import as_path, unquoted
@@ -105,10 +105,7 @@ def _main_file(path: Path, adapters: bool) -> Path:
             path = existing(path.with_name(f"{found[1]}.index"))
     file = path if path.is_file() else Path(main_file(Disk(), path, adapters))
     if file.name == DISTRIBUTED_INDEX and not file.is_file():
-        raise ModelError(
-            f"A part of the checkpoint is missing: {file}. It is a hidden file, which copying "
-            "often leaves behind. Copy it too."
-        )
+        raise missing_part(f"{file}, a hidden file that copying often leaves behind")
     return file
 
 
@@ -175,5 +172,5 @@ def missing_shard(present: Region, rank: int, stage: int) -> ModelError:
 
 def existing(path: Path) -> Path:
     if not path.is_file():
-        raise ModelError(f"A part of the checkpoint is missing: {path}. Download or copy it too.")
+        raise missing_part(path)
     return path

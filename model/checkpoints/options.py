@@ -17,13 +17,18 @@ CLASS_KEY = "_pickled_class"  # under which a pickled object's attributes name i
 Options = dict[str, Any]
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or whatever Notepad and PowerShell save with a byte order mark."""
+def read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ModelError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB for such a file.")
     raw = path.read_bytes()
     if problem := impostor(raw[:512]):
         raise ModelError(f"{path} {problem}.")
+    return raw
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or whatever Notepad and PowerShell save with a byte order mark."""
+    raw = read_bytes(path)
     try:
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
@@ -102,14 +107,18 @@ def shown(value: Any) -> str:
     return repr(value)[:60] if brief else "that value"
 
 
+def whole_number(value: Any) -> int | None:
+    """From 12, 12.0 or "12". None for anything else, and for a negative one."""
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if 0 <= (found := float(value)) < 1 << 40 and found.is_integer():
+                return int(found)
+    return None
+
+
 def count(options: Options, *keys: str) -> int:
-    """The first of the keys that holds a positive whole number, as 12, 12.0 or "12"; else 0."""
-    for value in map(options.get, keys):
-        if isinstance(value, str | int | float) and not isinstance(value, bool):
-            with suppress(ValueError, OverflowError):
-                if 0 < (found := float(value)) < 1 << 40 and found.is_integer():
-                    return int(found)
-    return 0
+    """The first of the keys that holds a positive whole number; else 0."""
+    return next(filter(None, (whole_number(options.get(key)) for key in keys)), 0)
 
 
 def text_of(options: Options, *keys: str) -> str:

@@ -115,6 +115,7 @@ class TextHints:
     end_ids: tuple[int, ...] = ()  # named on purpose
     needs_start_token: bool = False  # before a prompt, though the tokenizer's files do not say so
     file: str | None = None  # where its trainer keeps the tokenizer, from a folder above
+    from_training_text: bool = False  # its trainer may have numbered a text's characters
     hub_id: str | None = None  # the tokenizer that its trainer took from the hub
     tuned_from: str = ""  # the model that its config was first read from, which proves nothing
 

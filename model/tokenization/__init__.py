@@ -93,7 +93,7 @@ def _explains_rows(size: int, checkpoint: Checkpoint) -> bool:
 def _from_the_hub(checkpoint: Checkpoint) -> Found | None:
     name = checkpoint.text.hub_id
     with suppress(ModelError):
-        if name and "://" not in name and (reference := hub.parse(name)):
+        if name and (reference := hub.parse_id(name)):
             found = _in_path(hub.fetch(reference, weights=False), checkpoint)
             report.notice(f"No tokenizer lies beside the model; using its trainer's, {name}.")
             return found
@@ -103,7 +103,7 @@ def _from_the_hub(checkpoint: Checkpoint) -> Found | None:
 def _wanted(checkpoint: Checkpoint) -> str:
     if checkpoint.text.dictionary_start is not None:
         return "the model's dict.txt"
-    if checkpoint.layout == "minGPT":
+    if checkpoint.text.from_training_text:
         return "the text that it was trained on, as input.txt, or the model's tokenizer.json"
     if checkpoint.text.file:
         return f"nanoGPT's {checkpoint.text.file}, or the model's tokenizer.json"

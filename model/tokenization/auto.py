@@ -44,8 +44,8 @@ def from_description(path: Path, rows: int, hints: TextHints) -> Tokenizer:
     )
     if plain or path.name not in _STANDARD_NAMES:
         sure = not declared.exist or _follows_stored(core, declared)
-        if not declared.exist and core.token_to_id(END) is not None:
-            _add(core, {}, [END])
+        if not declared.exist:
+            _mark_end(core)
     else:
         sure = _follows_gpt2(core, declared, described=True)
     as_stored = partial(StandardTokenizer, path.name, declared=declared, rows=rows, hints=hints)
@@ -59,22 +59,28 @@ def from_description(path: Path, rows: int, hints: TextHints) -> Tokenizer:
 def from_pair(vocab: Path, merges: Path | None, rows: int, hints: TextHints) -> Tokenizer:
     declared = Declarations.read(vocab.parent)
 
-    def ours() -> tuple[Tokenizer, bool]:
-        if merges is None:
-            raise ModelError(f"{vocab} needs its merges.txt beside it. Download that too.")
-        core, sure = cores.from_pair(vocab, merges), not declared.class_name
-        byte_level = core.normalizer is None
-        if byte_level and (declared.exist or declared.model_type):
-            sure = _follows_gpt2(core, declared, described=False)
-        elif core.token_to_id(END) is not None:
-            _add(core, {}, [END])
-        name = f"{'byte-level ' * byte_level}BPE, {vocab.name}"
-        return StandardTokenizer(name, core, declared, rows, hints), sure
+    build = partial(_build_pair, vocab, merges, declared, rows, hints)
+    if declared.class_name in ("", "GPT2Tokenizer") and declared.model_type in _TRUSTING_TYPES:
+        tokenizer, sure = build()
+        if sure:
+            return tokenizer
+    return _by_transformers(vocab, declared, rows, hints, lambda: build()[0])
 
-    plain = declared.class_name in ("", "GPT2Tokenizer") and declared.model_type in _TRUSTING_TYPES
-    if plain and (found := ours())[1]:
-        return found[0]
-    return _by_transformers(vocab, declared, rows, hints, lambda: ours()[0])
+
+def _build_pair(
+    vocab: Path, merges: Path | None, declared: Declarations, rows: int, hints: TextHints
+) -> tuple[Tokenizer, bool]:
+    """And whether its own library is sure to give the same."""
+    if merges is None:
+        raise ModelError(f"{vocab} needs its merges.txt beside it. Download that too.")
+    core, sure = cores.from_pair(vocab, merges), not declared.class_name
+    byte_level = core.normalizer is None
+    if byte_level and (declared.exist or declared.model_type):
+        sure = _follows_gpt2(core, declared, described=False)
+    else:
+        _mark_end(core)
+    name = f"{'byte-level BPE' if byte_level else 'BPE'}, {vocab.name}"
+    return StandardTokenizer(name, core, declared, rows, hints), sure
 
 
 def from_word_pieces(path: Path, rows: int, hints: TextHints) -> Tokenizer:
@@ -147,6 +153,12 @@ def _follows_gpt2(core: Any, declared: Declarations, described: bool) -> bool:
     if settings.get("add_bos_token") and not described and start is not None:
         set_prefix(core, [start])  # beside a tokenizer.json, transformers ignores the setting
     return sure and (implied or declared.class_name == "GPT2Tokenizer")
+
+
+def _mark_end(core: Any) -> None:
+    """With no files to say so, GPT-2's end token is still cut out of a text whole."""
+    if core.token_to_id(END) is not None:
+        _add(core, {}, [END])
 
 
 def _add(core: Any, added: dict[int, Any], named: list[Any]) -> bool:

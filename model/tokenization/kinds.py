@@ -39,7 +39,7 @@ def in_folder(folder: Path, checkpoint: Checkpoint) -> Candidates:
         files = [path for path in _files(folder, "*.bpe", "*.model") if _has_own_rules(path)]
         for patterns in _BY_PRECEDENCE:
             files = files or [p for p in _files(folder, *patterns) if not _is_something_else(p)]
-        if checkpoint.layout == "minGPT":
+        if checkpoint.text.from_training_text:
             files = files or _files(folder, "input.txt")
         if not files and (folder / "tokenizer").is_dir() and folder.name != "tokenizer":
             return in_folder(folder / "tokenizer", checkpoint)
@@ -97,7 +97,7 @@ def from_file(path: Path, checkpoint: Checkpoint) -> Candidates:
     for vocab in _files(path.parent, "*vocab*.json", "encoder.json"):
         if _merges_for(vocab) == path:
             return _from_json(vocab, checkpoint)
-    if checkpoint.layout == "minGPT" and path.suffix == ".txt" and "vocab" not in path.name:
+    if hints.from_training_text and path.suffix == ".txt" and "vocab" not in path.name:
         return {path: partial(tables.from_training_text, path, rows)}
     if re.match(rb"([A-Za-z0-9+/]+=* \d+\r?\n){3}", head):
         raise ModelError(
@@ -113,7 +113,7 @@ def _from_json(path: Path, checkpoint: Checkpoint) -> Candidates:
     rows, hints = checkpoint.config.vocab, checkpoint.text
     if path.name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
         return in_folder(path.parent, checkpoint)
-    if characters := tables.from_rwkv(path):
+    if not path.name.endswith("tokenizer.json") and (characters := tables.from_rwkv(path)):
         return {path: lambda: characters}
     if "vocab" not in path.name and path.name != "encoder.json":
         return {path: partial(auto.from_description, path, rows, hints)}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import report
-from ..checkpoints.options import MAX_TEXT_BYTES
+from ..checkpoints.options import read_bytes
 from ..checkpoints.record import TextHints
 from ..errors import ModelError
 from .base import Tokenizer, save_core
@@ -31,10 +31,8 @@ def looks_like_cpm(head: bytes) -> bool:
 def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> "SentencePiece":
     from sentencepiece import SentencePieceProcessor
 
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ModelError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB for a tokenizer.")
     try:  # from bytes, since it cannot open every path on Windows
-        processor = SentencePieceProcessor(model_proto=path.read_bytes())
+        processor = SentencePieceProcessor(model_proto=read_bytes(path))
         processor.id_to_piece(list(range(len(processor))))  # a piece may not be UTF-8
     except (RuntimeError, ValueError):
         raise ModelError(f"{path} is a damaged SentencePiece model. Download it again.") from None

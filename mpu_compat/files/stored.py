@@ -23,6 +23,10 @@ class CheckpointError(ValueError):
     """A file is damaged, or is not what it should be."""
 
 
+def missing_part(name: object) -> CheckpointError:
+    return CheckpointError(f"A part of the checkpoint is missing: {name}. Download or copy it too.")
+
+
 class Window(io.RawIOBase):
     """Part of a file. A read never asks for more than the part holds, whatever a header claims."""
 

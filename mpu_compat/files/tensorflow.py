@@ -12,7 +12,7 @@ from functools import cache
 import torch
 
 from mpu_compat.files.containers import Container, naming_damage
-from mpu_compat.files.stored import CheckpointError, Region, Storage, StoredTensor
+from mpu_compat.files.stored import Region, Storage, StoredTensor, missing_part
 
 MAX_INDEX_BYTES = 4 << 20  # the largest GPT-2, with its optimizer, has 65 KB
 MAX_NAME_BYTES = 1000
@@ -44,9 +44,7 @@ def open_index(region: Region) -> Container:
             ending = f".data-{number:05}-of-{header.number(_SHARD_COUNT):05}"
             path = region.path.with_name(region.path.name.removesuffix(".index") + ending)
             if not path.is_file():
-                raise CheckpointError(
-                    f"A part of the checkpoint is missing: {path}. Download or copy it too."
-                )
+                raise missing_part(path)
             return Region.whole(path)
 
         tensors = {}
