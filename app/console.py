@@ -12,7 +12,8 @@ from typing import Any
 
 from model.report import Stage
 
-_OFTEN_BRIEF = (Stage.UNPACKING, Stage.LOADING, Stage.MEASURING)  # a bar only after a second
+# These get a bar only after a second.
+_OFTEN_BRIEF = (Stage.UNPACKING, Stage.LOADING, Stage.MEASURING, Stage.TUNING)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -26,7 +26,7 @@ def table(facts: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Running on", _running(facts)))
     if "layout" in facts:
         memory = ", ".join(
-            f"{size(facts['memory'][name])} in {name}" for name in ("fp32", "fp16", "int8")
+            f"{size(facts['memory'][name])} in {name}" for name in ("fp32", "fp16", "int8", "int4")
         )
         rows += [
             ("Layout", facts["layout"]),

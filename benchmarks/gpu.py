@@ -1,48 +1,124 @@
-"""python -m benchmarks.gpu: 24 layers by 1024 against transformers in fp16, with no download."""
+"""python -m benchmarks.gpu: GPT-2's block with random weights of real sizes. Nothing is downloaded."""
 
+import argparse
+import gc
 import sys
 import tempfile
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import torch
+import transformers
 
-import model
 from benchmarks import peers, synthetic
 from benchmarks.timing import heading, interleaved, row
-from model.loading import export
+from model.engine import Model
+from model.networks.config import GPTConfig, RWKVConfig
 
-NEW = 128
+SIZES = {"345M": (24, 1024, 16), "1.3B": (24, 2048, 16), "13B": (40, 5120, 40)}
+LLAMA_FORMATS = ("F16", "Q8_0", "Q4_0")
+VOCAB, CONTEXT, NEW, PROMPT, LATE, STREAMS = 50257, 1024, 128, 512, 890, 8
+COLUMNS = ("One stream", "Of bandwidth", f"After {LATE} tokens", "8 streams", "Prompt, ms")
+_unseen = count(step=7)  # no prompt begins as an earlier one did, or it would be cached
 
 
-def main(device: str = "cuda", layers: int = 24, width: int = 1024, new: int = NEW) -> None:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        source, converted = Path(scratch, "source"), Path(scratch, "converted")
-        synthetic.write_rugpt2(source, layers, width)
-        export.convert(source, converted, num_attention_heads=width // 64)
-        theirs = peers.with_transformers(str(converted), torch.float16, device)
-        ours = {p: model.load(converted, device=device, precision=p) for p in ("auto", "int8")}
-        prompt = synthetic.prompt(5)
-        settings = {"max_new_tokens": new, "min_new_tokens": new, "top_k": peers.TOP_K, "top_p": 0}
-        for rows in (1, 8):
-            runs = {"transformers fp16": partial(theirs, ours["auto"].encode(prompt), new, rows)}
-            for precision, loaded in ours.items():
-                runs[precision] = partial(loaded.generate, prompt, num_samples=rows, **settings)
-            seconds = interleaved(runs, 3)
-            heading(f"Batch {rows}", "Engine", "Tokens/s", "Times transformers")
-            for label, taken in seconds.items():
-                if loaded := ours.get(label):
-                    precision = loaded.facts["running"]["precision"]
-                    label = f"Solotron {precision}, {loaded.scheduler.backend.name}"
-                row(
-                    label,
-                    f"{rows * new / taken:.0f}",
-                    f"{seconds['transformers fp16'] / taken:.2f}",
-                )
+def bandwidth() -> float:
+    """Bytes that the card reads in a second."""
+    numbers = torch.randn(1 << 27, device="cuda")
+    runs = {"read": lambda: [numbers.sum() for _ in range(100)][-1].item()}
+    return 100 * numbers.nbytes / interleaved(runs, 3)["read"]
+
+
+def bytes_for_a_token(network: torch.nn.Module) -> int:
+    """Of the embedding tables, only a row is read."""
+    layers = (layer for layer in network.modules() if hasattr(layer, "format"))
+    return sum(layer.weight.nbytes for layer in layers)
+
+
+def ours(label: str, loaded: Model, rounds: int, read_speed: float) -> None:
+    def write(tokens: int, new: int, samples: int = 1, cached: bool = False) -> None:
+        prompt = synthetic.prompt(tokens, 40000 if cached else next(_unseen))
+        loaded.generate(prompt, min_new_tokens=new, max_new_tokens=new, num_samples=samples)
+
+    runs = {
+        "one": partial(write, 5, NEW),
+        "many": partial(write, 5, NEW, STREAMS),
+        "prompt": partial(write, PROMPT, 1),
+    }
+    seconds = interleaved(runs, rounds)
+    seconds |= interleaved({"late": partial(write, LATE, NEW, cached=True)}, rounds)
+    backend, speed = loaded.scheduler.backend, NEW / seconds["one"]
+    row(
+        f"{label}, {backend.name}",
+        f"{speed:.0f}",
+        f"{speed * bytes_for_a_token(backend.network) / read_speed:.0%}",
+        f"{NEW / seconds['late']:.0f}",
+        f"{STREAMS * NEW / seconds['many']:.0f}",
+        f"{1000 * seconds['prompt']:.1f}",
+    )
+
+
+def peer(label: str, engine: peers.Engine, rounds: int, batches: bool) -> None:
+    runs = {
+        "one": partial(engine, list(range(5)), NEW, 1),
+        "prompt": partial(engine, list(range(PROMPT)), 1, 1),
+    }
+    if batches:
+        runs["many"] = partial(engine, list(range(5)), NEW, STREAMS)
+    seconds = interleaved(runs, rounds)
+    many = f"{STREAMS * NEW / seconds['many']:.0f}" if batches else ""
+    row(label, f"{NEW / seconds['one']:.0f}", "", "", many, f"{1000 * seconds['prompt']:.1f}")
+
+
+def all_peers(config: GPTConfig, rounds: int, device: str = "cuda") -> None:
+    sizes = {"n_layer": config.layers, "n_embd": config.width, "n_head": config.heads}
+    with torch.device(device):
+        theirs = transformers.GPT2Config(**sizes)
+        network = transformers.AutoModelForCausalLM.from_config(theirs, dtype=torch.float16).eval()
+    peer("transformers fp16", peers.of_network(network), rounds, batches=True)
+    for kind in LLAMA_FORMATS if peers.installed("llama_cpp", "gguf") else ():
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            engine = peers.as_llama_cpp(network, kind, Path(scratch), n_gpu_layers=-1)
+            peer(f"llama.cpp {kind}", engine, rounds, batches=False)
+
+
+def free_memory() -> int:
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", choices=[*SIZES, "RWKV"], default=[*SIZES, "RWKV"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-peers", action="store_true")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs an NVIDIA card. `solotron doctor` says why torch sees none.")
+    read_speed = bandwidth()
+    print(f"{torch.cuda.get_device_name()}, reading {read_speed / 1e9:.0f} GB/s; torch {torch.__version__}")
+    for size in args.sizes:
+        if size == "RWKV":
+            heading("RWKV-4, 12 layers by 768: tokens per second", "Engine", *COLUMNS)
+            loaded = synthetic.on_device(RWKVConfig(12, 768, 768, 3072, VOCAB), "cuda", "fp16")
+            ours("Solotron fp16", loaded, args.rounds, read_speed)
+            continue
+        layers, width, heads = SIZES[size]
+        config = GPTConfig(layers, width, 4 * width, heads, CONTEXT, VOCAB)
+        heading(f"{size}, {layers} layers by {width}: tokens per second", "Engine", *COLUMNS)
+        for precision, bits in (("fp16", 16), ("int8", 8), ("int4", 5)):
+            need = 12 * layers * width**2 * bits // 8 + 3 * VOCAB * width
+            if need + STREAMS * 4 * config.cache_values + (1 << 30) > free_memory():
+                row(f"Solotron {precision}", "does not fit", *[""] * 4)
+                continue
+            loaded = synthetic.on_device(config, "cuda", precision)
+            ours(f"Solotron {precision}", loaded, args.rounds, read_speed)
+            del loaded
+        if size != "13B" and not args.no_peers:
+            all_peers(config, args.rounds)
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs an NVIDIA card. `solotron doctor` says why torch sees none.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     main()

@@ -17,12 +17,16 @@ def installed(*packages: str) -> bool:
     return all(importlib.util.find_spec(package) for package in packages)
 
 
-def with_transformers(name: str, dtype: object = torch.float32, device: str = "cpu") -> Engine:
-    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+def with_transformers(name: str, dtype: object = torch.float32) -> Engine:
+    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return of_network(network)
+
+
+def of_network(network: transformers.PreTrainedModel) -> Engine:
     network.generation_config.suppress_tokens = None
 
     def run(ids: list[int], new: int, samples: int) -> object:
-        batch = torch.tensor([ids] * samples, device=device)
+        batch = torch.tensor([ids] * samples, device=network.device)
         lengths = {"max_new_tokens": new, "min_new_tokens": new}
         mask = torch.ones_like(batch)
         return network.generate(
@@ -55,14 +59,19 @@ def with_ctranslate2(name: str, kind: str, scratch: Path, threads: int) -> Engin
 
 
 def with_llama_cpp(name: str, scratch: Path, threads: int) -> Engine:
-    """Q8_0, one stream."""
+    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return as_llama_cpp(network, "Q8_0", scratch, n_threads=threads, n_threads_batch=threads)
+
+
+def as_llama_cpp(
+    network: transformers.PreTrainedModel, kind: str, scratch: Path, **options: int
+) -> Engine:
+    """A GPT-2 in one of llama.cpp's formats, for one stream."""
     import llama_cpp
 
-    path = scratch / "q8_0.gguf"
-    _write_gguf(name, path)
-    llama = llama_cpp.Llama(
-        str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False
-    )
+    path = scratch / f"{kind}.gguf"
+    _write_gguf(network, kind, path)
+    llama = llama_cpp.Llama(str(path), n_ctx=1024, verbose=False, **options)
 
     def run(ids: list[int], new: int, samples: int) -> object:
         llama.reset()
@@ -74,10 +83,9 @@ def with_llama_cpp(name: str, scratch: Path, threads: int) -> Engine:
     return run
 
 
-def _write_gguf(name: str, path: Path) -> None:
+def _write_gguf(network: transformers.PreTrainedModel, kind: str, path: Path) -> None:
     import gguf
 
-    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config, writer = network.config, gguf.GGUFWriter(path, "gpt2")
     writer.add_block_count(config.n_layer)
     writer.add_context_length(config.n_positions)
@@ -87,15 +95,15 @@ def _write_gguf(name: str, path: Path) -> None:
     writer.add_layer_norm_eps(config.layer_norm_epsilon)
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names, q8 = (
+    names, format = (
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer),
-        gguf.GGMLQuantizationType.Q8_0,
+        gguf.GGMLQuantizationType[kind],
     )
     for key, tensor in network.named_parameters():
         target = names.get_name(key, try_suffixes=(".weight", ".bias"))
-        array = (tensor.t() if ".h." in key else tensor).detach().contiguous().numpy()
+        array = (tensor.t() if ".h." in key else tensor).detach().float().cpu().contiguous().numpy()
         if array.ndim == 2 and "wpe" not in key:
-            writer.add_tensor(target, gguf.quants.quantize(array, q8), raw_dtype=q8)
+            writer.add_tensor(target, gguf.quants.quantize(array, format), raw_dtype=format)
         else:
             writer.add_tensor(target, array)
     writer.write_header_to_file()

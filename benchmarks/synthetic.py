@@ -1,11 +1,18 @@
 """Random weights of real sizes, saved as their trainers save them. Nothing is downloaded."""
 
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from model.checkpoints.record import Checkpoint, Weight
+from model.engine import Model
+from model.loading import placement
+from model.loading.backend_choice import make_backend
 from model.networks.config import GPTConfig, RWKVConfig
 from model.networks.rwkv import RWKV
+from model.tokenization import find_tokenizer
 
 VOCABULARY = 50000
 
@@ -29,6 +36,25 @@ def write_rugpt2(folder: Path, layers: int = 24, width: int = 1024, optimizer: b
     return sum(weight.nbytes for weight in weights.values())
 
 
+def on_device(config: GPTConfig | RWKVConfig, device: str, precision: str) -> Model:
+    """Loaded as a checkpoint in fp16 would be, but each tensor is made when it is asked for."""
+
+    def make(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        is_gain = len(shape) == 1 and name.endswith("weight")
+        return (torch.randn(shape, device=device) * 0.02 + is_gain).half()
+
+    with torch.device("meta"):
+        is_gpt = isinstance(config, GPTConfig)
+        shapes = config.shapes() if is_gpt else {n: w.shape for n, w in RWKV(config).state_dict().items()}
+    weights = {n: Weight(tuple(s), torch.float16, partial(make, n, s)) for n, s in shapes.items()}
+    checkpoint = Checkpoint("random", config, weights, standard_form=None)
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_vocabulary(Path(scratch))
+        tokenizer = find_tokenizer(None, checkpoint, Path(scratch, "vocab.bpe")).tokenizer
+    backend, _ = make_backend(checkpoint, placement.find_gpu(device), precision)
+    return Model(backend, tokenizer, config.vocab, {})
+
+
 def write_rwkv(folder: Path, layers: int = 12, width: int = 768) -> None:
     torch.manual_seed(0)
     weights = RWKV(RWKVConfig(layers, width, width, 4 * width, 50048)).half().state_dict()
@@ -43,6 +69,6 @@ def _write_vocabulary(folder: Path) -> None:
     (folder / "vocab.bpe").write_text("\n".join(lines), encoding="ascii")
 
 
-def prompt(tokens: int) -> str:
+def prompt(tokens: int, first: int = 0) -> str:
     """A text of that many tokens under the vocabulary above."""
-    return "".join(chr(0x20000 + i) for i in range(tokens - 1))
+    return "".join(chr(0x20000 + first + i) for i in range(tokens - 1))

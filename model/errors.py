@@ -66,3 +66,8 @@ def file_faults() -> Iterator[None]:
             f"Cannot use {error.filename or 'a file'}: {error.strerror or error}. "
             "Check the path, its permissions and the free space on its disk."
         ) from None
+
+
+def cause_of(error: BaseException) -> str:
+    """The first line of another library's error, to quote in a message of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -31,6 +31,7 @@ class Stage(StrEnum):
     UNPACKING = "Unpacking files"
     LOADING = "Loading weights"
     MEASURING = "Measuring the head count"
+    TUNING = "Tuning the kernels for this card"
     SCORING = "Scoring tokens"
     WRITING = "Writing weights"
 

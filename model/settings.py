@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from .errors import SettingError
 
 DEFAULT_MODEL = "openai-community/gpt2"
-PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8")
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
 MAX_PROMPT_CHARACTERS = 2_000_000
 
 

@@ -46,6 +46,7 @@ VARIANTS = {
     "gated relu": replace(PLAIN, activation="relu", gated=True, qk_norm=True, query_groups=3),
 }
 CONFIGS = SHAPES | VARIANTS
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.25}
 CASES = [(name, format) for name in SHAPES for format in FORMATS]
 CASES += [(name, "fp32") for name in VARIANTS]
 
@@ -110,12 +111,12 @@ def check_contract(backend, oracle, vocab, tolerance, steps=30):
             assert_close(logits, oracle(row)[-last:], tolerance)
 
 
-def check_gpt(name, precision, make, device=CPU, arithmetic=torch.float32):
+def check_gpt(name, precision, make, device=CPU, arithmetic=torch.float32, tolerance=None):
     """Quantised weights are held as tightly as any, to the network that they really are."""
     config, mask = CONFIGS[name], deepspeed_mask()
     network = network_of(config, precision, device, arithmetic)
-    weights = naive.weights_of(network) if precision == "int8" else random_weights(config)
-    tolerance = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.25}[arithmetic]
+    weights = naive.weights_of(network) if "int" in precision else random_weights(config)
+    tolerance = tolerance or TOLERANCES[arithmetic]
     if name in VARIANTS and arithmetic != torch.float32:
         tolerance *= 2  # some round worse than GPT-2's block; in float32 all are held alike
     backend = make(network, LIMITS)

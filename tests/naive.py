@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from model.checkpoints.record import HEAD
 from model.networks.config import SlidingWindow
-from model.networks.formats import Int8Linear
+from model.networks.quantised import Int4Linear, Int8Linear
 
 ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + torch.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
@@ -18,12 +18,24 @@ ACTIVATIONS = {
 }
 
 
+def int4_matrix(stored, columns):
+    """A column at a time, as `Int4Linear`'s docstring has it."""
+    matrix, lines = torch.empty(len(stored), columns), 32 * math.ceil(columns / 64)
+    for column in range(columns):
+        level = stored[:, column // 2] // 16 ** (column % 2) % 16
+        step, lowest = stored[:, lines + column // 32 * 4 :][:, :4].view(torch.bfloat16).float().T
+        matrix[:, column] = lowest + level * step
+    return matrix
+
+
 def weights_of(network):
     """What it really multiplies by, in float32: quantised matrices are expanded."""
     weights = {name: tensor.cpu().float() for name, tensor in network.state_dict().items()}
     for name, layer in network.named_modules():
         if isinstance(layer, Int8Linear):
             weights[f"{name}.weight"] *= weights.pop(f"{name}.scale")[:, None]
+        elif isinstance(layer, Int4Linear):
+            weights[f"{name}.weight"] = int4_matrix(layer.weight.cpu(), layer.input_size)
     if "head.centre" in weights:
         weights[HEAD] += weights.pop("head.centre")
     return weights

@@ -99,6 +99,7 @@ def check_recurrent(name, precision, device="cpu"):
     backend = load_fixture(name, precision=precision, device=device).scheduler.backend
     backend.context = min(90, backend.context)
     check_contract(backend, lambda ids: logits(checkpoint.config, weights, ids), 200, 2e-4, 18)
+    return backend
 
 
 @pytest.mark.parametrize("name", RECURRENT)

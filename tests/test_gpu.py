@@ -1,5 +1,6 @@
 """pytest -m gpu: needs a card, but no download and no Gradio."""
 
+import threading
 import warnings
 
 import pytest
@@ -7,13 +8,41 @@ import torch
 
 import model
 from benchmarks import synthetic
+from model.backends.cuda.backend import Fused
+from model.backends.cuda.card import Card, card_of
 from model.backends.cuda.graphs import Graphed
+from model.backends.cuda.kernels import Source
+from model.loading import card_backends, placement
+from tests import fused
 from tests.contract import CONFIGS, check_gpt
 from tests.support import FIXTURES, assert_close, assert_matches_upstream, expected, load_fixture
 from tests.test_backends import RECURRENT, check_overflow, check_recurrent
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def card():
+    return card_of(CUDA)
+
+
+def computes_in(arithmetic):
+    if arithmetic == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card never computes in bfloat16")
+    return arithmetic
+
+
+@pytest.mark.parametrize(("name", "precision"), fused.EVERY_CASE)
+def test_kernels(card, name, precision):
+    fused.check_kernels(card, name, precision, steps=12)
+    if precision in fused.HALF_TYPES:
+        fused.check_kernels(card, name, precision, computes_in(fused.HALF_TYPES[precision]), 12)
+
+
+@pytest.mark.parametrize("vocab", [7, 1031, 50257, 250_002])
+def test_sampler(card, vocab):
+    fused.check_sampler(card, vocab, rounds=20, rows=16)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -27,21 +56,21 @@ CUDA = torch.device("cuda", 0)
         ("bf16", torch.bfloat16),
         ("int8", torch.float32),
         ("int8", torch.float16),
+        ("int4", torch.float32),
     ],
 )
-def test_contract(name, precision, arithmetic):
-    if arithmetic == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("this card never computes in bfloat16")
+def test_torchs_graphs(name, precision, arithmetic):
+    computes_in(arithmetic)
     assert check_gpt(name, precision, Graphed, CUDA, arithmetic).name == "CUDA graphs"
 
 
 @pytest.mark.parametrize("name", RECURRENT)
 def test_recurrent_networks(name):
-    check_recurrent(name, "fp32", "cuda")
+    assert check_recurrent(name, "fp32", "cuda").name == "CUDA graphs"
 
 
 @pytest.mark.parametrize("name", FIXTURES)
-def test_fixtures(name):
+def test_fixtures(name, notices):
     assert_matches_upstream(load_fixture(name, device="cuda", precision="fp32"), name)
     loaded = load_fixture(name, device="cuda")
     for case in expected(name)["prompts"]:
@@ -50,24 +79,100 @@ def test_fixtures(name):
                 case["text"], greedy=True, max_new_tokens=len(case["greedy_ids"])
             )
             assert sample.ids == case["greedy_ids"]
+    assert not [notice for notice in notices if "CUDA" in notice]
 
 
 def test_overflow(notices):
     check_overflow(Graphed, CUDA, notices)
 
 
-def test_real_size_with_one_host_sync_for_each_token(tmp_path):
-    synthetic.write_rugpt2(tmp_path)
-    loaded, prompt = model.load(tmp_path, device="cuda"), synthetic.prompt(5)
-    ids = loaded.encode(prompt)
-    assert_close(loaded.logits(ids), model.load(tmp_path, device="cpu").logits(ids), 0.05)
-    settings = {"min_new_tokens": 20, "max_new_tokens": 20, "repetition_penalty": 1.1}
-    loaded.generate(prompt, **settings)
-    assert loaded.scheduler.backend.name == "CUDA graphs"
+def test_overflow_in_the_kernels(card, notices):
+    fused.check_overflow(card, notices)
+
+
+def test_steps_that_were_begun_ahead(card):
+    fused.check_steps_ahead(card)
+
+
+def write(loaded, **settings):
+    samples = loaded.generate("На старом маяке", seed=1, max_new_tokens=20, **settings)
+    return [sample.ids for sample in samples]
+
+
+def test_a_seed_gives_the_cpus_text_from_any_thread():
+    loaded, written = load_fixture("rugpt2-fp16", device="cuda", precision="fp32"), []
+    thread = threading.Thread(target=lambda: written.append(write(loaded, num_samples=19)))
+    thread.start()
+    thread.join()
+    assert written == [write(load_fixture("rugpt2-fp16"), num_samples=19)]
+    assert loaded.facts["running"]["backend"] == Fused.name
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (("KERNEL(", "not C++("), "NVRTC"),
+        (("y + own_bias", "y - own_bias"), "logits differ"),
+        (("= -ENDLESS;\n  __sync", "= 1e9;\n  __sync"), "sampler"),
+    ],
+)
+def test_kernels_that_fail_or_differ_give_way_to_graphs(change, cause, monkeypatch, notices):
+    gpu, text = placement.find_gpu("cuda"), Source.text
+    assert card_backends.kernel_failure(gpu) is None
+    monkeypatch.setattr(Source, "text", lambda source: text(source).replace(*change))
+    monkeypatch.setattr(card_backends, "card_of", Card)
+    loaded = load_fixture("rugpt2-fp16", device="cuda", precision="fp32")
+    assert loaded.facts["running"]["backend"] == "CUDA graphs"
+    assert len(notices) == 1 and cause in notices[0] and cause in card_backends.kernel_failure(gpu)
+    assert_matches_upstream(loaded, "rugpt2-fp16")
+
+
+@pytest.fixture(scope="module")
+def real_size(tmp_path_factory):
+    synthetic.write_rugpt2(folder := tmp_path_factory.mktemp("real size"))
+    return folder
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32", "int8", "int4"])
+def test_real_size(real_size, precision):
+    loaded = model.load(real_size, num_attention_heads=16, device="cuda", precision=precision)
+    backend, ids = loaded.scheduler.backend, loaded.encode(synthetic.prompt(1000))
+    assert backend.name == Fused.name
+    wanted = backend.network.head(backend.network(torch.tensor([ids], device=CUDA)))[0]
+    assert_close(loaded.logits(ids), wanted, 0.02)
+    driver = fused.Driver(backend)
+    for end in range(990, 1000):
+        assert_close(driver.logits([ids[:end]])[0, 0], wanted[end - 1], 0.02)
+
+
+def test_writing_never_waits_for_all_of_the_cards_work(real_size):
+    loaded = model.load(real_size, num_attention_heads=16, device="cuda")
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True, action="always") as heard:
-            loaded.generate(prompt, **settings)
+            loaded.generate(synthetic.prompt(5), min_new_tokens=20, repetition_penalty=1.1)
+            torch.ones(1, device=CUDA).item()  # which shows that a wait is heard
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert 0 < sum("synchroniz" in str(warning.message) for warning in heard) <= 20
+    assert sum("synchroniz" in str(warning.message) for warning in heard) == 1
+
+
+def test_a_card_that_fills_up_gives_fewer_rows_then_an_error_and_recovers(real_size):
+    loaded = model.load(real_size, num_attention_heads=16, device="cuda", precision="fp32")
+    prompts = [synthetic.prompt(5, first) for first in range(8)]
+
+    def write_with_room(megabytes):  # a text's cache takes 192
+        loaded.scheduler._batch.forget_caches()
+        torch.cuda.empty_cache()
+        allowed = torch.cuda.memory_reserved() + (megabytes << 20)
+        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+        try:
+            return [s.ids for s in loaded.generate(prompts, greedy=True, max_new_tokens=10)]
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+    wanted, shortages = write_with_room(2000), torch.cuda.memory_stats()["num_ooms"]
+    assert write_with_room(500) == wanted and torch.cuda.memory_stats()["num_ooms"] > shortages
+    with pytest.raises(model.ModelError, match="Memory ran out"):
+        write_with_room(50)
+    assert write_with_room(2000) == wanted

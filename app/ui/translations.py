@@ -123,6 +123,7 @@ RUSSIAN = {
     "Load": "Загрузить",
     "Loading {name}…": "Загружается {name}…",
     "Loading weights": "Чтение весов",
+    "Tuning the kernels for this card": "Настройка ядер под эту видеокарту",
     "Measuring the head count": "Определение числа голов",
     "No model is loaded": "Модель не загружена",
     "Attention heads must be a whole number.": "Число голов внимания должно быть целым.",

@@ -4,6 +4,7 @@ A backend keeps each text's cache in a numbered slot. It never chooses slots or 
 """
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -25,6 +26,7 @@ class Limits:
     rows: int = 8  # texts in one step
     slots: int = 12  # texts that keep their caches, those rows included
     cache_bytes: float = math.inf
+    tokens: int = sys.maxsize  # of one text, if there is no room for the whole context
 
 
 class Feed(NamedTuple):
@@ -44,7 +46,8 @@ class Backend(ABC):
 
     def __init__(self, context: int, limits: Limits, values_per_token: int) -> None:
         """`values_per_token` is 0 for a cache that does not grow."""
-        self.context, self.limits, self._values_per_token = context, limits, values_per_token
+        self.context = min(context, limits.tokens)
+        self.limits, self._values_per_token = limits, values_per_token
         self._cores_for: CoresFor = nullcontext
 
     def with_kernel_layers(self, cores_for: CoresFor) -> Self:

@@ -50,12 +50,17 @@ class Recurrent(Backend):
         """Logits [feeds, wanted, vocab]."""
         inputs = torch.tensor([[feed.start, *feed.tokens] for feed in feeds])
         inputs = inputs.to(self.device, non_blocking=True)
-        tokens, wanted = inputs[:, 1:], feeds[0].wanted
-        positions = inputs[:, :1] + torch.arange(tokens.shape[1], device=self.device)
         states = torch.stack([self._states[feed.slot] for feed in feeds])
-        hidden = self.network(tokens, positions, states, wanted or 1)
+        logits = self._advance(inputs, states, feeds[0].wanted)
         self._states |= {feed.slot: state for feed, state in zip(feeds, states)}
+        return logits
+
+    def _advance(self, inputs: Tensor, states: Tensor, wanted: int) -> Tensor:
+        """A row of `inputs` is its first position, then its tokens. `states` change in place."""
+        tokens = inputs[:, 1:]
+        positions = inputs[:, :1] + torch.arange(tokens.shape[1], device=self.device)
+        hidden = self.network(tokens, positions, states, wanted or 1)
         if not wanted:
-            return torch.empty(len(feeds), 0, self.network.config.vocab, device=self.device)
+            return torch.empty(len(inputs), 0, self.network.config.vocab, device=self.device)
         logits: Tensor = self.network.head(hidden)
         return logits

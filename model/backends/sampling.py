@@ -20,7 +20,7 @@ Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 NO_IDS: Ids = np.zeros(0, np.int64)
 NO_AMOUNTS: Floats = np.zeros(0, np.float32)
-_LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow
+LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow
 _NEGLIGIBLE = 1e-30  # of the likeliest token's share
 _BLOCK = 256  # tokens
 
@@ -118,7 +118,7 @@ def filtered(logits: Tensor, draws: list[Draw]) -> Tensor:
     rows = [None if draw.settings.takes_likeliest else draw.settings for draw in draws]
     if not any(rows):
         return scores
-    temperatures = [max(row.temperature, _LEAST_TEMPERATURE) if row else 1 for row in rows]
+    temperatures = [max(row.temperature, LEAST_TEMPERATURE) if row else 1 for row in rows]
     scores = scores / _send(temperatures, scores, torch.float32)[:, None]
     scores = keep_top_k(scores, [row.top_k if row else 0 for row in rows])
     scores = keep_top_p(scores, [row.top_p if row else 0 for row in rows])
@@ -184,7 +184,7 @@ def _token_on_cpu(logits: Floats, draw: Draw) -> int:
         candidates = _largest(scores, settings.top_k)
         scores = scores[candidates]
     scores -= scores.max()
-    scores /= max(settings.temperature, _LEAST_TEMPERATURE)
+    scores /= max(settings.temperature, LEAST_TEMPERATURE)
     shares = np.exp(scores, out=scores)  # the likeliest has 1
     least = max(settings.min_p, _NEGLIGIBLE)
     if 0 < settings.top_p < 1:

@@ -8,10 +8,10 @@ import torch
 
 from .. import report
 from ..backends import Backend
-from ..backends.cuda.graphs import Graphed
 from ..backends.eager import Eager
 from ..backends.recurrent import Recurrent
 from ..checkpoints.record import Checkpoint
+from ..errors import cause_of
 from ..networks.config import TransformersConfig
 from ..networks.formats import FP32
 from ..networks.gpt import GPT
@@ -27,6 +27,11 @@ def make_backend(checkpoint: Checkpoint, gpu: Gpu | None, precision: str) -> tup
         from . import transformers_model
 
         return transformers_model.load(checkpoint, plan, _kernels() if on_kernels else None), plan
+
+    if plan.device.type == "cuda":
+        from .card_backends import on_card
+
+        return on_card(checkpoint, plan), plan
 
     if on_kernels:  # importing them takes as long as reading small weights does
         threading.Thread(target=_kernels, args=(True,), daemon=True).start()
@@ -44,7 +49,7 @@ def make_backend(checkpoint: Checkpoint, gpu: Gpu | None, precision: str) -> tup
         if wide.format == FP32:
             network, plan = network.float(), wide
     if isinstance(network, GPT):
-        return (Graphed if plan.device.type == "cuda" else Eager)(network, plan.limits), plan
+        return Eager(network, plan.limits), plan
     return Recurrent(network, plan.limits), plan
 
 
@@ -54,6 +59,6 @@ def _kernels(quiet: bool = False) -> ModuleType | None:
         return importlib.import_module("..backends.cpu.layers", __package__)
     except Exception as error:
         if not quiet:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = cause_of(error)
             report.notice(f"The fast CPU path cannot load ({cause}). Using plain torch, slower.")
         return None

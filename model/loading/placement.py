@@ -17,13 +17,14 @@ from .. import cards, report
 from ..backends import Limits
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
-from ..networks.config import TransformersConfig
-from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT8, WeightFormat
+from ..networks.config import GPTConfig, TransformersConfig
+from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
 from ..settings import PRECISIONS
 
 CPU = torch.device("cpu")
 _MAX_ROWS = {"cpu": 8, "cuda": 16}
 _SPARE_SLOTS = 4  # so that a text keeps its cache while a full batch runs
+_LEAST_WINDOW = 512  # tokens; with room for fewer, the CPU is the better place
 _WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}  # activations, logits, libraries
 
 
@@ -79,7 +80,7 @@ def free_memory() -> int:
         return free
 
 
-def _arithmetic(format: WeightFormat, gpu: Gpu | None) -> torch.dtype:
+def arithmetic_for(format: WeightFormat, gpu: Gpu | None) -> torch.dtype:
     if gpu is None or gpu.capability < (7, 0):  # Pascal does float16 at 1/64 rate
         return torch.float32
     if format == BF16 and gpu.capability < (8, 0):
@@ -100,18 +101,22 @@ def _choices(checkpoint: Checkpoint, gpu: Gpu | None, kernels: bool) -> list[Wei
     stored = FLOAT_FORMATS.get(checkpoint.dtype, FP32)
     half = stored if stored.bits == 16 else FP16
     if gpu is None:
-        return [_lossless(checkpoint, stored) if kernels else FP32, half, INT8]
-    if gpu.capability < (7, 0):
-        return [FP32, half, INT8]
-    return [half if gpu.capability >= (8, 0) else FP16, INT8]
+        return [_lossless(checkpoint, stored) if kernels else FP32, half, INT8, INT4]
+    if gpu.capability < (7, 0):  # it computes in float32 anyway, so nothing need be rounded
+        return [_lossless(checkpoint, stored), half, INT8, INT4]
+    return [half if gpu.capability >= (8, 0) else FP16, INT8, INT4]
 
 
 def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: int) -> Plan | None:
-    device, arithmetic = gpu.device if gpu else CPU, _arithmetic(format, gpu)
+    device, arithmetic = gpu.device if gpu else CPU, arithmetic_for(format, gpu)
     spare = free - checkpoint.memory(format) - _WORKSPACE[device.type]
     row = max(1, checkpoint.config.cache_values * arithmetic.itemsize)
     if spare < row:
-        return None
+        if not (gpu and format == INT4 and isinstance(checkpoint.config, GPTConfig)):
+            return None
+        tokens = spare // (checkpoint.config.values_per_token * arithmetic.itemsize) // 256 * 256
+        limits = Limits(1, 1, spare, tokens)  # nothing is narrower, so the cache takes what is left
+        return Plan(device, format, arithmetic, limits) if tokens >= _LEAST_WINDOW else None
     budget = max(row, spare / 1.5)  # growing a cache holds the old one for a moment
     fitting, most = int(budget / row), _MAX_ROWS[device.type]
     limits = Limits(min(fitting, most), min(fitting, most + _SPARE_SLOTS), budget)
@@ -136,6 +141,8 @@ def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool 
                 report.notice(f"Using {format.name} weights to fit the model: {where}.")
             elif gpu and fitted.limits.rows < 4:
                 report.notice(f"Writing {fitted.limits.rows} samples at a time at most: {where}.")
+            if (tokens := fitted.limits.tokens) < checkpoint.config.context:
+                report.notice(f"The model will see only the latest {tokens} tokens: {where}.")
             return fitted
     need = checkpoint.memory(choices[-1]) + checkpoint.config.cache_values * 4
     problem = f"The model needs {need / 2**30:.1f} GiB in {choices[-1].name}, and {where}."
@@ -145,5 +152,7 @@ def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool 
     if swapping := _fit(checkpoint, choices[-1], None, free + psutil.swap_memory().free):
         report.notice(f"{problem} It will be slow until you close other programs.")
         return swapping
-    narrower = "" if choices[-1] == INT8 else ", or use --precision int8"
+    narrower = {INT4: "", INT8: ", or use --precision int4"}.get(
+        choices[-1], ", or use --precision int8"
+    )
     raise ModelError(f"{problem} Close other programs{narrower}.")

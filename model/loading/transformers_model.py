@@ -12,9 +12,12 @@ from ..backends import is_out_of_memory
 from ..backends.transformers import Transformers
 from ..checkpoints.record import Checkpoint, some, unknown_weights
 from ..errors import GIVE_A_WRITER, ModelError, Unsupported
-from ..networks.formats import INT8, Int8Linear, Linear, narrowed
+from ..networks.formats import INT4, INT8, Linear, narrowed
+from ..networks.quantised import Int4Linear, Int8Linear
 from ..quiet import quiet_transformers
 from .placement import Plan
+
+_QUANTISED = {INT8: Int8Linear, INT4: Int4Linear}
 
 
 def load(checkpoint: Checkpoint, plan: Plan, kernels: ModuleType | None) -> Transformers:
@@ -94,8 +97,8 @@ def _store_narrow(network: Any, plan: Plan) -> None:
     for name, layer in list(network.named_modules()):
         if type(layer) is nn.Linear:
             bias = None if layer.bias is None else in_arithmetic(layer.bias)
-            if plan.format == INT8 and layer is not head:  # it loses the most by rounding
-                network.set_submodule(name, Int8Linear(layer.weight, bias))
+            if plan.format in _QUANTISED and layer is not head:  # it loses the most by rounding
+                network.set_submodule(name, _QUANTISED[plan.format](layer.weight, bias))
             else:
                 weight = nn.Parameter(layer.weight.contiguous(), requires_grad=False)
                 network.set_submodule(name, Linear.of(weight, bias))

@@ -46,7 +46,10 @@ class Network(nn.Module):
         """Compute in float32 from now on. False if it did so already."""
         if self.arithmetic == torch.float32:
             return False
+        self.compute_in(torch.float32)
+        return True
+
+    def compute_in(self, dtype: torch.dtype) -> None:
         for weight in self.parameters():
             if weight.dim() != 2:
-                weight.data = weight.data.float()
-        return True
+                weight.data = weight.data.to(dtype)

@@ -73,11 +73,11 @@ class Attention(nn.Module):
             fresh = fresh.unflatten(1, (2, -1)).transpose(0, 1)  # [2, R, G, T, D]
             cache.scatter_(3, positions[None, :, None, :, None].expand_as(fresh), fresh)
             key, value = cache
-        output: Tensor = self.dense(_attend(query, key, value, mask).transpose(1, 2).flatten(2))
+        output: Tensor = self.dense(attend(query, key, value, mask).transpose(1, 2).flatten(2))
         return output
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """[R, H, T, D]. No mask means plain causal attention over the new tokens alone."""
     rows, heads, _, size = query.shape
     groups = key.shape[1]

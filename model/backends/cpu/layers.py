@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from mpu_compat.files.stored import aligned_empty
 
-from ...networks.formats import Head, Int8Linear, Linear
+from ...networks.formats import INT4, Head, Linear
+from ...networks.quantised import QuantisedLinear
 from . import kernels, matmul, threads, tiles
 from .program import product
 
@@ -23,7 +24,7 @@ def cores_for(tokens: int) -> AbstractContextManager[None]:
 
 def use_kernels(network: nn.Module) -> None:
     for name, layer in list(network.named_modules()):
-        if isinstance(layer, Linear | Int8Linear):
+        if isinstance(layer, Linear | QuantisedLinear):
             network.set_submodule(name, KernelLinear(layer))
 
 
@@ -33,7 +34,7 @@ class KernelLinear(nn.Module):
     def __init__(self, layer: Any, max_tokens: float = _MAX_TOKENS) -> None:
         super().__init__()
         self.layer, self._max_tokens = layer, max_tokens
-        self._outputs, self._size = layer.weight.shape
+        self._outputs, self._size = layer.output_size, layer.input_size
         self._program = np.array(product(layer, 0, 0, 0), np.int64)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -46,8 +47,8 @@ class KernelLinear(nn.Module):
             return out
         program = self._program.copy()
         program[:, 1:3] = x.data_ptr(), out.data_ptr()
-        if tokens >= matmul.MANY_TOKENS:
-            packed = aligned_empty((tokens + tiles.BLOCK, size), torch.float32)
+        if tokens >= matmul.MANY_TOKENS or self.layer.format == INT4:
+            packed = aligned_empty((tokens + tiles.BLOCK, matmul.packed_floats(size)), torch.float32)
             program[:, -1] = packed.data_ptr()
         places = np.empty((tokens, kernels.PLACE_FIELDS), np.int64)
         threads.run(program, places, tokens * size * self._outputs, matmul.panel_floats(size))

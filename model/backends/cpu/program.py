@@ -9,12 +9,12 @@ from torch import Tensor
 from mpu_compat.files.stored import aligned_empty
 
 from ...networks.config import Activation, Sparsity
-from ...networks.formats import BF16, FP16, FP32, INT8
+from ...networks.formats import BF16, FP16, FP32, INT4, INT8
 from ...networks.gpt import GPT
-from . import kernels, simd, tiles, vectors
+from . import kernels, matmul, simd, tiles, vectors
 
 Operation = list[int]
-_KINDS = {FP32: simd.FLOAT32, FP16: simd.FLOAT16, BF16: simd.BFLOAT16, INT8: simd.INT8}
+_KINDS = {FP32: simd.FLOAT32, FP16: simd.FLOAT16, BF16: simd.BFLOAT16, INT8: simd.INT8, INT4: simd.INT4}
 _ACTIVATIONS: dict[Activation, int] = {
     "gelu_tanh": vectors.GELU_TANH,
     "gelu": vectors.GELU,
@@ -38,7 +38,7 @@ def product(
 ) -> list[Operation]:
     weight, bias = layer.weight, layer.bias
     assert weight.is_contiguous() and (bias is None or bias.dtype == torch.float32)
-    outputs, size = weight.shape
+    outputs, size = layer.output_size, layer.input_size
     scale = layer.scale if layer.format == INT8 else None
     fields = (x, out, size, outputs, _KINDS[layer.format], weight, scale, bias, activation, packed)
     plain = scale is None and bias is None and activation == vectors.LINEAR
@@ -60,7 +60,8 @@ class Program:
         self.x, self._normed, self._change = (buffer(config.width) for _ in range(3))
         self.waves = buffer(config.rotary.channels if config.rotary else 0)
         self._mixed = buffer(config.query_width + 2 * config.kv_width)
-        self._attended, self._packed = buffer(config.query_width), buffer(self.widest)
+        self._attended = buffer(config.query_width)
+        self._packed = buffer(matmul.packed_floats(self.widest))
         self._inner, self._gates = buffer(config.inner), buffer(2 * config.inner * config.gated)
 
         table = []

@@ -18,10 +18,11 @@ from ...errors import UnsuitableProcessor
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 ITEM_BYTES = (4, 2, 2, 1)
+INT4 = len(ITEM_BYTES)  # it has loops of its own, in `nibbles`
 
 _features = binding.get_host_cpu_features()
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
-if _X86 and not all(_features.get(name) for name in ("avx2", "fma", "f16c")):
+X86 = platform.machine().lower() in ("x86_64", "amd64")
+if X86 and not all(_features.get(name) for name in ("avx2", "fma", "f16c")):
     raise UnsuitableProcessor("this processor lacks AVX2")
 LANES = 16 if _features.get("avx512bw") else 8
 
@@ -142,7 +143,7 @@ def _relax(b: Any, give_way: Any) -> None:
         with then:
             call(b, "solotron_yield", I32)
         with otherwise:
-            if _X86:
+            if X86:
                 call(b, "llvm.x86.sse2.pause", ir.VoidType())
 
 
@@ -153,5 +154,8 @@ atomic_read = _unary(
 )
 atomic_add = _unary(types.int64, types.UniTuple(types.int64, 2), _atomic_add)
 integer_pointer = _unary(types.CPointer(types.int64), types.int64, lambda b, a: pointer(b, a, I64))
+short_pointer = _unary(
+    types.CPointer(types.int16), types.int64, lambda b, a: pointer(b, a, ir.IntType(16))
+)
 relax = _unary(types.void, types.boolean, _relax)
 largest = _unary(types.float32, types.UniTuple(types.int64, 2), _largest)

@@ -19,7 +19,7 @@ PANEL = 2 * LANES  # rows of weights
 _AHEAD_BYTES = 2048
 
 
-def _fold(b: Any, vector: Any) -> Any:
+def fold(b: Any, vector: Any) -> Any:
     """The sum of the lanes, as a vector of one."""
     while (half := vector.type.count // 2) > 0:
         low, high = (simd.shuffle(b, vector, vector, [*range(s, s + half)]) for s in (0, half))
@@ -40,8 +40,7 @@ def _emit_dots(tokens: int, outputs: int, b: Any, kind: int, *arguments: Any) ->
         with cgutils.for_range_slice(b, start, stop, I64(lanes)) as (k, _):
             # With several tokens, loads come too seldom for the hardware to run ahead by itself.
             for row in ws if tokens > 2 else []:
-                ahead = b.add(b.mul(k, I64(ITEM_BYTES[kind])), I64(_AHEAD_BYTES))
-                _prefetch(b, b.add(row, ahead))
+                prefetch_ahead(b, row, b.mul(k, I64(ITEM_BYTES[kind])))
             # Each operand is loaded just before its first use, or the registers would not suffice.
             w, v = {}, {}
             for t, o in pairs if tokens > outputs else sorted(pairs, key=lambda pair: pair[1]):
@@ -54,7 +53,7 @@ def _emit_dots(tokens: int, outputs: int, b: Any, kind: int, *arguments: Any) ->
 
     whole = b.and_(size, I64(-LANES))
     sums = accumulate(I64(0), whole, LANES, [simd.zeros(LANES)] * len(pairs))
-    sums = accumulate(whole, size, 1, [_fold(b, total) for total in sums])
+    sums = accumulate(whole, size, 1, [fold(b, total) for total in sums])
     for (t, o), total in zip(pairs, sums):
         simd.store(b, total, out, b.add(b.mul(ts[t], out_stride), os[o]))
 
@@ -62,6 +61,10 @@ def _emit_dots(tokens: int, outputs: int, b: Any, kind: int, *arguments: Any) ->
 def _prefetch(b: Any, address: Any) -> None:
     target = simd.pointer(b, address, I32)
     simd.call(b, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(2), I32(1))
+
+
+def prefetch_ahead(b: Any, row: Any, offset: Any) -> None:
+    _prefetch(b, b.add(row, b.add(offset, I64(_AHEAD_BYTES))))
 
 
 def dots(tokens: int, outputs: int) -> Any:

@@ -1,4 +1,4 @@
-"""The eager decode step replayed as a CUDA graph, which removes the cost of launching kernels."""
+"""torch's decode steps replayed as CUDA graphs, which removes the cost of launching kernels."""
 
 import weakref
 from collections.abc import Callable
@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 
 from ... import report
+from ...errors import cause_of
 from ...networks.gpt import GPT
-from .. import Limits, is_out_of_memory
+from ...networks.lightconv import LightConv
+from ...networks.rwkv import RWKV
+from .. import Backend, Limits, is_out_of_memory
 from ..eager import Eager
 from ..kv_cache import rounded_length, rounded_rows
+from ..recurrent import Recurrent
 
 Replay = Callable[[], Tensor]
 Recorder = Callable[[Callable[[], Tensor]], Replay]
@@ -42,6 +46,20 @@ class CudaRecorder:
             return output
 
         return replay
+
+
+def _give_up(backend: Backend, error: Exception, rows: int) -> None:
+    """After a capture that failed."""
+    if is_out_of_memory(error) and rows > 1:
+        raise error  # fewer rows may fit
+    backend.name = Eager.name
+    report.notice(f"CUDA graphs failed ({cause_of(error)}). Continuing without them, slower.")
+
+
+def _check_replay(replayed: Tensor, expected: Tensor, arithmetic: torch.dtype) -> None:
+    tolerance = max(1e-4, 4 * torch.finfo(arithmetic).eps)
+    if not torch.allclose(replayed, expected, tolerance, tolerance, equal_nan=True):
+        raise RuntimeError("a replay differed from the eager step")
 
 
 class Graphed(Eager):
@@ -90,12 +108,9 @@ class Graphed(Eager):
             try:
                 self._graphs[key] = self._capture(inputs, count, span)
             except Exception as error:
-                if is_out_of_memory(error) and count > 1:
-                    raise  # fewer rows may fit
-                self._failed, self.name = True, Eager.name
+                _give_up(self, error, count)
+                self._failed = True
                 self._forget_graphs()
-                cause = str(error).partition("\n")[0] or type(error).__name__
-                report.notice(f"CUDA graphs failed ({cause}). Continuing without them, slower.")
                 return None
         buffer, replay = self._graphs[key]
         buffer.copy_(inputs, non_blocking=True)
@@ -111,8 +126,55 @@ class Graphed(Eager):
         replay = self._recorder(lambda: self.decode(buffer, span))
         buffer.copy_(inputs)
         replayed = replay().clone()
-        expected = self.decode(buffer, span)
-        tolerance = max(1e-4, 4 * torch.finfo(self.arithmetic).eps)
-        if not torch.allclose(replayed, expected, tolerance, tolerance, equal_nan=True):
-            raise RuntimeError("a replay differed from the eager step")
+        _check_replay(replayed, self.decode(buffer, span), self.arithmetic)
         return buffer, replay
+
+
+class GraphedRecurrent(Recurrent):
+    """One graph for each rounded number of rows."""
+
+    name = Graphed.name
+
+    def __init__(
+        self,
+        network: RWKV | LightConv,
+        limits: Limits,
+        new_recorder: Callable[[torch.device], Recorder] = CudaRecorder,
+    ) -> None:
+        super().__init__(network, limits)
+        self._new_recorder, self._failed = new_recorder, False
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self._graphs: dict[int, tuple[Tensor, Tensor, Replay]] = {}  # with its inputs and states
+        self._recorder: Recorder | None = None
+
+    def _advance(self, inputs: Tensor, states: Tensor, wanted: int) -> Tensor:
+        count, rows = len(inputs), rounded_rows(len(inputs), self.limits.rows)
+        if self._failed or inputs.shape[1] > 2:
+            return super()._advance(inputs, states, wanted)
+        if rows not in self._graphs:
+            try:
+                self._graphs[rows] = self._capture(rows)
+            except Exception as error:
+                _give_up(self, error, count)
+                self._failed = True
+                return super()._advance(inputs, states, wanted)
+        own_inputs, own_states, replay = self._graphs[rows]
+        own_inputs[:count], own_states[:count] = inputs, states
+        logits = replay()[:count, :wanted].clone()
+        states.copy_(own_states[:count])
+        return logits
+
+    def _capture(self, rows: int) -> tuple[Tensor, Tensor, Replay]:
+        """Record on other inputs than the check uses, so that a frozen input shows."""
+        inputs = torch.zeros(rows, 2, dtype=torch.long, device=self.device)
+        states, eager = self._empty.repeat(rows, 1), super()._advance
+        self._recorder = self._recorder or self._new_recorder(self.device)
+        replay = self._recorder(lambda: eager(inputs, states, 1))
+        inputs.fill_(1)
+        expected = eager(inputs, expected_states := states.clone(), 1)
+        _check_replay(replay(), expected, self.network.arithmetic)
+        _check_replay(states, expected_states, self.network.arithmetic)
+        return inputs, states, replay

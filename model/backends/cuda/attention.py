@@ -1,0 +1,97 @@
+"""Attention on the card: by one kernel for a few tokens, and by torch for a prompt's many."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...networks.config import Sparsity
+from ...networks.gpt import GPT, attend
+from ...networks.masks import attention_mask
+from .card import Card
+from .kernels import Source, format_number
+from .products import NO_NORM, Norm
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # as `Attention.of_rows`
+_LARGEST_HEAD = 256
+_THREADS = 256
+_LEAST_SPAN = 256  # earlier tokens for one block; with fewer, joining the blocks costs more
+_MOST_SPLITS = 16
+
+
+def padded_size(head_size: int) -> int:
+    """Of a key or a value in the cache."""
+    return -(-head_size // 8) * 8
+
+
+class Attention:
+    def __init__(self, card: Card, network: GPT, arithmetic: torch.dtype) -> None:
+        self._card, self._network, config = card, network, network.config
+        if config.head_size > _LARGEST_HEAD:
+            raise NotImplementedError(f"they take heads of up to {_LARGEST_HEAD} channels")
+        source = Source.of("attention", SIZE=config.head_size, FORMAT=format_number(arithmetic))
+        self._kernel = card.kernel(source, "attend")
+        self._options = [
+            self._options_of(layer, block.attention)
+            for layer, block in enumerate(network.transformer.layers)
+        ]
+        self._blocks = 2 * card.processors  # enough to fill the card
+        self._partials = card.empty(self._blocks, 2 + padded_size(config.head_size))
+        self._arrived = card.empty(self._blocks, dtype=torch.int32).zero_()
+
+    def _options_of(self, layer: int, attention: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The kernel's arguments before `waves`, and those after it."""
+        config, query, key = self._network.config, NO_NORM, NO_NORM
+        if config.qk_norm:
+            query = Norm.of(attention.q_layernorm, config.norm)
+            key = Norm.of(attention.k_layernorm, config.norm)
+        norms = query.kind, query.gain, query.shift, key.gain, key.shift, query.eps
+        rotary, sparsity = config.rotary, config.sparsity_of(layer)
+        rotation = (rotary.channels // 2, rotary.interleaved) if rotary else (0, 0)
+        if isinstance(sparsity, Sparsity):
+            pattern = sparsity.window, sparsity.stripe, sparsity.patterns
+        else:
+            pattern = sparsity.window if sparsity else 0, 0, 0
+        before = layer, config.heads, config.kv_heads, *norms
+        return before, (*rotation, self._network.slopes, *pattern)
+
+    def _run(self, layer: int, places: Tensor, mixed: Tensor, waves: Tensor, splits: int) -> Tensor:
+        config, (before, after) = self._network.config, self._options[layer]
+        out = self._card.empty(len(places), config.query_width)
+        self._kernel(
+            len(places) * config.heads * max(splits, 1),
+            _THREADS if splits else 32,
+            *(places, mixed, out, *before, waves, *after),
+            *(splits, _LEAST_SPAN, self._partials, self._arrived),
+        )
+        return out
+
+    def of_rows(self, layer: int, places: Tensor, mixed: Tensor, waves: Tensor) -> Tensor:
+        """Each row is any token of any text."""
+        config = self._network.config
+        if len(places) > 1:  # one may be the token before another
+            self._run(layer, places, mixed, waves, splits=0)
+        fitting = self._blocks // (len(places) * config.heads)
+        splits = min(max(1, fitting), _MOST_SPLITS, -(-config.context // _LEAST_SPAN))
+        return self._run(layer, places, mixed, waves, splits)
+
+    def of_prompt(self, cache: Tensor, start: int, end: int) -> Attend:
+        """Like `of_rows`, for the tokens from `start` to `end` of the text that has this cache."""
+        config, slopes = self._network.config, self._network.slopes
+        positions = torch.arange(start, end, device=cache.device)[None]
+        masks = {
+            sparsity: attention_mask(config, sparsity, slopes, positions, end, cache.dtype)
+            for sparsity in set(map(config.sparsity_of, range(config.layers)))
+        }
+        seen = cache[..., :end, : config.head_size]
+
+        def of_layer(layer: int, places: Tensor, mixed: Tensor, waves: Tensor) -> Tensor:
+            out = self._run(layer, places, mixed, waves, splits=0)
+            heads = out.view(1, -1, config.heads, config.head_size).transpose(1, 2)
+            keys, values = seen[layer]
+            mask = masks[config.sparsity_of(layer)]
+            heads.copy_(attend(heads.to(cache.dtype), keys, values, mask))
+            return out
+
+        return of_layer

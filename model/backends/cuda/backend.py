@@ -1,0 +1,164 @@
+"""The GPT network on the CUDA kernels.
+
+Up to 16 tokens, of whatever texts, are one graph. The sampler leaves its choices where that graph
+reads its tokens, so the next step is queued before the host has seen them, and runs while the host
+does its own work. If the scheduler then asks for something else, that step has only written past
+the end of the texts, which does no harm.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...networks.config import PLANNED_TOKENS
+from ...networks.gpt import GPT
+from .. import Backend, Feed, Limits, chunks_for
+from ..sampling import Choice, Draw
+from . import tuning
+from .attention import padded_size
+from .card import Card
+from .kernels import PLACE_FIELDS
+from .sampler import MOST_ALTERNATIVES, NOWHERE, Place, Sampler
+from .step import Step
+
+ROW_COUNTS = [1, 2, 4, 8, 16]  # each has a graph
+_MOST_ROWS = ROW_COUNTS[-1]
+
+
+class Fused(Backend):
+    name = "CUDA kernels"
+
+    def __init__(self, network: GPT, limits: Limits, arithmetic: torch.dtype, card: Card) -> None:
+        """`network` has float32 vectors. Caches and cuBLAS's inputs have the type `arithmetic`."""
+        self.network, self.card, config = network, card, network.config
+        super().__init__(config.context, limits, config.values_per_token)
+        self.chunk, self.shared_chunk = chunks_for(torch.device("cuda"))
+        self._caches: dict[int, Tensor] = {}  # by slot: [layers, 2, 1, G, capacity, padded D]
+        self._ahead: list[Feed] = []  # the step whose logits are, or will be, in `_logits`
+        with card.active(), torch.inference_mode():
+            self._places = card.empty(_MOST_ROWS, PLACE_FIELDS, dtype=torch.int64)
+            self._logits = card.empty(_MOST_ROWS, config.vocab)
+            self._sampler = Sampler(card, self._logits, self._places)
+            self._compute_in(arithmetic)
+
+    def _compute_in(self, arithmetic: torch.dtype) -> None:
+        step, record = Step(self.card, self.network, arithmetic), self.card.recorder()
+        tuning.tune(step.products, step.matrices, ROW_COUNTS)
+
+        def decode(rows: int) -> Tensor:
+            x = step.read(self._places[:rows], step.attention.of_rows)
+            return step.logits(x, out=self._logits[:rows])
+
+        self._places.zero_()  # recording runs a step, which must touch no cache
+        graphs = {rows: record(partial(decode, rows)) for rows in ROW_COUNTS}
+        self._graphs, self._step, self.arithmetic = graphs, step, arithmetic
+
+    def use_float32(self) -> bool:
+        if self.arithmetic == torch.float32:
+            return False
+        self.reset()
+        with self.card.active():
+            self._compute_in(torch.float32)
+        return True
+
+    def reset(self) -> None:
+        self._caches.clear()
+        self._ahead = []
+        with self.card.active():
+            self.card.mark()()  # an interrupted sampler may still be reading the host's memory
+
+    def drop(self, slot: int) -> None:
+        self._caches.pop(slot, None)
+        self._ahead = []
+
+    def keep(self, slot: int, source: int, length: int) -> None:
+        self._ahead = []
+        self._resize(slot, source, length, length)
+
+    def _capacity_for(self, length: int) -> int:
+        """All that was planned for a row at once, since growing holds two caches for a moment."""
+        steps = max(1, -(-length // PLANNED_TOKENS))
+        return min(self.context, steps * PLANNED_TOKENS)
+
+    def _tokens_allocated(self, lengths: list[int]) -> int:
+        return sum(map(self._capacity_for, lengths))
+
+    def _resize(self, slot: int, source: int, held: int, needed: int) -> None:
+        """`slot` gets the capacity for `needed` tokens, and the first `held` of `source`."""
+        config, capacity = self.network.config, self._capacity_for(needed)
+        old = self._caches[source] if held else None
+        if slot not in self._caches or self._caches[slot].shape[4] != capacity:
+            self._caches.pop(slot, None)
+            shape = *config.cache_shape(1, capacity)[:-1], padded_size(config.head_size)
+            self._caches[slot] = self.card.empty(*shape, dtype=self.arithmetic)
+        if old is not None and old is not self._caches[slot]:
+            self._caches[slot][..., :held, :] = old[..., :held, :]
+
+    def _place(self, slot: int, position: int) -> Place:
+        cache = self._caches[slot]
+        return cache.data_ptr(), cache.shape[4], position
+
+    def _table(self, feeds: list[Feed], rows: int) -> Tensor:
+        table = []
+        for slot, start, tokens, _ in feeds:
+            address, capacity, _ = self._place(slot, start)
+            table += [(address, capacity, at, token) for at, token in enumerate(tokens, start)]
+        return torch.tensor(table + [(*NOWHERE, 0)] * (rows - len(table)))
+
+    def forward(self, feeds: list[Feed]) -> Tensor:
+        """The shortest feeds share a graph. The others go one by one."""
+        self._ahead = []
+        together, room, logits = [], _MOST_ROWS, {}
+        with self.card.active():
+            for feed in sorted(feeds, key=lambda feed: len(feed.tokens)):
+                end = feed.start + len(feed.tokens)
+                if end > self.context:  # the kernels would write past the cache
+                    raise IndexError(f"{end} tokens do not fit the context")
+                self._resize(feed.slot, feed.slot, feed.start, end)
+                if (room := room - len(feed.tokens)) >= 0:
+                    together.append(feed)
+                else:
+                    logits[feed.slot] = self._prefill(feed)
+            logits |= self._decode(together) if together else {}
+            return torch.cat([logits[feed.slot] for feed in feeds])
+
+    def _decode(self, feeds: list[Feed]) -> dict[int, Tensor]:
+        counts = [len(feed.tokens) for feed in feeds]
+        rows = _rounded(sum(counts))
+        self._places[:rows].copy_(self._table(feeds, rows), non_blocking=True)
+        parts = self._graphs[rows]()[: sum(counts)].split(counts)
+        return {feed.slot: part[len(part) - feed.wanted :] for feed, part in zip(feeds, parts)}
+
+    def _prefill(self, feed: Feed) -> Tensor:
+        count, step = len(feed.tokens), self._step
+        places = self.card.empty(count, PLACE_FIELDS, dtype=torch.int64)
+        places.copy_(self._table([feed], count), non_blocking=True)
+        attend = step.attention.of_prompt(self._caches[feed.slot], feed.start, feed.start + count)
+        x = step.read(places, attend)
+        return step.logits(x[-feed.wanted :]) if feed.wanted else self._logits[:0]
+
+    def step(self, feeds: list[Feed], draws: list[Draw]) -> list[Choice | None]:
+        if not draws or any((draw.alternatives or 0) > MOST_ALTERNATIVES for draw in draws):
+            return super().step(feeds, draws)
+        if feeds != self._ahead:
+            self._logits[: len(draws)] = self.forward(feeds)
+        self._ahead = []
+        ends = [feed.start + len(feed.tokens) for feed in feeds]
+        places = [self._place(feed.slot, end) for feed, end in zip(feeds, ends)]
+        goes_on = len(draws) == len(feeds) and all(end < capacity for _, capacity, end in places)
+        with self.card.active():
+            wait = self._sampler.start(draws, places if goes_on else [NOWHERE] * len(draws))
+            if goes_on:
+                self._graphs[_rounded(len(feeds))]()
+        choices = wait()
+        if goes_on:
+            self._ahead = [
+                Feed(feed.slot, end, [choice.token if choice else 0], 1)
+                for feed, end, choice in zip(feeds, ends, choices)
+            ]
+        return choices
+
+
+def _rounded(rows: int) -> int:
+    return 1 << (rows - 1).bit_length()

@@ -1,0 +1,137 @@
+"""All that the fused backend asks of a card. The tests have an emulator with the same methods."""
+
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from ctypes import byref, c_char_p, c_int64, c_uint, c_void_p
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import store
+from .graphs import CudaRecorder, Recorder
+from .kernels import Launch, Source
+from .nvrtc import Compiler
+
+Argument = Tensor | int | float | None
+_OUT_OF_MEMORY = 2  # the driver's code
+
+
+def driver_name(platform: str = sys.platform) -> str:
+    return "nvcuda.dll" if platform == "win32" else "libcuda.so.1"
+
+
+def packed(arguments: tuple[Argument, ...]) -> "ctypes.Array[c_int64]":
+    """A pointer to each argument, then the arguments. Each has 8 bytes, and uses the first 4 or all."""
+    count = len(arguments)
+    cells = (c_int64 * (2 * count))()
+    first = ctypes.addressof(cells) + 8 * count
+    cells[:] = [*range(first, first + 8 * count, 8), *map(_bits, arguments)]
+    return cells
+
+
+def _bits(argument: Argument) -> int:
+    if argument is None or isinstance(argument, int):
+        return argument or 0
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<f", argument), "little")
+    return argument.data_ptr()
+
+
+class Card:
+    """Work is queued on torch's current stream, inside `active()`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, properties = device, torch.cuda.get_device_properties(device)
+        self.processors: int = properties.multi_processor_count
+        self._architecture = f"sm_{properties.major}{properties.minor}"
+        self._compiler = Compiler(torch.version.cuda or "")
+        self.identity = f"{properties.name}, NVRTC {self._compiler.version}, torch {torch.__version__}"
+        self._driver: Any = ctypes.CDLL(driver_name())
+        self._driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]
+        self._cubins: dict[Source, bytes] = {}
+        self._kernels: dict[tuple[Source, str], Launch] = {}
+
+    def _check(self, code: int) -> None:
+        if code == _OUT_OF_MEMORY:
+            raise torch.OutOfMemoryError("the driver is out of memory")
+        if code:
+            self._driver.cuGetErrorName(code, byref(name := c_char_p()))
+            raise RuntimeError(f"the driver gave {(name.value or b'error').decode()} ({code})")
+
+    def active(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device)
+
+    def compile(self, sources: Iterable[Source]) -> None:
+        """Several at once, to save time later."""
+        missing = set(sources) - self._cubins.keys()
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self._cubins |= zip(missing, pool.map(self._cubin, missing))
+
+    def _cubin(self, source: Source) -> bytes:
+        text, compiler, architecture = source.text(), self._compiler, self._architecture
+        key = f"{compiler.version} {architecture}\n{text}"
+        return store.remembered(key, lambda: compiler.compile(text, architecture)[0])
+
+    def kernel(self, source: Source, name: str) -> Launch:
+        if (launch := self._kernels.get((source, name))) is None:
+            self.compile([source])
+            torch.zeros(1, device=self.device)  # makes torch's context this thread's
+            module, function = c_void_p(), c_void_p()
+            self._check(self._driver.cuModuleLoadData(byref(module), self._cubins[source]))
+            self._check(self._driver.cuModuleGetFunction(byref(function), module, name.encode()))
+            launch = self._kernels[source, name] = partial(self._launch, function)
+        return launch
+
+    def _launch(
+        self, function: c_void_p, blocks: int, threads: int, *arguments: Argument, shared: int = 0
+    ) -> None:
+        stream = torch.cuda.current_stream(self.device).cuda_stream
+        grid = blocks, 1, 1, threads, 1, 1, shared
+        self._check(self._driver.cuLaunchKernel(function, *grid, stream, packed(arguments), None))
+
+    def multiply(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
+        """x times the matrix's transpose, by cuBLAS. `out` is float32 whatever they are."""
+        if x.dtype == torch.float32:
+            torch.mm(x, matrix.T, out=out)
+        else:
+            torch.mm(x, matrix.T, torch.float32, out=out)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def on_host(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Zeros in the computer's memory that kernels can read and write."""
+        return torch.zeros(shape, dtype=dtype, pin_memory=True)
+
+    def recorder(self) -> Recorder:
+        return CudaRecorder(self.device)
+
+    def mark(self) -> Callable[[], None]:
+        """Returns what waits for the work queued so far, and for none that is queued later."""
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
+
+    def seconds(self, work: Callable[[], Tensor]) -> float:
+        """The card's own time for it as a graph: the least of a few tries."""
+        replay = self.recorder()(work)
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+        replay()
+        for event in events:
+            replay()
+            event.record()
+        events[-1].synchronize()
+        return float(min(a.elapsed_time(b) for a, b in zip(events, events[1:]))) / 1000
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    """One for each device, so that a kernel is loaded once however many models use it."""
+    return Card(device)

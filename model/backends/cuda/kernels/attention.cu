@@ -1,0 +1,169 @@
+// One new token's attention for each row. Positions and caches are read from memory, so one graph
+// serves every length and every text.
+//
+// Set when compiling: the head SIZE (at most 256), and the FORMAT of the caches. A text's cache is
+// [layers, keys and values, key/value heads, capacity, PADDED].
+
+#define PADDED ((SIZE + 7) / 8 * 8)
+#define RUN_WORDS (FORMAT == FP32 ? 2 : 1)  // 16-byte loads for a thread's run of 8 values
+#define SLOT_WORDS (PADDED / 8 * RUN_WORDS)
+#define LANES (SIZE <= 8 ? 1 : SIZE <= 16 ? 2 : SIZE <= 32 ? 4 : SIZE <= 64 ? 8 : SIZE <= 128 ? 16 : 32)
+#define AHEAD (4 / RUN_WORDS)  // earlier tokens in flight for each thread
+#define MOST_WARPS 16
+#define NO_SCORE -1e30f
+
+struct Run { Words4 words[RUN_WORDS]; };
+INLINE float value_in(const Run& run, int i) { return unpack(FORMAT, run.words[i * RUN_WORDS / 8], i % (8 / RUN_WORDS)); }
+
+// Softmax-weighted sums over some of the tokens, scaled by exp(-peak).
+struct Partial { float peak, total, mix[PADDED]; };
+
+// Channel i over `count` partials, with the peak and total that go with it.
+INLINE float joined(const volatile Partial* partials, int count, int i, float& peak, float& total) {
+  float mix = 0;
+  peak = NO_SCORE, total = 0;
+  for (int p = 0; p < count; ++p) peak = fmaxf(peak, partials[p].peak);
+  _Pragma("unroll 4") for (int p = 0; p < count; ++p) {
+    const float share = __expf(partials[p].peak - peak);
+    total += share * partials[p].total;
+    mix += share * partials[p].mix[i];
+  }
+  return mix;
+}
+
+// A warp copies one head's channels, with a norm if there is a `gain`.
+INLINE void load_head(const float* from, float* to, int norm, const float* gain, const float* shift, float eps) {
+  const int lane = threadIdx.x % 32, turns = (PADDED + 31) / 32;
+  float own[turns], mean = 0, square = 0;
+  EACH(t, turns) own[t] = 32 * t + lane < SIZE ? from[32 * t + lane] : 0;
+  if (gain) {
+    EACH(t, turns) mean += own[t];
+    mean = norm == LAYER_NORM ? over_warp<Sum>(mean) / SIZE : 0;
+    EACH(t, turns) if (32 * t + lane < SIZE) square += (own[t] - mean) * (own[t] - mean);
+    square = over_warp<Sum>(square) / SIZE;
+  }
+  EACH(t, turns) {
+    const int i = 32 * t + lane;
+    if (gain && i < SIZE) own[t] = (own[t] - mean) * rsqrtf(square + eps) * gain[i] + (shift ? shift[i] : 0);
+    if (i < PADDED) to[i] = own[t];
+  }
+}
+
+INLINE float rotated(const float* head, int i, const float* waves, int pairs, int interleaved) {
+  if (i >= 2 * pairs) return head[i];
+  const bool second = interleaved ? i % 2 : i >= pairs;
+  const int pair = interleaved ? i / 2 : i - second * pairs, apart = interleaved ? 1 : pairs;
+  return head[i] * waves[pair] + (second ? head[i - apart] : -head[i + apart]) * waves[pairs + pair];
+}
+
+// `splits` blocks for each row and head, of which a long text uses several, `least_span` tokens or
+// more for each. With no splits, a block only puts the key and value in the cache and the query in
+// `out`. `mixed` has a row's queries, keys and values. A `window` without a `stripe` slides; with
+// one, it is DeepSpeed's pattern. `arrived` has a zero for each row and head, before and after.
+KERNEL(32 * MOST_WARPS) attend(
+    const Place* places, const float* mixed, float* out, int layer, int heads, int kv_heads,
+    int norm, const float* query_gain, const float* query_shift, const float* key_gain, const float* key_shift, float eps,
+    const float* waves, int pairs, int interleaved, const float* slopes, int window, int stripe, int patterns,
+    int splits, int least_span, Partial* of_split, int* arrived) {
+  __shared__ float fresh[3][PADDED];  // query, key, value
+  __shared__ Partial of_warp[MOST_WARPS];
+  __shared__ bool is_last;
+  const int task = blockIdx.x / max(splits, 1), split = blockIdx.x % max(splits, 1), warp = threadIdx.x / 32;
+  const int row = task / heads, head = task % heads, kv_head = head / (heads / kv_heads);
+  const Place place = places[row];
+  for (int part = warp; part < 3; part += blockDim.x / 32) {
+    const int number = part == 0 ? head : heads + (part - 1) * kv_heads + kv_head;
+    const float* gain = part == 0 ? query_gain : part == 1 ? key_gain : nullptr;
+    const float* from = mixed + ((i64)row * (heads + 2 * kv_heads) + number) * SIZE;
+    load_head(from, fresh[part], norm, gain, part == 0 ? query_shift : key_shift, eps);
+  }
+  const int position = place.position, oldest = window && !stripe ? max(0, position + 1 - window) : 0;
+  const int span = max(least_span, (position - oldest) / max(splits, 1) + 1);
+  const int begin = oldest + split * span, end = min(begin + span, position + 1);
+  if (!place.cache || begin >= end) return;
+  __syncthreads();
+
+  // The blocks that share a key all write it, with the same bits, so none waits for another.
+  Words4* keys = (Words4*)place.cache + (2 * layer * kv_heads + kv_head) * place.capacity * SLOT_WORDS;
+  Words4* values = keys + kv_heads * place.capacity * SLOT_WORDS;
+  waves += row * 2 * pairs;
+  out += (i64)task * SIZE;
+  for (int i = threadIdx.x; i < PADDED; i += blockDim.x) {
+    write(FORMAT, keys + (i64)position * SLOT_WORDS, i, rotated(fresh[1], i, waves, pairs, interleaved));
+    write(FORMAT, values + (i64)position * SLOT_WORDS, i, fresh[2][i]);
+    if (!splits && i < SIZE) out[i] = rotated(fresh[0], i, waves, pairs, interleaved);
+  }
+  if (!splits) return;
+
+  // LANES threads share an earlier token, each with a run of its channels.
+  const int run = threadIdx.x % LANES, team = threadIdx.x / LANES, teams = blockDim.x / LANES;
+  const bool has_run = 8 * run < SIZE;
+  const float slope = slopes ? slopes[head] : 0;
+  float query[8] = {}, mix[8] = {}, peak = NO_SCORE, total = 0;
+  if (has_run) EACH(i, 8) query[i] = rotated(fresh[0], 8 * run + i, waves, pairs, interleaved) * rsqrtf(SIZE);
+  __syncthreads();  // the new key and value can be read
+
+  for (int base = begin; base < end; base += AHEAD * teams) {
+    Run key[AHEAD] = {}, value[AHEAD] = {};
+    bool seen[AHEAD];
+    EACH(a, AHEAD) {
+      const int at = base + a * teams + team;
+      seen[a] = at < end;
+      if (stripe && at / window != position / window) seen[a] &= (window - 1 - at % window) / stripe == head % patterns;
+      if (seen[a] && has_run) {
+        key[a] = ((const Run*)(keys + (i64)at * SLOT_WORDS))[run];
+        value[a] = ((const Run*)(values + (i64)at * SLOT_WORDS))[run];
+      }
+    }
+    EACH(a, AHEAD) {
+      if (base + a * teams >= end) break;  // alike for the whole block, as the shuffles need
+      float score = 0;
+      EACH(i, 8) score += query[i] * value_in(key[a], i);
+      EACH(level, 5) if (1 << level < LANES) score += from_lane(score, 1 << level);
+      if (!seen[a]) continue;
+      // A key that overflowed must give NaN, and not be passed over as unlikely.
+      score = score == -ENDLESS ? ENDLESS : score + slope * (base + a * teams + team - position);
+      const float higher = fmaxf(peak, score), fade = __expf(peak - higher), share = __expf(score - higher);
+      EACH(i, 8) mix[i] = mix[i] * fade + share * value_in(value[a], i);
+      total = total * fade + share;
+      peak = higher;
+    }
+  }
+
+  // Join the teams of a warp, then the warps, then the blocks.
+  float highest = peak;
+  EACH(level, 5) if (1 << level >= LANES) highest = fmaxf(highest, from_lane(highest, 1 << level));
+  const float fade = __expf(peak - highest);
+  total *= fade;
+  EACH(i, 8) mix[i] *= fade;
+  EACH(level, 5) if (1 << level >= LANES) {
+    total += from_lane(total, 1 << level);
+    EACH(i, 8) mix[i] += from_lane(mix[i], 1 << level);
+  }
+  if (threadIdx.x % 32 < LANES && has_run) EACH(i, 8) of_warp[warp].mix[8 * run + i] = mix[i];
+  if (threadIdx.x % 32 == 0) of_warp[warp].peak = highest, of_warp[warp].total = total;
+  __syncthreads();
+
+  const int used = (position - oldest) / span + 1;
+  of_split += task * splits;
+  for (int i = threadIdx.x; i < SIZE; i += blockDim.x) {
+    const float y = joined(of_warp, blockDim.x / 32, i, peak, total);
+    if (used == 1) out[i] = y / total;
+    else of_split[split].mix[i] = y;
+    if (used > 1 && i == 0) of_split[split].peak = peak, of_split[split].total = total;
+  }
+  if (used == 1) return;
+
+  // Whichever block ends last joins them all.
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) is_last = atomicAdd(arrived + task, 1) == used - 1;
+  __syncthreads();
+  if (!is_last) return;
+  __threadfence();
+  if (threadIdx.x == 0) arrived[task] = 0;
+  for (int i = threadIdx.x; i < SIZE; i += blockDim.x) {
+    const float y = joined(of_split, used, i, peak, total);
+    out[i] = y / total;
+  }
+}

@@ -1,0 +1,95 @@
+// The small operations: those at the ends of the network, and those around a product by cuBLAS.
+
+#define THREADS 256
+
+// A block for each token. `waves` gets the cosines and then the sines of its rotary angles.
+KERNEL(THREADS) embed(
+    const Place* places, const void* words, int words_format, const void* positions, int positions_format,
+    float* x, int width, const float* frequencies, float wave_gain, float* waves, int pairs) {
+  const Place place = places[blockIdx.x];
+  _Pragma("unroll 4") for (int i = threadIdx.x; i < width; i += THREADS) {
+    const float position = positions ? read(positions_format, positions, place.position * width + i) : 0;
+    x[(i64)blockIdx.x * width + i] = read(words_format, words, place.token * width + i) + position;
+  }
+  for (int i = threadIdx.x; i < pairs; i += THREADS) {
+    const float angle = place.position * frequencies[i];
+    waves[blockIdx.x * 2 * pairs + i] = wave_gain * cosf(angle);
+    waves[blockIdx.x * 2 * pairs + pairs + i] = wave_gain * sinf(angle);
+  }
+}
+
+// A block for each row: its norm, or the product of its two halves, or itself, in any format.
+// With a `centre`, the result's dot product with that goes to `offsets`.
+KERNEL(1024) prepare(
+    const float* __restrict__ x, int size, int gated, int norm, const float* __restrict__ gain,
+    const float* __restrict__ shift, float eps, void* __restrict__ out, int format, const float* centre, float* offsets) {
+  x += (i64)blockIdx.x * (1 + gated) * size;
+  float mean = 0, square = 0, dot = 0;
+  if (norm == LAYER_NORM) {
+    for (int i = threadIdx.x; i < size; i += blockDim.x) mean += x[i];
+    mean = over_block<Sum>(mean) / size;
+  }
+  if (norm) {
+    for (int i = threadIdx.x; i < size; i += blockDim.x) square += (x[i] - mean) * (x[i] - mean);
+    square = over_block<Sum>(square) / size;
+  }
+  _Pragma("unroll 4") for (int i = threadIdx.x; i < size; i += blockDim.x) {
+    float y = gated ? x[i] * x[size + i] : x[i];
+    if (norm) y = (y - mean) * rsqrtf(square + eps) * gain[i] + (shift ? shift[i] : 0);
+    if (centre) dot += y * centre[i];
+    write(format, out, (i64)blockIdx.x * size + i, y);
+  }
+  if (centre) dot = over_block<Sum>(dot);
+  if (centre && threadIdx.x == 0) offsets[blockIdx.x] = dot;
+}
+
+INLINE float stored_weight(int format, const Words4* row, int inputs, int column) {
+  if (format == INT8) return ((const signed char*)row)[column];  // its scale is left to `finish`
+  if (format != INT4) return read(format, row, column);
+  const u32 line = ((const u32*)(row + groups_in(inputs)))[column / 32];
+  const int level = ((const u8*)row)[column / 2] >> (column % 2 * 4) & 15;
+  return level * from_bfloat(line) + from_bfloat(line >> 16);
+}
+
+template <int FROM, int TO> INLINE void expand_row(const Words4* row, int inputs, Words4* out) {
+  const int count = TO == FP32 ? 4 : 8;  // in 16 bytes
+  for (int at = threadIdx.x; at * count < inputs; at += THREADS) {
+    Words4 words = {};
+    EACH(i, count) {
+      const float w = stored_weight(FROM, row, inputs, at * count + i);
+      if (TO == FP32) words.w[i % 4] = __float_as_uint(w);
+      else words.w[i / 2] |= (u32)(TO == FP16 ? to_half(w) : to_bfloat(w)) << (i % 2 * 16);
+    }
+    out[at] = words;
+  }
+}
+
+template <int TO> INLINE void expand_row(int from, const Words4* row, int inputs, Words4* out) {
+  if (from == FP32) expand_row<FP32, TO>(row, inputs, out);
+  if (from == FP16) expand_row<FP16, TO>(row, inputs, out);
+  if (from == BF16) expand_row<BF16, TO>(row, inputs, out);
+  if (from == INT8) expand_row<INT8, TO>(row, inputs, out);
+  if (from == INT4) expand_row<INT4, TO>(row, inputs, out);
+}
+
+// A block for each row of a matrix. Strides count 16 bytes, and rows have room for whole eights.
+KERNEL(THREADS) expand(const Words4* matrix, int stride, int from, int inputs, Words4* out, int out_stride, int to) {
+  matrix += (i64)blockIdx.x * stride;
+  out += (i64)blockIdx.x * out_stride;
+  if (to == FP32) expand_row<FP32>(from, matrix, inputs, out);
+  if (to == FP16) expand_row<FP16>(from, matrix, inputs, out);
+  if (to == BF16) expand_row<BF16>(from, matrix, inputs, out);
+}
+
+// The end of `product`, for sums that cuBLAS has made. A thread for each output of each row.
+KERNEL(THREADS) finish(
+    const float* sums, int stride, const float* scale, const float* bias, int activation, int activated,
+    const float* residual, const float* offsets, float* out, int outputs) {
+  const int blocks_in_row = (outputs + THREADS - 1) / THREADS;
+  const i64 row = blockIdx.x / blocks_in_row;
+  const int own = blockIdx.x % blocks_in_row * THREADS + threadIdx.x;
+  if (own >= outputs) return;
+  const float added = (residual ? residual[row * outputs + own] : 0) + (offsets ? offsets[row] : 0);
+  const float y = sums[row * stride + own] * (scale ? scale[own] : 1) + (bias ? bias[own] : 0);
+  out[row * outputs + own] = activate(own < activated ? activation : LINEAR, y) + added;
+}

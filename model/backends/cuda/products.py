@@ -1,0 +1,192 @@
+"""A linear layer on the card, with the norm or gate before it and the activation after it.
+
+A few rows take one kernel, which reads the weights as they are stored. Many go to cuBLAS, in the
+type of the arithmetic, with float32 sums. A matrix of another type is first expanded, band by band.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...networks.config import Activation
+from ...networks.formats import INT4, INT8, WeightFormat
+from .card import Card
+from .kernels import ACTIVATIONS, NORMS, Source, format_number
+
+ROWS_SOURCE = Source("rows")
+_MOST_DIRECT_ROWS = 8  # in one launch
+_EXPANDED_BYTES = 64 << 20
+_THREADS = 256  # of the kernels in rows.cu
+
+
+@dataclass(frozen=True)
+class Norm:
+    kind: int = 0
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+    eps: float = 0.0
+
+    @classmethod
+    def of(cls, module: Any, kind: str) -> "Norm":
+        shift = getattr(module, "bias", None)
+        return cls(NORMS.index(kind), module.weight, shift, float(module.eps))
+
+
+NO_NORM = Norm()
+
+
+class Shape(NamedTuple):
+    """Of a launch of `product`: see product.cu."""
+
+    outs: int
+    teams: int
+    members: int  # threads in a team
+    ahead: int = 1
+    fit: int = 1
+
+
+class Matrix:
+    """A layer of any format, with float32 vectors, as the kernels want it."""
+
+    def __init__(
+        self,
+        layer: Any,
+        norm: Norm = NO_NORM,
+        gated: bool = False,
+        activation: Activation | None = None,
+        activated: int = 0,
+    ) -> None:
+        """A `gated` input has two halves to multiply. The first outputs are `activated`."""
+        self.format: WeightFormat = layer.format
+        self.inputs: int = layer.input_size
+        self.outputs: int = layer.output_size
+        self.norm, self.gated = norm, gated
+        self.activation = ACTIVATIONS.index(activation), activated
+        self.scale: Tensor | None = layer.scale if self.format == INT8 else None
+        self.bias: Tensor | None = layer.bias
+        self.weight: Tensor = layer.weight
+        if spare := -self.weight.shape[1] % 16:  # rows must begin on 16 bytes
+            self.weight = F.pad(self.weight, (0, spare))
+        self.stride = self.weight.stride(0) * self.weight.itemsize // 16
+        self.per_chunk = 32 if self.format == INT4 else 16 // self.weight.itemsize
+        self.shapes: dict[int, Shape | None] = {}  # by rows; cuBLAS takes all others
+
+        self.through_gain, self.folded_bias = None, self.bias
+        if norm.gain is not None:
+            shift = torch.zeros_like(norm.gain) if norm.shift is None else norm.shift
+            through_gain, self.folded_bias = layer(torch.stack([norm.gain, shift]))
+            self.through_gain = through_gain if self.bias is None else through_gain - self.bias
+
+    def source(self, rows: int, shape: Shape) -> Source:
+        return Source.of(
+            "product",
+            FORMAT=format_number(self.format),
+            ROWS=min(rows, _MOST_DIRECT_ROWS),
+            ALIGNED=self.inputs % 4 == 0,
+            OUTS=shape.outs,
+            TEAMS=shape.teams,
+            AHEAD=shape.ahead,
+            FIT=shape.fit,
+        )
+
+    def staged_bytes(self, rows: int, shape: Shape) -> int:
+        """The shared memory for a tile's inputs, with its gaps."""
+        return min(rows, _MOST_DIRECT_ROWS) * shape.members * self.per_chunk * 4 * 9 // 8
+
+
+class Products:
+    def __init__(self, card: Card, arithmetic: torch.dtype, matrices: list[Matrix]) -> None:
+        self.card, self.arithmetic = card, arithmetic
+        self._prepare, self._expand, self._finish = (
+            card.kernel(ROWS_SOURCE, name) for name in ("prepare", "expand", "finish")
+        )
+        sizes = [m.outputs * _eights(m.inputs) for m in matrices if m.format.dtype != arithmetic]
+        room = min(max(sizes, default=0), _EXPANDED_BYTES // arithmetic.itemsize)
+        self._expanded = card.empty(room, dtype=arithmetic)
+
+    def __call__(
+        self,
+        matrix: Matrix,
+        x: Tensor,
+        residual: Tensor | None = None,
+        offsets: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Float32 [rows, outputs], plus `residual`, plus one of the `offsets` for each row."""
+        if out is None:
+            out = self.card.empty(len(x), matrix.outputs)
+        if (shape := matrix.shapes.get(len(x))) is None:
+            self._by_cublas(matrix, x, residual, offsets, out)
+            return out
+        for first in range(0, len(x), _MOST_DIRECT_ROWS):
+            rows = slice(first, first + _MOST_DIRECT_ROWS)
+            ends = (None if part is None else part[rows] for part in (residual, offsets, out))
+            self._direct(matrix, shape, x[rows], *ends)
+        return out
+
+    def _direct(self, matrix: Matrix, shape: Shape, x: Tensor, *ends: Tensor | None) -> None:
+        norm = matrix.norm
+        self.card.kernel(matrix.source(len(x), shape), "product")(
+            -(-matrix.outputs // (shape.outs * shape.teams)),
+            shape.teams * shape.members,
+            *(matrix.weight, matrix.stride, x, matrix.inputs, matrix.gated),
+            *(norm.kind, norm.gain, matrix.through_gain, norm.eps),
+            *(matrix.scale, matrix.folded_bias, *matrix.activation, *ends, matrix.outputs),
+            shared=matrix.staged_bytes(len(x), shape),
+        )
+
+    def prepared(
+        self,
+        x: Tensor,
+        norm: Norm,
+        gated: bool = False,
+        dtype: torch.dtype = torch.float32,
+        centre: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The rows after the norm or the gate, and each one's product with `centre`."""
+        rows, size = x.shape[0], x.shape[1] // (1 + gated)
+        out = self.card.empty(rows, size, dtype=dtype)
+        offsets = None if centre is None else self.card.empty(rows)
+        self._prepare(
+            rows,
+            min(1024, max(32, 1 << (size // 4).bit_length())),
+            *(x, size, gated, norm.kind, norm.gain, norm.shift, norm.eps),
+            *(out, format_number(dtype), centre, offsets),
+        )
+        return out, offsets
+
+    def _by_cublas(self, matrix: Matrix, x: Tensor, *ends: Tensor | None) -> None:
+        inputs, outputs = matrix.inputs, matrix.outputs
+        if matrix.norm.kind or matrix.gated or self.arithmetic != torch.float32:
+            x, _ = self.prepared(x, matrix.norm, matrix.gated, self.arithmetic)
+        sums = self.card.empty(len(x), _eights(outputs))  # cuBLAS is slow with other strides
+        if matrix.format.dtype == self.arithmetic:
+            self.card.multiply(x, matrix.weight[:, :inputs], sums[:, :outputs])
+        else:
+            band = len(self._expanded) // _eights(inputs)
+            band = outputs if band >= outputs else band // 8 * 8
+            for first in range(0, outputs, band):
+                expanded = self._expanded_rows(matrix, matrix.weight[first : first + band])
+                self.card.multiply(x, expanded, sums[:, first : first + len(expanded)])
+        self._finish(
+            len(x) * -(-outputs // _THREADS),
+            _THREADS,
+            *(sums, sums.shape[1], matrix.scale, matrix.bias, *matrix.activation, *ends, outputs),
+        )
+
+    def _expanded_rows(self, matrix: Matrix, stored: Tensor) -> Tensor:
+        rows, stride = len(stored), _eights(matrix.inputs)
+        self._expand(
+            rows,
+            _THREADS,
+            *(stored, matrix.stride, format_number(matrix.format), matrix.inputs, self._expanded),
+            *(stride * self.arithmetic.itemsize // 16, format_number(self.arithmetic)),
+        )
+        return self._expanded.as_strided((rows, matrix.inputs), (stride, 1))
+
+
+def _eights(count: int) -> int:
+    return -(-count // 8) * 8

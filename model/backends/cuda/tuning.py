@@ -1,0 +1,68 @@
+"""How each matrix is best multiplied on this card: found by timing the first time, and remembered."""
+
+import json
+from collections import defaultdict
+from functools import partial
+
+from torch import Tensor
+
+from ... import report
+from . import store
+from .products import Matrix, Products, Shape
+
+_MOST_THREADS = 512
+_MOST_STAGED = 40 << 10  # every card has 48 KiB of shared memory for a block
+_TIMED_BYTES = 256 << 20  # of weights: more than any card's cache holds
+
+
+def candidates(matrix: Matrix, rows: int) -> list[Shape | None]:
+    """None is cuBLAS. It rounds its inputs, so a single row never goes there."""
+    chunks = -(-matrix.inputs // matrix.per_chunk)
+    shapes: list[Shape | None] = []
+    for outs, teams in ((2, 2), (4, 4)):
+        for most in (64, _MOST_THREADS // teams):
+            most = min(most, _MOST_STAGED // matrix.staged_bytes(rows, Shape(outs, teams, 32)) * 32)
+            tiles = -(-chunks // max(most, 32))
+            shapes.append(Shape(outs, teams, -(-chunks // (32 * tiles)) * 32))
+    return list(dict.fromkeys(shapes)) + [None] * (rows > 1)
+
+
+def tune(products: Products, matrices: list[Matrix], row_counts: list[int]) -> None:
+    """Fill in each matrix's `shapes`."""
+    alike: dict[str, list[Matrix]] = defaultdict(list)
+    for m in matrices:
+        alike[f"{m.format.name} {m.outputs} {m.inputs} {m.norm.kind} {m.gated}"].append(m)
+    for done, (kind, group) in enumerate(alike.items()):
+        options = {rows: candidates(group[0], rows) for rows in row_counts}
+        source = group[0].source(1, Shape(1, 1, 32)).text()
+        key = f"{products.card.identity} {products.arithmetic} {kind} {options}\n{source}"
+
+        def measure(done: int = done, group: list[Matrix] = group) -> bytes:
+            report.progress(report.Stage.TUNING, done, len(alike))
+            return json.dumps(_fastest(products, group, row_counts)).encode()
+
+        for rows, best in zip(row_counts, json.loads(store.remembered(key, measure))):
+            for matrix in group:
+                matrix.shapes[rows] = options[rows][best]
+
+
+def _fastest(products: Products, group: list[Matrix], row_counts: list[int]) -> list[int]:
+    """For each number of rows, which of its candidates."""
+    card, first = products.card, group[0]
+    options = {rows: candidates(first, rows) for rows in row_counts}
+    card.compile(first.source(rows, s) for rows in row_counts for s in options[rows] if s)
+    timed = group[: 1 + _TIMED_BYTES // first.weight.nbytes]
+
+    def work(x: Tensor, out: Tensor) -> Tensor:
+        for matrix in timed:
+            products(matrix, x, out=out)
+        return out
+
+    def seconds(rows: int, shape: Shape | None) -> float:
+        for matrix in timed:
+            matrix.shapes[rows] = shape
+        x = card.empty(rows, first.inputs * (1 + first.gated)).fill_(0.5)
+        return card.seconds(partial(work, x, card.empty(rows, first.outputs)))
+
+    times = ([seconds(rows, shape) for shape in options[rows]] for rows in row_counts)
+    return [each.index(min(each)) for each in times]

@@ -1,0 +1,153 @@
+"""Linear layers whose weights are small integers. They compute in the type of their input."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mpu_compat.files.stored import zero_pages
+
+from .formats import INT4, INT8, WeightFormat
+
+GROUP = 32  # 4-bit weights that share a line
+PAIR = 2 * GROUP  # rows are padded to whole pairs of groups
+_BAND = {"cpu": 1 << 20, "cuda": 1 << 23}  # weights converted at once
+_REFITS = 3
+_CPU = torch.device("cpu")
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return zero_pages(shape, dtype, huge=len(shape) > 1)
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+class QuantisedLinear(nn.Module):
+    format: WeightFormat
+    weight: Tensor  # a row for each output
+    bias: Tensor | None
+
+    def __init__(self, shape: torch.Size, bias: Tensor | None) -> None:
+        super().__init__()
+        self.output_size, self.input_size = shape
+        self.register_buffer("bias", bias)
+
+    def expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        """The weights that these rows stand for."""
+        raise NotImplementedError
+
+    def _bands(self, device: torch.device) -> Iterator[slice]:
+        rows = max(1, _BAND.get(device.type, _BAND["cpu"]) // self.input_size)
+        return (slice(first, first + rows) for first in range(0, self.output_size, rows))
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [F.linear(x, self.expanded(rows, x.dtype)) for rows in self._bands(x.device)]
+        product = torch.cat(parts, dim=-1)
+        return product if self.bias is None else product + self.bias.to(x.dtype)
+
+
+class Int8Linear(QuantisedLinear):
+    """8-bit integers, with one scale for each row."""
+
+    format = INT8
+    scale: Tensor
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        device: torch.device = _CPU,
+        change: Callable[[Tensor], object] | None = None,
+    ) -> None:
+        """Quantise `weight`, after `change` has altered a copy of each band of rows in place."""
+        super().__init__(weight.shape, bias)
+        self.register_buffer("weight", _zeros(tuple(weight.shape), torch.int8, device))
+        self.register_buffer("scale", _zeros((len(weight),), torch.float32, device))
+        bands = list(self._bands(device))
+        work = _zeros((weight[bands[0]].numel(),), torch.float32, device).view(-1, self.input_size)
+        for rows in bands:
+            stored = weight.detach()[rows].to(device)
+            band = work[: len(stored)].copy_(stored)
+            if change:
+                change(band)
+            largest = torch.maximum(band.amax(dim=1), -band.amin(dim=1))
+            self.scale[rows] = largest.clamp_min(1e-20) / 127
+            self.weight[rows] = band.div_(self.scale[rows, None]).round_()
+
+    def expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        return self.weight[rows].to(dtype).mul_(self.scale[rows, None])
+
+
+class Int4Linear(QuantisedLinear):
+    """Each weight is `lowest + level x step`, with a level from 0 to 15: five bits in all.
+
+    Each GROUP of neighbours has its own line, that is a step and a lowest value. A row's bytes are
+    its levels, two in a byte with the first in the low half; then its lines, in bfloat16; then
+    padding to a multiple of 16.
+    """
+
+    format = INT4
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        device: torch.device = _CPU,
+        importance: Tensor | None = None,
+    ) -> None:
+        """`importance` is the mean square of each input: an error counts by that much."""
+        super().__init__(weight.shape, bias)
+        self.groups = 2 * -(-self.input_size // PAIR)
+        row_bytes = 16 * (self.groups + -(-self.groups // 4))
+        self.register_buffer("weight", _zeros((len(weight), row_bytes), torch.uint8, device))
+        shares = self._grouped(torch.ones(1, self.input_size) if importance is None else importance)
+        shares = (shares / shares.sum(-1, keepdim=True)).to(device)
+        for rows in self._bands(device):
+            levels, lines = _fit_levels(self._grouped(weight.detach()[rows].to(device)), shares)
+            packed, stored_lines = self._parts(rows)
+            packed.copy_(torch.add(levels[..., 0::2], levels[..., 1::2], alpha=16).flatten(1))
+            stored_lines.copy_(lines)
+
+    def _grouped(self, rows: Tensor) -> Tensor:
+        """Float32 [rows, groups, GROUP]. The padding repeats the last column."""
+        rows = rows.float().reshape(-1, self.input_size)
+        if spare := -self.input_size % PAIR:
+            rows = F.pad(rows, (0, spare), mode="replicate")
+        return rows.unflatten(1, (-1, GROUP))
+
+    def _parts(self, rows: slice) -> tuple[Tensor, Tensor]:
+        """Views of the levels' bytes, and of [rows, groups, step and lowest value]."""
+        stored, end = self.weight[rows], 16 * self.groups
+        lines = stored[:, end : end + 4 * self.groups].view(torch.bfloat16)
+        return stored[:, :end], lines.unflatten(1, (-1, 2))
+
+    def expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        packed, lines = self._parts(rows)
+        levels = torch.stack([packed & 15, packed >> 4], dim=-1).view(len(packed), -1, GROUP)
+        step, lowest = lines.float().split(1, dim=-1)
+        return torch.addcmul(lowest, levels, step).flatten(1)[:, : self.input_size].to(dtype)
+
+
+def _fit_levels(groups: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Each weight's level, and each group's step and lowest value.
+
+    Rounding to levels alternates with a least-squares line through them, weighted by `shares`.
+    """
+
+    def rounded(step: Tensor, lowest: Tensor) -> Tensor:
+        return (groups - lowest).div_(step.clamp_min(1e-30)).round_().clamp_(0, 15)
+
+    lowest = groups.amin(-1, keepdim=True)
+    step = (groups.amax(-1, keepdim=True) - lowest) / 15
+    mean = (groups * shares).sum(-1, keepdim=True)
+    deviations = (groups - mean).mul_(shares)
+    for _ in range(_REFITS):
+        levels = rounded(step, lowest)
+        mean_level = (levels * shares).sum(-1, keepdim=True)
+        covariance = (levels.sub_(mean_level) * deviations).sum(-1, keepdim=True)
+        variance = levels.square_().mul_(shares).sum(-1, keepdim=True)
+        step = torch.where(variance > 1e-6, covariance / variance, step)
+        lowest = mean - step * mean_level
+    lines = torch.cat([step, lowest], dim=-1).bfloat16()
+    return rounded(*lines.float().split(1, dim=-1)), lines
