@@ -69,7 +69,16 @@ def _examine_torch() -> dict[str, Any]:
     }
 
 
-def _kernel_fault() -> Fault | None:
+def _cuda_kernel_fault() -> Fault | None:
+    from model.loading.card_backends import kernel_failure
+
+    if cause := kernel_failure():
+        problem = f"The CUDA kernels cannot be used ({cause}), so the card writes more slowly."
+        return Fault(problem, _install_torch("--force-reinstall"))
+    return None
+
+
+def _cpu_kernel_fault() -> Fault | None:
     try:
         importlib.import_module("model.backends.cpu.backend")
     except UnsuitableProcessor as error:
@@ -116,10 +125,16 @@ def examine() -> dict[str, Any]:
             torch = _examine_torch()
         except Exception as error:
             broken = Fault(f"torch is damaged ({error}).", _install_torch("--force-reinstall"))
-    slow = _kernel_fault() if torch else None
-    faults = [broken, card and torch and _card_fault(card, torch), slow, _apex_fault(apex, torch)]
-    real = real_package() is not None
     on_gpu = torch and torch["gpu_works"]
+    slow_cpu = _cpu_kernel_fault() if torch else None
+    slow_card = _cuda_kernel_fault() if on_gpu else None
+    unused_card = card and torch and _card_fault(card, torch)
+    faults = [broken, unused_card, slow_card, slow_cpu, _apex_fault(apex, torch)]
+    real = real_package() is not None
+    if on_gpu:
+        backend = "CUDA graphs" if slow_card else "CUDA kernels"
+    else:
+        backend = "plain torch" if slow_cpu else "CPU kernels"
     return {
         "version": FORMAT_VERSION,
         "python": {"version": platform.python_version(), "path": sys.executable},
@@ -132,7 +147,7 @@ def examine() -> dict[str, Any]:
         "will_use": torch
         and {
             "device": "cuda" if on_gpu else "cpu",
-            "backend": "CUDA graphs" if on_gpu else "plain torch" if slow else "CPU kernels",
+            "backend": backend,
             "layer_norm": "apex" if torch["apex_works"] else "torch",
             "bpe": "youtokentome" if real else "built-in",
         },

@@ -24,6 +24,7 @@ from model.loading import export
 GPT2, OTHER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW, THREADS = "The old lighthouse keeper had", 128, 2
 PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+NARROW = ("fp16", "int8", "int4")
 TOP_K_ONLY = {"top_k": peers.TOP_K, "top_p": 0, "temperature": 1, "no_repeat_ngram_size": 0}
 
 
@@ -73,7 +74,8 @@ def one_stream(
     )
     heading(title, "Engine", "Tokens/s", "Times transformers", "Memory limit")
     for label, taken in seconds.items():
-        size = {"fp32": 4, "float32": 4, "fp16": 2}.get(label.split()[1], 1) * facts["parameters"]
+        each = {"fp32": 4, "float32": 4, "fp16": 2, "int4": 5 / 8}.get(label.split()[1], 1)
+        size = each * facts["parameters"]
         row(
             label,
             f"{new / taken:.1f}",
@@ -83,10 +85,10 @@ def one_stream(
 
 
 def stream(rounds: int, scratch: Path) -> None:
-    one_stream(GPT2, PROMPT, NEW, ("fp32", "fp16", "int8"), rounds, scratch)
+    one_stream(GPT2, PROMPT, NEW, ("fp32", *NARROW), rounds, scratch)
     ids = ours("fp32").encode(PROSE)
     exact = ours("fp32").logits(ids).log_softmax(-1)
-    for precision in ("fp16", "int8"):
+    for precision in NARROW:
         kl = (exact.exp() * (exact - ours(precision).logits(ids).log_softmax(-1))).sum(-1).mean()
         print(f"KL of {precision} from fp32 over {len(ids)} tokens of prose: {kl:.5f}")
 
@@ -94,9 +96,7 @@ def stream(rounds: int, scratch: Path) -> None:
 def large(rounds: int, scratch: Path) -> None:
     synthetic.write_rugpt2(scratch / "large")
     export.convert(scratch / "large", scratch / "converted")
-    one_stream(
-        str(scratch / "converted"), synthetic.prompt(5), 48, ("fp16", "int8"), rounds, scratch
-    )
+    one_stream(str(scratch / "converted"), synthetic.prompt(5), 48, NARROW, rounds, scratch)
 
 
 def batch(rounds: int, scratch: Path) -> None:

@@ -1,4 +1,4 @@
-"""python -m benchmarks.gpu: GPT-2's block with random weights of real sizes. Nothing is downloaded."""
+"""python -m benchmarks.gpu: GPT-2's block at real sizes, with random weights and no download."""
 
 import argparse
 import gc
@@ -98,7 +98,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA card. `solotron doctor` says why torch sees none.")
     read_speed = bandwidth()
-    print(f"{torch.cuda.get_device_name()}, reading {read_speed / 1e9:.0f} GB/s; torch {torch.__version__}")
+    card = torch.cuda.get_device_name()
+    print(f"{card}, reading {read_speed / 1e9:.0f} GB/s; torch {torch.__version__}")
     for size in args.sizes:
         if size == "RWKV":
             heading("RWKV-4, 12 layers by 768: tokens per second", "Engine", *COLUMNS)

@@ -45,7 +45,11 @@ def on_device(config: GPTConfig | RWKVConfig, device: str, precision: str) -> Mo
 
     with torch.device("meta"):
         is_gpt = isinstance(config, GPTConfig)
-        shapes = config.shapes() if is_gpt else {n: w.shape for n, w in RWKV(config).state_dict().items()}
+        shapes = (
+            config.shapes()
+            if is_gpt
+            else {n: w.shape for n, w in RWKV(config).state_dict().items()}
+        )
     weights = {n: Weight(tuple(s), torch.float16, partial(make, n, s)) for n, s in shapes.items()}
     checkpoint = Checkpoint("random", config, weights, standard_form=None)
     with tempfile.TemporaryDirectory() as scratch:

@@ -35,7 +35,16 @@ def built(text):
     flags += ["-mf16c"] * (platform.machine() == "x86_64")
     with tempfile.TemporaryDirectory() as scratch:
         code, library = f"{scratch}/kernels.o", f"{scratch}/kernels.so"
-        command = ["g++", *flags, "-fsanitize=alignment", "-fPIC", "-include", HEADER, "-c", "-xc++"]
+        command = [
+            "g++",
+            *flags,
+            "-fsanitize=alignment",
+            "-fPIC",
+            "-include",
+            HEADER,
+            "-c",
+            "-xc++",
+        ]
         subprocess.run([*command, "-", "-o", code], input=(text + exports).encode(), check=True)
         subprocess.run(["g++", "-shared", "-Wl,-Bsymbolic", code, "-o", library], check=True)
         return ctypes.CDLL(library)

@@ -16,7 +16,7 @@ from model.generation.scheduler import Scheduler
 from model.networks.config import GPTConfig
 from model.networks.formats import FORMATS
 from tests import naive
-from tests.contract import CONFIGS, LIMITS, LLAMA, TOLERANCES, Driver, check_contract, network_of
+from tests.contract import CONFIGS, LIMITS, LLAMA, TOLERANCES, check_contract, network_of
 from tests.support import assert_close, deepspeed_mask, load_fixture, random_weights
 
 HEAD_SIZES = {

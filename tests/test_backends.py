@@ -9,8 +9,9 @@ import torch
 import model
 from model import ModelError
 from model.backends import Limits
+from model.backends.cpu import layers
 from model.backends.cpu.backend import Kernels
-from model.backends.cuda.graphs import Graphed
+from model.backends.cuda.graphs import Graphed, GraphedRecurrent
 from model.backends.eager import Eager
 from model.generation import scoring
 from model.generation.scheduler import Scheduler
@@ -19,6 +20,7 @@ from model.loading.building import build_network
 from model.loading.placement import CPU, Plan
 from model.networks.config import GPTConfig
 from model.networks.formats import FORMATS, FP16
+from model.networks.quantised import Int4Linear
 from tests import naive
 from tests.contract import (
     CASES,
@@ -57,10 +59,15 @@ OTHERS = {
 }
 
 
+def tolerance_of(precision):
+    """For 4-bit weights, the CPU kernels round their inputs to 16 bits."""
+    return 3e-3 if precision == "int4" else 1e-4
+
+
 @pytest.mark.parametrize(("name", "precision"), CASES)
 @pytest.mark.parametrize("make", [Eager, Kernels])
 def test_gpt(name, precision, make):
-    check_gpt(name, precision, make)
+    check_gpt(name, precision, make, tolerance=tolerance_of(precision) if make is Kernels else None)
 
 
 @pytest.mark.parametrize(
@@ -91,21 +98,58 @@ def test_int8_is_the_stored_network_rounded(name):
     assert_close(naive.gpt_logits(config, rounded, ids), naive.gpt_logits(config, stored, ids), 0.2)
 
 
-def check_recurrent(name, precision, device="cpu"):
+@pytest.mark.parametrize("inputs", [7, 64, 200])
+def test_the_4_bit_kernel_is_exact_for_inputs_that_need_no_rounding(inputs):
+    generator = torch.Generator().manual_seed(inputs)
+    network = torch.nn.Sequential(Int4Linear(torch.randn(37, inputs, generator=generator), None))
+    x = torch.randint(-32767, 32768, (11, inputs), generator=generator) / 2**15
+    x[:, ::32] = 32767 / 2**15
+    wanted = network(x)
+    layers.use_kernels(network)
+    assert type(network[0]) is not Int4Linear
+    assert_close(network(x), wanted, 2e-5)
+
+
+def check_recurrent(name, precision, device="cpu", make=None):
     checkpoint = open_model(DATA / name, None, None).checkpoint
     plan = Plan(CPU, FORMATS[precision], torch.float32, LIMITS)
-    weights = naive.weights_of(build_network(checkpoint, plan))
+    weights = naive.weights_of(network := build_network(checkpoint, plan))
     logits = naive.rwkv_logits if name == "rwkv4" else naive.lightconv_logits
-    backend = load_fixture(name, precision=precision, device=device).scheduler.backend
+    if make:
+        backend = make(network)
+    else:
+        backend = load_fixture(name, precision=precision, device=device).scheduler.backend
     backend.context = min(90, backend.context)
-    check_contract(backend, lambda ids: logits(checkpoint.config, weights, ids), 200, 2e-4, 18)
+    check_contract(
+        backend,
+        lambda ids: logits(checkpoint.config, weights, ids),
+        200,
+        2 * tolerance_of(precision),
+        18,
+    )
     return backend
 
 
 @pytest.mark.parametrize("name", RECURRENT)
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 def test_recurrent_networks(name, precision):
     check_recurrent(name, precision)
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_recurrent_networks_replayed_from_recordings(name, notices):
+    def graphed(network):
+        return GraphedRecurrent(network, LIMITS, lambda device: traced)
+
+    assert check_recurrent(name, "fp32", make=graphed).name == "CUDA graphs" and not notices
+
+
+@pytest.mark.parametrize(
+    "recorder", [lambda step: 1 / 0, lambda step: step().clone], ids=["fails", "frozen"]
+)
+def test_a_recurrent_network_does_without_a_bad_recording(recorder, notices):
+    check_recurrent("rwkv4", "fp32", make=lambda n: GraphedRecurrent(n, LIMITS, lambda _: recorder))
+    assert len(notices) == 1 and "CUDA graphs failed" in notices[0]
 
 
 @pytest.mark.parametrize("name", ["rwkv4", "dynamicconv"])
@@ -182,7 +226,9 @@ def test_kernels_equal_eager_and_never_depend_on_threads_chunks_or_batching(
 ):
     network, ids = network_of(config, precision), list(range(5, 295))
     whole = Driver(Kernels(network, LIMITS)).logits([ids], len(ids))[0]
-    assert_close(whole, Driver(Eager(network, LIMITS)).logits([ids], len(ids))[0])
+    assert_close(
+        whole, Driver(Eager(network, LIMITS)).logits([ids], len(ids))[0], tolerance_of(precision)
+    )
     for threads, chunk in ((1, 7), (5, 50), (2, 19)):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         stepwise = Driver(Kernels(network, LIMITS))

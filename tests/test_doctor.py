@@ -8,6 +8,7 @@ import torch
 
 from model import cards
 from model.cards import Card
+from model.loading import card_backends
 from mpu_compat import gpu, layer_norm
 from tests.fakes import FAKE_APEXES, MISSING_DLL
 from tests.support import environment, python, write_files
@@ -19,7 +20,8 @@ NO_KERNELS = "CUDA error: no kernel image is available for execution on the devi
 
 @pytest.fixture
 def examine(cli, monkeypatch):
-    def run(card, cuda, failure):
+    def run(card, cuda, failure, kernel_failure=None):
+        monkeypatch.setattr(card_backends, "kernel_failure", lambda: kernel_failure)
         monkeypatch.setattr(cards, "best_card", lambda: card)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         if cuda:
@@ -55,6 +57,14 @@ def test_a_card_that_cannot_be_used_comes_with_its_fix(examine, card, cuda, prob
 def test_a_sound_machine_has_no_faults(examine, card, cuda, device):
     found = examine(card, cuda, None)
     assert not found["faults"] and found["will_use"]["device"] == device and found["free_memory"]
+
+
+def test_it_says_which_path_the_card_takes(examine):
+    assert examine(GTX_1080, "12.6", None)["will_use"]["backend"] == "CUDA kernels"
+    found = examine(GTX_1080, "12.6", None, "no nvrtc64_120_0.dll")
+    assert found["will_use"]["backend"] == "CUDA graphs"
+    [fault] = found["faults"]
+    assert "no nvrtc64_120_0.dll" in fault["problem"] and "cu126" in fault["fix"]
 
 
 @pytest.mark.parametrize(

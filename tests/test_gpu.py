@@ -12,9 +12,9 @@ from model.backends.cuda.backend import Fused
 from model.backends.cuda.card import Card, card_of
 from model.backends.cuda.graphs import Graphed
 from model.backends.cuda.kernels import Source
-from model.loading import card_backends, placement
+from model.loading import card_backends
 from tests import fused
-from tests.contract import CONFIGS, check_gpt
+from tests.contract import CONFIGS, Driver, check_gpt
 from tests.support import FIXTURES, assert_close, assert_matches_upstream, expected, load_fixture
 from tests.test_backends import RECURRENT, check_overflow, check_recurrent
 
@@ -117,13 +117,13 @@ def test_a_seed_gives_the_cpus_text_from_any_thread():
     ],
 )
 def test_kernels_that_fail_or_differ_give_way_to_graphs(change, cause, monkeypatch, notices):
-    gpu, text = placement.find_gpu("cuda"), Source.text
-    assert card_backends.kernel_failure(gpu) is None
+    text = Source.text
+    assert card_backends.kernel_failure() is None
     monkeypatch.setattr(Source, "text", lambda source: text(source).replace(*change))
     monkeypatch.setattr(card_backends, "card_of", Card)
     loaded = load_fixture("rugpt2-fp16", device="cuda", precision="fp32")
     assert loaded.facts["running"]["backend"] == "CUDA graphs"
-    assert len(notices) == 1 and cause in notices[0] and cause in card_backends.kernel_failure(gpu)
+    assert len(notices) == 1 and cause in notices[0] and cause in card_backends.kernel_failure()
     assert_matches_upstream(loaded, "rugpt2-fp16")
 
 
@@ -140,7 +140,7 @@ def test_real_size(real_size, precision):
     assert backend.name == Fused.name
     wanted = backend.network.head(backend.network(torch.tensor([ids], device=CUDA)))[0]
     assert_close(loaded.logits(ids), wanted, 0.02)
-    driver = fused.Driver(backend)
+    driver = Driver(backend)
     for end in range(990, 1000):
         assert_close(driver.logits([ids[:end]])[0, 0], wanted[end - 1], 0.02)
 

@@ -70,9 +70,9 @@ def test_an_install_gives_working_commands(form, tmp_path):
         cwd=tmp_path,
     )
 
-    assert {p.name for p in (packages / "app/ui/static").iterdir()} == {
-        p.name for p in (ROOT / "app/ui/static").iterdir()
-    }
+    for pattern in ("app/ui/static/*", "model/backends/cuda/kernels/*.cu*"):
+        shipped = {path.name for path in packages.glob(pattern)}
+        assert shipped and shipped == {path.name for path in ROOT.glob(pattern)}
     checkout = write_files(tmp_path / "ruGPT2", {"model/__init__.py": "raise SystemExit('theirs')"})
     flags = (*RUGPT2, "--prompt", PROMPT, "--greedy", "--max-new-tokens", 5)
     assert (

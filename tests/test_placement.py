@@ -13,8 +13,11 @@ GIB = 2**30
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 
-def plan(stored, capability, free, precision="auto"):
-    config = GPTConfig(24, 1024, 4096, 16, 1024, 50048)  # 1.3 GiB in float32
+RUGPT2 = GPTConfig(24, 1024, 4096, 16, 1024, 50048)  # 1.3 GiB in float32
+RUGPT_13B = GPTConfig(40, 5120, 20480, 40, 2048, 50272)
+
+
+def plan(stored, capability, free, precision="auto", config=RUGPT2):
     checkpoint = Checkpoint(
         "test", config, {n: Weight(s, stored, None) for n, s in config.shapes().items()}, None
     )
@@ -25,18 +28,21 @@ def plan(stored, capability, free, precision="auto"):
 @pytest.mark.parametrize(
     ("stored", "capability", "free", "wanted", "notice"),
     [
-        (F16, (6, 1), 8, ("cuda", "fp32", F32), None),
-        (F16, (6, 1), 1.8, ("cuda", "fp16", F32), "fp16"),
+        (F16, (6, 1), 8, ("cuda", "fp16", F32), None),
+        (F32, (6, 1), 8, ("cuda", "fp32", F32), None),
+        (F32, (6, 1), 1.8, ("cuda", "fp16", F32), "fp16"),
         (F32, (7, 0), 8, ("cuda", "fp16", F16), None),
         (BF16, (7, 5), 8, ("cuda", "fp16", F16), None),
         (BF16, (8, 6), 8, ("cuda", "bf16", BF16), None),
         (F16, (8, 6), 1.5, ("cuda", "fp16", F16), "at a time"),
         (F16, (8, 6), 1.1, ("cuda", "int8", F16), "int8"),
+        (F16, (8, 6), 0.95, ("cuda", "int4", F16), "int4"),
         (F16, (8, 6), 0.5, ("cpu", "fp16", F32), "Running on the CPU"),
         (F32, None, 8, ("cpu", "fp32", F32), None),
         (BF16, None, 8, ("cpu", "bf16", F32), None),
         (F32, None, 1.2, ("cpu", "fp16", F32), "fp16"),
         (F32, None, 0.8, ("cpu", "int8", F32), "int8"),
+        (F32, None, 0.7, ("cpu", "int4", F32), "int4"),
     ],
 )
 def test_auto_precision(stored, capability, free, wanted, notice, notices, monkeypatch):
@@ -44,6 +50,14 @@ def test_auto_precision(stored, capability, free, wanted, notice, notices, monke
     chosen = plan(stored, capability, free)
     assert (chosen.device.type, chosen.format.name, chosen.arithmetic) == wanted
     assert [notice in text for text in notices] == ([True] if notice else [])
+
+
+@pytest.mark.parametrize(("free", "window"), [(11, 2048), (10, 1792)])
+def test_13b_fits_a_12_gb_card_with_the_cache_that_there_is_room_for(free, window, notices):
+    chosen = plan(F16, (8, 6), free, config=RUGPT_13B)
+    assert (chosen.device.type, chosen.format.name) == ("cuda", "int4") and "int4" in notices[0]
+    assert min(chosen.limits.tokens, RUGPT_13B.context) == window
+    assert [f"latest {window} tokens" in text for text in notices[1:]] == [True] * (window < 2048)
 
 
 def test_a_model_that_fits_nowhere_is_refused_before_loading(monkeypatch):

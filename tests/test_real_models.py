@@ -63,15 +63,13 @@ def test_perplexity_of_a_long_text_equals_transformers(gpt2, theirs):
     assert gpt2.score(text).perplexity == pytest.approx(math.exp(total / (done - 1)), rel=1e-4)
 
 
-def test_int8_stays_close_to_float32(gpt2):
-    ids = gpt2.encode(PROSE)
-    exact, rounded = gpt2.logits(ids), model.load(GPT2, device="cpu", precision="int8").logits(ids)
-    assert (
-        0
-        < (exact.softmax(-1) * (exact.log_softmax(-1) - rounded.log_softmax(-1))).sum(-1).mean()
-        < 0.0025
-    )
-    assert (exact - rounded).mean(-1).abs().median() < 1
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.0025), ("int4", 0.06)])
+def test_narrow_weights_stay_close_to_float32(gpt2, precision, most):
+    ids, narrow = gpt2.encode(PROSE), model.load(GPT2, device="cpu", precision=precision)
+    exact, rounded = gpt2.logits(ids), narrow.logits(ids)
+    divergences = (exact.softmax(-1) * (exact.log_softmax(-1) - rounded.log_softmax(-1))).sum(-1)
+    assert 0 < divergences.mean() < most
+    assert precision == "int4" or (exact - rounded).mean(-1).abs().median() < 1
 
 
 @pytest.mark.parametrize(("name", "by_head"), [(GPT2, False), ("distilbert/distilgpt2", True)])

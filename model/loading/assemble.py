@@ -66,7 +66,7 @@ def prepare(
                 raise
             raise ModelError(
                 "Memory ran out while loading the model. Close other programs, "
-                "or use --precision int8 or --device cpu."
+                "or use --precision int8 or int4, or --device cpu."
             ) from None
         facts = describe(opened.source, opened.files, checkpoint, opened.vocabulary)
         running = {"device": str(plan.device), "precision": plan.format.name}

@@ -30,7 +30,9 @@ def build_network(checkpoint: Checkpoint, plan: Plan) -> Any:
     quantised = plan.format.dtype is None
     if quantised and isinstance(network, LightConv):
         quantised = False
-        report.notice(f"This kind of model has no {plan.format.name} form; its weights take 16 bits.")
+        report.notice(
+            f"This kind of model has no {plan.format.name} form; its weights take 16 bits."
+        )
     table = next(network.children())  # the word table comes first
     tied = getattr(network.head.linear, "weight", None) is table.weight
     modules: dict[str, list[str]] = {}
@@ -54,10 +56,13 @@ def build_network(checkpoint: Checkpoint, plan: Plan) -> Any:
         if path in rounded:
             return Int8Linear(*read_layer(path), plan.device)
         for kind in modules[path]:
-            layers[path].register_parameter(kind, place(checkpoint.weights[f"{path}.{kind}"].read()))
+            layers[path].register_parameter(
+                kind, place(checkpoint.weights[f"{path}.{kind}"].read())
+            )
         return layers[path]
 
-    layers, loaded = dict(network.named_modules()), count(1)
+    layers: dict[str, nn.Module] = dict(network.named_modules())
+    loaded = count(1)
     matrices = {path for path in modules if isinstance(layers[path], Linear)}
     rounded = {path for path in matrices if quantised and not path.startswith("head.")}
     pending = rounded if plan.format == INT4 else set()
@@ -79,5 +84,3 @@ def build_network(checkpoint: Checkpoint, plan: Plan) -> Any:
         if rounds_head:
             calibration.quantise_head(network, hidden)
     return network.eval()
-
-

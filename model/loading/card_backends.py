@@ -18,7 +18,7 @@ from ..networks.formats import FP16
 from ..networks.gpt import GPT
 from . import placement
 from .building import build_network
-from .placement import Gpu, Plan
+from .placement import Plan
 
 
 def on_card(checkpoint: Checkpoint, plan: Plan) -> Backend:
@@ -40,16 +40,18 @@ def _checked_kernels(network: GPT, plan: Plan) -> Fused:
     return backend
 
 
-def kernel_failure(gpu: Gpu) -> str | None:
-    """Why the kernels do not work on this card, as a small network of random weights shows."""
+def kernel_failure() -> str | None:
+    """Why the kernels do not work on the first card, as a small network of random weights shows."""
     config, generator = GPTConfig(1, 128, 512, 2, 64, 256), torch.Generator().manual_seed(0)
     weights = {}
     for name, shape in config.shapes().items():
         values = torch.randn(shape, generator=generator) / 8
         weights[name] = Weight(shape, values.dtype, values.clone)
     no_form: Any = None
-    plan = Plan(gpu.device, FP16, torch.float32, Limits())
     try:
+        gpu = placement.find_gpu("cuda")
+        assert gpu, "a card that was asked for by name is found, or raises"
+        plan = Plan(gpu.device, FP16, torch.float32, Limits())
         network = build_network(Checkpoint("random", config, weights, no_form), plan)
         _checked_kernels(network, replace(plan, arithmetic=placement.arithmetic_for(FP16, gpu)))
     except Exception as error:

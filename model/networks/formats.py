@@ -83,7 +83,7 @@ class Head(nn.Module):
         narrow = hidden.is_cuda and hidden.dtype != torch.float32 and not hidden.requires_grad
         if narrow and isinstance(layer, Linear) and layer.weight.dtype == hidden.dtype:
             rows = torch.mm(hidden.flatten(0, -2), layer.weight.T, torch.float32)
-            return rows.unflatten(0, hidden.shape[:-1])  # with no wide copy of the weights
+            return rows.view(*hidden.shape[:-1], -1)  # with no wide copy of the weights
         logits: Tensor = layer(hidden.float())
         return logits
 

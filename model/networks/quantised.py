@@ -114,7 +114,7 @@ class Int4Linear(QuantisedLinear):
         rows = rows.float().reshape(-1, self.input_size)
         if spare := -self.input_size % PAIR:
             rows = F.pad(rows, (0, spare), mode="replicate")
-        return rows.unflatten(1, (-1, GROUP))
+        return rows.reshape(len(rows), -1, GROUP)
 
     def _parts(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Views of the levels' bytes, and of [rows, groups, step and lowest value]."""

@@ -48,7 +48,9 @@ class KernelLinear(nn.Module):
         program = self._program.copy()
         program[:, 1:3] = x.data_ptr(), out.data_ptr()
         if tokens >= matmul.MANY_TOKENS or self.layer.format == INT4:
-            packed = aligned_empty((tokens + tiles.BLOCK, matmul.packed_floats(size)), torch.float32)
+            packed = aligned_empty(
+                (tokens + tiles.BLOCK, matmul.packed_floats(size)), torch.float32
+            )
             program[:, -1] = packed.data_ptr()
         places = np.empty((tokens, kernels.PLACE_FIELDS), np.int64)
         threads.run(program, places, tokens * size * self._outputs, matmul.panel_floats(size))

@@ -84,7 +84,11 @@ def nibble_product(matrix: Any, x: int, tokens: int, out: int, first: int, end: 
                     _nibbles2(task)
                 else:
                     _nibbles4(task)
-                w, at, bands_left = w + _NIBBLE_BANDS * band * row_bytes, at + 4 * _NIBBLE_BANDS * band, bands_left - _NIBBLE_BANDS
+                w, at, bands_left = (
+                    w + _NIBBLE_BANDS * band * row_bytes,
+                    at + 4 * _NIBBLE_BANDS * band,
+                    bands_left - _NIBBLE_BANDS,
+                )
 
 
 @compiled

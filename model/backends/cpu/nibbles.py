@@ -45,7 +45,7 @@ def prepare(x: int, size: int, prepared: int, token: int) -> None:
             bits = max(bits, np.int32(f32(value).view(np.int32) & 0x7FFFFFFF))
         largest = simd.float_from_bits(max(bits, _LEAST_BITS))
         rounded, factor = carray(simd.short_pointer(at + 16 * half), PAIR), f32(_LARGEST) / largest
-        total = 0
+        total: Any = 0
         for i in range(GROUP):
             whole = np.int32(np.rint(given[i] * factor)) if i < len(given) else np.int32(0)
             rounded[i % 4 * 16 + i // 4] = whole
@@ -78,7 +78,9 @@ def _line(b: Any, row: Any, offset: Any) -> list[Any]:
 
 
 def _emit_dots(tokens: int, outputs: int, b: Any, *arguments: Any) -> None:
-    prepared, last_token, weights, last_output, count, row_bytes, out, out_stride, spacing = arguments
+    prepared, last_token, weights, last_output, count, row_bytes, out, out_stride, spacing = (
+        arguments
+    )
     ts = simd.clamped(b, tokens, last_token)
     os = [b.mul(o, spacing) for o in simd.clamped(b, outputs, last_output)]
     xs = [b.add(prepared, b.mul(b.mul(t, count), I64(_INPUT_BYTES))) for t in ts]
@@ -95,7 +97,9 @@ def _emit_dots(tokens: int, outputs: int, b: Any, *arguments: Any) -> None:
             levels = [b.and_(each, words.type([15] * 16)) for each in shifted]
             step, lowest = _line(b, row, b.add(b.mul(count, I64(32)), b.mul(loop.index, I64(8))))
             for t, x in enumerate(inputs):
-                sums = (_pair_sums(b, levels[i], _read(b, x, I64(32 * i), 16, 16)) for i in range(4))
+                sums = (
+                    _pair_sums(b, levels[i], _read(b, x, I64(32 * i), 16, 16)) for i in range(4)
+                )
                 dots = b.sitofp(reduce(b.add, sums), _FLOATS)
                 unit, total = (simd.load(b, x, I64(32 + i), FLOAT32, _LANES) for i in (0, _LANES))
                 simd.add_product(b, totals[t, o], total, lowest)

@@ -14,7 +14,13 @@ from ...networks.gpt import GPT
 from . import kernels, matmul, simd, tiles, vectors
 
 Operation = list[int]
-_KINDS = {FP32: simd.FLOAT32, FP16: simd.FLOAT16, BF16: simd.BFLOAT16, INT8: simd.INT8, INT4: simd.INT4}
+_KINDS = {
+    FP32: simd.FLOAT32,
+    FP16: simd.FLOAT16,
+    BF16: simd.BFLOAT16,
+    INT8: simd.INT8,
+    INT4: simd.INT4,
+}
 _ACTIVATIONS: dict[Activation, int] = {
     "gelu_tanh": vectors.GELU_TANH,
     "gelu": vectors.GELU,

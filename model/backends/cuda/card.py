@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from ctypes import byref, c_char_p, c_int64, c_uint, c_void_p
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def driver_name(platform: str = sys.platform) -> str:
 
 
 def packed(arguments: tuple[Argument, ...]) -> "ctypes.Array[c_int64]":
-    """A pointer to each argument, then the arguments. Each has 8 bytes, and uses the first 4 or all."""
+    """A pointer to each argument, then the arguments. Each has 8 bytes, and may use only 4."""
     count = len(arguments)
     cells = (c_int64 * (2 * count))()
     first = ctypes.addressof(cells) + 8 * count
@@ -52,7 +53,9 @@ class Card:
         self.processors: int = properties.multi_processor_count
         self._architecture = f"sm_{properties.major}{properties.minor}"
         self._compiler = Compiler(torch.version.cuda or "")
-        self.identity = f"{properties.name}, NVRTC {self._compiler.version}, torch {torch.__version__}"
+        self.identity = (
+            f"{properties.name}, NVRTC {self._compiler.version}, torch {torch.__version__}"
+        )
         self._driver: Any = ctypes.CDLL(driver_name())
         self._driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]
         self._cubins: dict[Source, bytes] = {}
@@ -128,7 +131,7 @@ class Card:
             replay()
             event.record()
         events[-1].synchronize()
-        return float(min(a.elapsed_time(b) for a, b in zip(events, events[1:]))) / 1000
+        return float(min(a.elapsed_time(b) for a, b in pairwise(events))) / 1000
 
 
 @cache

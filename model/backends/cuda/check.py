@@ -40,7 +40,9 @@ def check(backend: Fused) -> None:
 def _error(logits: Tensor, exact: Tensor) -> float:
     """Of the worst token. Infinite if any logit is not finite."""
     spread = (exact - exact.mean(-1, keepdim=True)).norm(dim=-1) + 1e-3 * exact.norm(dim=-1)
-    return float(((logits - exact).norm(dim=-1) / (spread + 1e-6)).nan_to_num(torch.inf, torch.inf).max())
+    return float(
+        ((logits - exact).norm(dim=-1) / (spread + 1e-6)).nan_to_num(torch.inf, torch.inf).max()
+    )
 
 
 def _check_logits(network: GPT, ids: list[int], ours: Tensor, arithmetic: torch.dtype) -> None:

@@ -49,7 +49,9 @@ class Compiler:
         """A cubin and the log. A driver that is older than this compiler would refuse its PTX."""
         program = c_void_p()
         options = [option.encode() for option in (f"-arch={architecture}", *more_options)]
-        self._call("nvrtcCreateProgram", byref(program), text.encode(), b"kernels.cu", 0, None, None)
+        self._call(
+            "nvrtcCreateProgram", byref(program), text.encode(), b"kernels.cu", 0, None, None
+        )
         try:
             array = (c_char_p * len(options))(*options)
             failed = self._library.nvrtcCompileProgram(program, len(options), array)

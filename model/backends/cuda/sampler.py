@@ -31,7 +31,10 @@ class Sampler:
         self._make_room(1 << 16)
 
     def _make_room(self, words: int) -> None:
-        inputs, kernel = self._card.on_host(words, dtype=torch.int32), self._card.kernel(SOURCE, "sample")
+        inputs, kernel = (
+            self._card.on_host(words, dtype=torch.int32),
+            self._card.kernel(SOURCE, "sample"),
+        )
 
         def sample() -> Tensor:
             buffers = self._logits, self._vocab, self._candidates, self._places, self._results
@@ -42,7 +45,7 @@ class Sampler:
         self._card.mark()()  # recording ran it once, on what is about to be overwritten
 
     def start(self, draws: list[Draw], places: list[Place]) -> Callable[[], list[Choice | None]]:
-        """Queue the choices. What this returns waits for them, and must be called before the next."""
+        """Queue the choices. What this returns waits for them; call it before starting again."""
         table, lists, end = [], [], self._rows * _DRAW.size // 4
         for draw, place in zip(draws, places, strict=True):
             edits, offsets = draw.edits, [end]

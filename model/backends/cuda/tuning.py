@@ -1,4 +1,4 @@
-"""How each matrix is best multiplied on this card: found by timing the first time, and remembered."""
+"""How each matrix is best multiplied on this card: timed the first time, and remembered."""
 
 import json
 from collections import defaultdict
