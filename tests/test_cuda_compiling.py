@@ -25,7 +25,8 @@ def compiler():
         version("nvidia-cuda-nvrtc-cu12")
     except PackageNotFoundError:
         unavailable("NVRTC 12.6")
-    assert (found := Compiler("12.6")).version == "12.6"
+    found = Compiler("12.6")
+    assert found.version == "12.6"
     return found
 
 

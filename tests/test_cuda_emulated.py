@@ -58,7 +58,7 @@ def test_a_large_matrix_is_expanded_in_bands(monkeypatch):
         ("odd", "__syncthreads();  // the new key", "//"),
         ("odd", "total = total;\n  __syncthreads();", "total = total;"),
         ("odd", "member < SUMS && own < outputs", "member < SUMS && own <= outputs"),
-        ("odd", "if (column + i < size)", "if (column + i <= size)"),
+        ("odd", "if (column + i < size)", "if (size && column + i <= size)"),
         ("odd", "seen[a] = at < end", "seen[a] = at <= end"),
         ("odd", "threadIdx.x; i < width;", "threadIdx.x; i <= width;"),
     ],
