@@ -44,8 +44,6 @@ class Shape(NamedTuple):
     outs: int
     teams: int
     members: int  # threads in a team
-    ahead: int = 1
-    fit: int = 1
 
 
 class Matrix:
@@ -88,8 +86,6 @@ class Matrix:
             ALIGNED=self.inputs % 4 == 0,
             OUTS=shape.outs,
             TEAMS=shape.teams,
-            AHEAD=shape.ahead,
-            FIT=shape.fit,
         )
 
     def staged_bytes(self, rows: int, shape: Shape) -> int:

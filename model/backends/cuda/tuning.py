@@ -10,21 +10,27 @@ from ... import report
 from . import store
 from .products import Matrix, Products, Shape
 
-_MOST_THREADS = 512
+# The largest launches to try. Several teams share their block's inputs, which should count for
+# more as the weights get narrower and the rows more.
+_LONE_TEAMS = [Shape(2, 1, 128), Shape(2, 1, 256), Shape(4, 1, 128), Shape(4, 1, 256)]
+_SEVERAL_TEAMS = [Shape(2, 2, 64), Shape(2, 2, 256), Shape(4, 4, 64), Shape(4, 4, 128)]
 _MOST_STAGED = 40 << 10  # every card has 48 KiB of shared memory for a block
 _TIMED_BYTES = 256 << 20  # of weights: more than any card's cache holds
 
 
 def candidates(matrix: Matrix, rows: int) -> list[Shape | None]:
     """None is cuBLAS. It rounds its inputs, so a single row never goes there."""
-    chunks = -(-matrix.inputs // matrix.per_chunk)
-    shapes: list[Shape | None] = []
-    for outs, teams in ((2, 2), (4, 4)):
-        for most in (64, _MOST_THREADS // teams):
-            most = min(most, _MOST_STAGED // matrix.staged_bytes(rows, Shape(outs, teams, 32)) * 32)
-            tiles = -(-chunks // max(most, 32))
-            shapes.append(Shape(outs, teams, -(-chunks // (32 * tiles)) * 32))
-    return list(dict.fromkeys(shapes)) + [None] * (rows > 1)
+    largest = _SEVERAL_TEAMS if rows > 1 else _LONE_TEAMS + _SEVERAL_TEAMS
+    shapes = dict.fromkeys(_fitted(shape, matrix, rows) for shape in largest)
+    return [*shapes, None] if rows > 1 else [*shapes]
+
+
+def _fitted(largest: Shape, matrix: Matrix, rows: int) -> Shape:
+    """Teams of as few warps as read a row in the fewest tiles that shared memory allows."""
+    room = _MOST_STAGED // matrix.staged_bytes(rows, largest._replace(members=32))
+    warps = -(-matrix.inputs // (32 * matrix.per_chunk))  # for a whole row
+    tiles = -(-warps // min(largest.members // 32, room))
+    return largest._replace(members=-(-warps // tiles) * 32)
 
 
 def tune(products: Products, matrices: list[Matrix], row_counts: list[int]) -> None:

@@ -18,10 +18,7 @@ struct Place { i64 cache, capacity, position, token; };
 
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
 #define INLINE __device__ __forceinline__
-#define KERNEL(most_threads) extern "C" __global__ void __launch_bounds__(most_threads, FIT)
-#ifndef FIT
-#define FIT 1
-#endif
+#define KERNEL(most_threads) extern "C" __global__ void __launch_bounds__(most_threads, 1)
 #define ALL_LANES 0xffffffffu
 #define ENDLESS __uint_as_float(0x7f800000u)
 

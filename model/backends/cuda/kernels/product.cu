@@ -87,7 +87,6 @@ KERNEL(32 * MOST_WARPS) product(
   float sums[SUMS] = {}, powers[2 * ROWS] = {};
   for (int start = 0; 4 * QUADS * start < inputs; start += members) {
     if (start) __syncthreads();  // the previous tile has been used
-    if (!AHEAD && start) next = fetch(matrix, stride, first, outputs, start + member, inputs);
     EACH(turn, (QUADS + TEAMS - 1) / TEAMS) {
       const int quad = turn * blockDim.x + threadIdx.x, column = 4 * (QUADS * start + quad);
       if (TEAMS > QUADS && quad >= tile_quads) break;
@@ -107,7 +106,7 @@ KERNEL(32 * MOST_WARPS) product(
     __syncthreads();
 
     const Chunks now = next;
-    if (AHEAD) next = fetch(matrix, stride, first, outputs, start + members + member, inputs);
+    next = fetch(matrix, stride, first, outputs, start + members + member, inputs);
     const Floats4* mine = staged + spaced(member * QUADS);
     EACH(quad, QUADS) {
       float w[OUTS][4];
