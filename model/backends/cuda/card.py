@@ -58,6 +58,8 @@ class Card:
         )
         self._driver: Any = ctypes.CDLL(driver_name())
         self._driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]
+        # One for all timings: torch keeps megabytes for each stream that cuBLAS ever ran on.
+        self._timing_stream = torch.cuda.Stream(device)
         self._cubins: dict[Source, bytes] = {}
         self._kernels: dict[tuple[Source, str], Launch] = {}
 
@@ -124,7 +126,7 @@ class Card:
 
     def seconds(self, work: Callable[[], Tensor]) -> float:
         """The card's own time for it as a graph: the least of a few tries."""
-        replay = self.recorder()(work)
+        replay = CudaRecorder(self.device, self._timing_stream)(work)
         events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
         replay()
         for event in events:

@@ -23,10 +23,10 @@ Recorder = Callable[[Callable[[], Tensor]], Replay]
 class CudaRecorder:
     """Records steps into graphs that share one memory pool; they never run at the same time."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device) if stream is None else stream
 
     def __call__(self, step: Callable[[], Tensor]) -> Replay:
         with torch.cuda.device(self._device):
