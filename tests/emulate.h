@@ -1,7 +1,6 @@
 // Runs CUDA kernel source on the CPU. Each thread of a block is a fibre, and blocks run in turn.
 // A warp runs as far as it can before the next one starts, and so does a lane within its warp, so a
 // missing barrier changes the result. Speed, registers and the order of memory writes are not shown.
-#include <setjmp.h>
 #include <ucontext.h>
 
 #define EMULATED
@@ -21,13 +20,15 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fault = MISALIGN
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 struct Barrier { unsigned arrived, round, votes, result; };
-static struct Fibre { jmp_buf resume; bool made, finished; const Barrier* awaited; unsigned round; } fibres[1024];
-static jmp_buf scheduler;
+typedef void* Resumption[5];  // for the compiler's own setjmp, which is quicker than the library's
+static struct Fibre { Resumption resume; bool made, finished; const Barrier* awaited; unsigned round; } fibres[1024];
+static Resumption scheduler;
 static Barrier block_barrier, warp_barriers[32];
 static void (*body)(void**);
 static void** arguments;
 
-static void give_way() { if (!_setjmp(fibres[threadIdx.x].resume)) _longjmp(scheduler, 1); }
+[[gnu::noinline]] static void jump_to(Resumption& place) { __builtin_longjmp(place, 1); }
+static void give_way() { if (!__builtin_setjmp(fibres[threadIdx.x].resume)) jump_to(scheduler); }
 
 // Returns the sum of the votes. A thread that has left the kernel never arrives, which is a fault.
 static unsigned wait_at(Barrier& barrier, unsigned threads, unsigned vote = 0) {
@@ -85,10 +86,10 @@ static void fibre_main() {
 }
 
 static void run_thread() {
-  static char stacks[1024][32 << 10];
-  if (_setjmp(scheduler)) return;
+  static char stacks[1024][(32 << 10) + 320];  // a power of two would crowd one set of the cache
+  if (__builtin_setjmp(scheduler)) return;
   Fibre& fibre = fibres[threadIdx.x];
-  if (fibre.made) _longjmp(fibre.resume, 1);
+  if (fibre.made) jump_to(fibre.resume);
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};

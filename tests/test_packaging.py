@@ -16,7 +16,8 @@ BUILT_FROM = ("app", "model", "mpu_compat", "solotron", "pyproject.toml", "READM
 
 
 def succeed(*arguments, **options):
-    done = python(*arguments, env=environment(PYTHONPATH=""), **options)
+    """Each install compiles the CPU kernels anew, which is quicker without optimising."""
+    done = python(*arguments, env=environment(PYTHONPATH="", NUMBA_OPT="0"), **options)
     assert done.returncode == 0, done.err
     return done.out
 
