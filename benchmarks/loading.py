@@ -38,7 +38,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             synthetic.write_rugpt2(Path(scratch), layers, optimizer=True)
             size = next(Path(scratch).rglob("*.pt")).stat().st_size
-            for precision in ("auto", "fp32", "int8") if layers == 24 else ("auto",):
+            for precision in ("auto", "fp32", "int8", "int4") if layers == 24 else ("auto",):
                 output = subprocess.check_output([sys.executable, "-c", CHILD, scratch, precision])
                 seconds, peak, weights = json.loads(output)
                 allowed = round(1.3 * weights / MIB + 500)
