@@ -17,6 +17,8 @@ _SEVERAL_TEAMS = [Shape(2, 2, 64), Shape(2, 2, 256), Shape(4, 4, 64), Shape(4, 4
 _MOST_STAGED = 40 << 10  # every card has 48 KiB of shared memory for a block
 _TIMED_BYTES = 256 << 20  # of weights: more than any card's cache holds
 
+_Options = dict[int, list[Shape | None]]  # the candidates for each number of rows
+
 
 def candidates(matrix: Matrix, rows: int) -> list[Shape | None]:
     """None is cuBLAS. It rounds its inputs, so a single row never goes there."""
@@ -43,20 +45,21 @@ def tune(products: Products, matrices: list[Matrix], row_counts: list[int]) -> N
         source = group[0].source(1, Shape(1, 1, 32)).text()
         key = f"{products.card.identity} {products.arithmetic} {kind} {options}\n{source}"
 
-        def measure(done: int = done, group: list[Matrix] = group) -> bytes:
+        def measure(
+            done: int = done, group: list[Matrix] = group, options: _Options = options
+        ) -> bytes:
             report.progress(report.Stage.TUNING, done, len(alike))
-            return json.dumps(_fastest(products, group, row_counts)).encode()
+            return json.dumps(_fastest(products, group, options)).encode()
 
         for rows, best in zip(row_counts, json.loads(store.remembered(key, measure))):
             for matrix in group:
                 matrix.shapes[rows] = options[rows][best]
 
 
-def _fastest(products: Products, group: list[Matrix], row_counts: list[int]) -> list[int]:
+def _fastest(products: Products, group: list[Matrix], options: _Options) -> list[int]:
     """For each number of rows, which of its candidates."""
     card, first = products.card, group[0]
-    options = {rows: candidates(first, rows) for rows in row_counts}
-    card.compile(first.source(rows, s) for rows in row_counts for s in options[rows] if s)
+    card.compile(first.source(rows, s) for rows in options for s in options[rows] if s)
     timed = group[: 1 + _TIMED_BYTES // first.weight.nbytes]
 
     def work(x: Tensor, out: Tensor) -> Tensor:
@@ -70,5 +73,5 @@ def _fastest(products: Products, group: list[Matrix], row_counts: list[int]) -> 
         x = card.empty(rows, first.inputs * (1 + first.gated)).fill_(0.5)
         return card.seconds(partial(work, x, card.empty(rows, first.outputs)))
 
-    times = ([seconds(rows, shape) for shape in options[rows]] for rows in row_counts)
+    times = ([seconds(rows, shape) for shape in options[rows]] for rows in options)
     return [each.index(min(each)) for each in times]
