@@ -33,6 +33,10 @@ class Network(nn.Module):
     ) -> Tensor:
         raise NotImplementedError
 
+    def stack(self) -> nn.ModuleList:
+        """Its blocks, in order."""
+        raise NotImplementedError
+
     @property
     def arithmetic(self) -> torch.dtype:
         """Vectors are kept in the type to compute in. Matrices are cast to it as they are used."""

@@ -17,6 +17,7 @@ from mpu_compat.layers import VocabParallelEmbedding
 
 from .base import Network
 from .config import Activation, GPTConfig
+from .dropout import Dropout
 from .formats import Head, Linear
 from .masks import attention_mask
 from .positions import alibi_slopes
@@ -55,6 +56,7 @@ class Attention(nn.Module):
         mixed = config.query_width + 2 * config.kv_width  # all queries, all keys, all values
         self.query_key_value = Linear(config.width, mixed, config.has_bias("query_key_value"))
         self.dense = Linear(config.query_width, config.width, config.has_bias("dense"))
+        self.drop = Dropout("attention")
         if config.qk_norm:
             self.q_layernorm = _norm(config, config.head_size)
             self.k_layernorm = _norm(config, config.head_size)
@@ -73,21 +75,24 @@ class Attention(nn.Module):
             fresh = fresh.unflatten(1, (2, -1)).transpose(0, 1)  # [2, R, G, T, D]
             cache.scatter_(3, positions[None, :, None, :, None].expand_as(fresh), fresh)
             key, value = cache
-        output: Tensor = self.dense(attend(query, key, value, mask).transpose(1, 2).flatten(2))
+        attended = attend(query, key, value, mask, self.drop.rate)
+        output: Tensor = self.dense(attended.transpose(1, 2).flatten(2))
         return output
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float = 0.0
+) -> Tensor:
     """[R, H, T, D]. No mask means plain causal attention over the new tokens alone."""
     rows, heads, _, size = query.shape
     groups = key.shape[1]
     if mask is None:
         if groups < heads:
             key, value = (part.repeat_interleave(heads // groups, dim=1) for part in (key, value))
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return F.scaled_dot_product_attention(query, key, value, None, dropout, is_causal=True)
     # A group's heads count as more tokens of one head, so that the cache is never copied.
     grouped = query.reshape(rows, groups, -1, size)
-    return F.scaled_dot_product_attention(grouped, key, value, mask).reshape(query.shape)
+    return F.scaled_dot_product_attention(grouped, key, value, mask, dropout).reshape(query.shape)
 
 
 class MLP(nn.Module):
@@ -117,12 +122,13 @@ class Block(nn.Module):
         self.attention = Attention(config)
         self.post_attention_layernorm = _norm(config, config.width)
         self.mlp = MLP(config)
+        self.drop = Dropout()
 
     def forward(self, x: Tensor, inputs: AttentionInputs, last: int) -> Tensor:
-        attended = x + self.attention(self.input_layernorm(x), inputs)
+        attended = x + self.drop(self.attention(self.input_layernorm(x), inputs))
         read = x if self.parallel_residual else attended
         change = self.mlp(self.post_attention_layernorm(read[:, -last:]))
-        output: Tensor = attended[:, -last:] + change
+        output: Tensor = attended[:, -last:] + self.drop(change)
         return output
 
 
@@ -145,12 +151,16 @@ class GPT(Network):
             self.position_embeddings = VocabParallelEmbedding(config.context, config.width)
         if config.embedding_norm:
             self.embedding_layernorm = _norm(config, config.width)
+        self.drop = Dropout()
         self.transformer = Transformer(config)
         self.head = Head(Linear.of(self.word_embeddings.weight, None))
         frequencies = config.rotary.frequencies() if config.rotary else None
         slopes = alibi_slopes(config.heads) if config.positions == "alibi" else None
         self.register_buffer("frequencies", frequencies, persistent=False)
         self.register_buffer("slopes", slopes, persistent=False)
+
+    def stack(self) -> nn.ModuleList:
+        return self.transformer.layers
 
     def look_up(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
         x: Tensor = self.word_embeddings(tokens).to(dtype)
@@ -171,6 +181,7 @@ class GPT(Network):
         x = self.look_up(tokens, positions, dtype)
         if config.embedding_norm:
             x = self.embedding_layernorm(x)
+        x = self.drop(x)
         for layer, block in enumerate(self.transformer.layers):
             own_cache = None if cache is None else cache[layer]
             inputs = AttentionInputs(positions, rotate, masks[config.sparsity_of(layer)], own_cache)

@@ -5,6 +5,7 @@ Shapes: R rows, T new tokens, C width, H heads, K filter length. The cache is fl
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from mpu_compat.layers import VocabParallelEmbedding
 
 from .base import Network
 from .config import ConvConfig
+from .dropout import Dropout
 from .formats import Head, Linear
 
 FIRST_POSITION = 2  # fairseq counts on from the padding id
@@ -25,6 +27,7 @@ class Convolution(nn.Module):
     def __init__(self, config: ConvConfig, length: int) -> None:
         super().__init__()
         self.config, self.length = config, length
+        self.drop = Dropout("weight")
         if config.dynamic:
             self.weight_linear = Linear(config.width, config.heads * length, False)
         else:
@@ -33,20 +36,48 @@ class Convolution(nn.Module):
     def forward(self, x: Tensor, state: Tensor | None) -> Tensor:
         """`state` is [R, K, C]."""
         heads, length = self.config.heads, self.length
-        if state is None:
-            inputs = F.pad(x, (0, 0, length - 1, 0))
-        else:
-            inputs = torch.cat([state[:, 1:].to(x.dtype), x], dim=1)
-            state.copy_(inputs[:, -length:])
         if self.config.dynamic:
             filters = self.weight_linear(x).unflatten(-1, (heads, 1, length))
         else:
             filters = self.weight
         if self.config.softmax:
             filters = filters.softmax(dim=-1)
-        taps = inputs.unfold(1, length, 1).unflatten(2, (heads, -1))  # [R, T, H, C / H, K]
-        mixed: Tensor = (taps @ filters.mT).flatten(2)
+        filters = self.drop(filters)
+        if state is None:
+            inputs = F.pad(x, (0, 0, length - 1, 0)).unflatten(2, (heads, -1))
+            mixed: Tensor = _TapByTap.apply(inputs, filters.to(x.dtype))
+        else:
+            inputs = torch.cat([state[:, 1:].to(x.dtype), x], dim=1)
+            state.copy_(inputs[:, -length:])
+            taps = inputs.unfold(1, length, 1).unflatten(2, (heads, -1))  # [R, T, H, C / H, K]
+            mixed = taps @ filters.mT
+        return mixed.flatten(2)
+
+
+class _TapByTap(torch.autograd.Function):
+    """The convolution without K copies of its input, which training would have to keep.
+
+    `inputs` is [R, K - 1 + T, H, C / H], and `filters` [H, 1, K] or [R, T, H, 1, K].
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, filters: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, filters)
+        count = inputs.shape[1] - filters.shape[-1] + 1
+        mixed = torch.zeros_like(inputs[:, :count])
+        for tap, weight in enumerate(filters.unbind(-1)):
+            mixed.addcmul_(inputs[:, tap : tap + count], weight)
         return mixed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, filters = ctx.saved_tensors
+        of_inputs, of_taps = torch.zeros_like(inputs), []
+        for tap, weight in enumerate(filters.unbind(-1)):
+            window = slice(tap, tap + gradient.shape[1])
+            of_inputs[:, window].addcmul_(gradient, weight)
+            of_taps.append((gradient * inputs[:, window]).sum_to_size(weight.shape))
+        return of_inputs, torch.stack(of_taps, dim=-1)
 
 
 class Layer(nn.Module):
@@ -59,11 +90,13 @@ class Layer(nn.Module):
         self.linear2 = Linear(width, width)
         self.final_layer_norm = nn.LayerNorm(width)
         self.fc1, self.fc2 = Linear(width, config.inner), Linear(config.inner, width)
+        self.drop, self.drop_input, self.drop_relu = Dropout(), Dropout("input"), Dropout("relu")
 
     def forward(self, x: Tensor, state: Tensor | None) -> Tensor:
-        inner = self.linear1(self.conv_layer_norm(x))
-        x = x + self.linear2(self.conv(F.glu(inner) if self.glu else inner, state))
-        output: Tensor = x + self.fc2(self.fc1(self.final_layer_norm(x)).relu())
+        inner = self.linear1(self.drop_input(self.conv_layer_norm(x)))
+        x = x + self.drop(self.linear2(self.conv(F.glu(inner) if self.glu else inner, state)))
+        inner = self.drop_relu(self.fc1(self.final_layer_norm(x)).relu())
+        output: Tensor = x + self.drop(self.fc2(inner))
         return output
 
 
@@ -98,6 +131,7 @@ class LightConv(Network):
         if config.positions == "learned":
             places = config.context + FIRST_POSITION
             self.embed_positions = VocabParallelEmbedding(places, config.width)
+        self.drop = Dropout()
         self.layers = nn.ModuleList(Layer(config, length) for length in config.kernels)
         if config.bands:
             self.head = Head(AdaptiveSoftmax(config))
@@ -105,6 +139,9 @@ class LightConv(Network):
             self.head = Head(Linear.of(self.embed_tokens.weight, None))
         else:
             self.head = Head(Linear(config.width, config.vocab, False))
+
+    def stack(self) -> nn.ModuleList:
+        return self.layers
 
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, cache: Tensor | None, last: int
@@ -115,6 +152,7 @@ class LightConv(Network):
             x = x + self.embed_positions(positions + FIRST_POSITION).to(x.dtype)
         elif config.positions == "sinusoidal":
             x = x + _sinusoids(positions + FIRST_POSITION, config.width).to(x.dtype)
+        x = self.drop(x)
         states = (
             [None] * config.layers
             if cache is None

@@ -12,43 +12,9 @@ from mpu_compat.layers import VocabParallelEmbedding
 
 from .base import Network
 from .config import RWKVConfig
+from .dropout import Dropout
 from .formats import Head, Linear
-
-Sums = tuple[Tensor, Tensor, Tensor]  # a numerator and a denominator, both times exp(the third)
-_NO_WEIGHT = -1e30  # the exponent of an empty sum
-
-
-def _added(left: Sums, right: Sums) -> Sums:
-    """Scaled by the larger exponent, so nothing overflows. Any scale would do: it needs no grad."""
-    exponent = torch.maximum(left[2], right[2]).detach()
-    left_share, right_share = (left[2] - exponent).exp(), (right[2] - exponent).exp()
-    numerator = left[0] * left_share + right[0] * right_share
-    return numerator, left[1] * left_share + right[1] * right_share, exponent
-
-
-def wkv(
-    decay: Tensor, bonus: Tensor, key: Tensor, value: Tensor, past: Sums
-) -> tuple[Tensor, Sums]:
-    """Each channel's mean of the values so far, weighted by exp(key - decay x age).
-
-    The current token's key gets `bonus` in place of an age. `key` and `value` are [R, T, A], and
-    `past` is [R, 1, A]. The running sums take log2(T) passes over all tokens instead of T steps:
-    after the pass with a given reach, each place holds the sum of twice that many terms.
-    """
-    ones = torch.ones_like(value)
-    sums = [torch.cat(pair, dim=1) for pair in zip(past, (value, ones, key))]
-    reach = 1
-    while reach <= key.shape[1]:
-        older = [part[:, :-reach] for part in sums]
-        newer = [part[:, reach:] for part in sums]
-        joined = _added(
-            (older[0], older[1], older[2] - reach * decay), (newer[0], newer[1], newer[2])
-        )
-        sums = [torch.cat([part[:, :reach], rest], dim=1) for part, rest in zip(sums, joined)]
-        reach *= 2
-    before = sums[0][:, :-1], sums[1][:, :-1], sums[2][:, :-1]
-    numerator, denominator, _ = _added(before, (value, ones, key + bonus))
-    return numerator / denominator, (sums[0][:, -1:], sums[1][:, -1:], sums[2][:, -1:])
+from .wkv import NO_WEIGHT, wkv
 
 
 def _previous(x: Tensor, remembered: Tensor | None) -> Tensor:
@@ -83,7 +49,7 @@ class TimeMix(nn.Module):
 
         held = key.new_zeros(len(key), 1, 3 * key.shape[2]) if sums is None else sums
         numerator, denominator, exponent = held.chunk(3, dim=-1)
-        past = numerator, denominator, exponent.masked_fill(denominator == 0, _NO_WEIGHT)
+        past = numerator, denominator, exponent.masked_fill(denominator == 0, NO_WEIGHT)
         decay = self.time_decay.float().exp()
         mean, present = wkv(decay, self.time_first.float(), key, value, past)
         if sums is not None:
@@ -115,13 +81,14 @@ class Block(nn.Module):
         self.ln0 = nn.LayerNorm(config.width) if first else nn.Identity()
         self.ln1, self.ln2 = nn.LayerNorm(config.width), nn.LayerNorm(config.width)
         self.att, self.ffn = TimeMix(config), ChannelMix(config)
+        self.drop = Dropout()
 
     def forward(self, x: Tensor, state: Tensor | None) -> Tensor:
         parts = [None] * 3 if state is None else state.split(self.state_sizes, dim=-1)
         att_input, sums, ffn_input = parts
         x = self.ln0(x)
-        x = x + self.att(self.ln1(x), att_input, sums)
-        output: Tensor = x + self.ffn(self.ln2(x), ffn_input)
+        x = x + self.drop(self.att(self.ln1(x), att_input, sums))
+        output: Tensor = x + self.drop(self.ffn(self.ln2(x), ffn_input))
         return output
 
 
@@ -133,6 +100,9 @@ class RWKV(Network):
         self.blocks = nn.ModuleList(Block(config, layer == 0) for layer in range(config.layers))
         self.ln_out = nn.LayerNorm(config.width)
         self.head = Head(Linear(config.width, config.vocab, False))
+
+    def stack(self) -> nn.ModuleList:
+        return self.blocks
 
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, cache: Tensor | None, last: int
