@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import model
-from app import console, doctor, facts, files, generate, options
+from app import console, doctor, facts, files, finetune, generate, options
 from model import ModelError, report
 from model.hub_cache import cached_folder
 from mpu_compat.files import read_ahead
@@ -156,6 +156,10 @@ def _score_files(loaded: "Model", texts: list[str], args: argparse.Namespace) ->
         show(None, Score.of(total, tokens, scores[0].stride))
 
 
+def _finetune(args: argparse.Namespace) -> int:
+    return finetune.run(args, _need_torch)
+
+
 def _doctor(args: argparse.Namespace) -> int:
     found = doctor.examine()
     if args.json:
@@ -175,6 +179,7 @@ def _serve(args: argparse.Namespace) -> int:
 _COMMANDS = {
     None: _serve,
     "generate": lambda args: generate.run(args, lambda: _load(args.model, args)),
+    "finetune": _finetune,
     "inspect": _inspect,
     "convert": _convert,
     "perplexity": _perplexity,

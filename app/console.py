@@ -2,18 +2,14 @@
 
 import io
 import re
-import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from model.report import Stage
 
 # These get a bar only after a second.
-_OFTEN_BRIEF = (Stage.UNPACKING, Stage.LOADING, Stage.MEASURING, Stage.TUNING)
+_OFTEN_BRIEF = (Stage.UNPACKING, Stage.LOADING, Stage.MEASURING, Stage.TUNING, Stage.TOKENISING)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -32,7 +28,7 @@ def show(text: str) -> None:
 
 def tell(message: str) -> None:
     bars = sys.modules.get("tqdm")  # it keeps a bar on the screen whole
-    write = bars.tqdm.write if bars else print
+    write = bars.tqdm.write if bars and sys.stderr.isatty() else print
     write(_CONTROL.sub("", message), file=sys.stderr)
 
 
@@ -55,8 +51,9 @@ class Reporter:
                 return
             from tqdm import tqdm
 
-            pause = 0.1 if sys.stderr.isatty() else 5
-            self._bar = tqdm(desc=label, initial=done, total=total, mininterval=pause, unit="")
+            in_a_log = {"mininterval": 5, "bar_format": "{l_bar}{bar}{r_bar}\n"}
+            style: dict[str, Any] = {} if sys.stderr.isatty() else in_a_log
+            self._bar = tqdm(desc=label, initial=done, total=total, unit="", **style)
         self._bar.update(done - self._bar.n)
         if done >= total:
             self.close()
@@ -65,23 +62,3 @@ class Reporter:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-
-@contextmanager
-def gentle_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that what was written can be kept."""
-    asked = threading.Event()
-
-    def handle(number: int, frame: object) -> None:
-        if asked.is_set():
-            raise KeyboardInterrupt
-        asked.set()
-
-    names = [name for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
-    main = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(getattr(signal, n), handle) for n in names if main}
-    try:
-        yield asked
-    finally:
-        for name, handler in before.items():
-            signal.signal(getattr(signal, name), handler)

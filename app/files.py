@@ -1,13 +1,13 @@
 """Prompt files in, result files out."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
 
-from app.encodings import decode
 from model import ModelError
+from model.encodings import decode
+from model.whole_files import json_line
 
 if TYPE_CHECKING:
     from model.generation.writing import Sample, Update
@@ -57,10 +57,7 @@ def open_output(path: Path, overwrite: bool) -> IO[str]:
 
 
 def as_json(sample: "Sample", **more: object) -> str:
-    line = json.dumps({**asdict(sample), **more, "version": RESULT_FORMAT}, ensure_ascii=False)
-    for character in "\x85\u2028\u2029":  # some readers take these for line ends
-        line = line.replace(character, f"\\u{ord(character):04x}")
-    return line + "\n"
+    return json_line({**asdict(sample), **more, "version": RESULT_FORMAT})
 
 
 def as_text(sample: "Sample", index: int) -> str:

@@ -10,6 +10,7 @@ from app import console, files
 from app.facts import headline
 from app.options import settings_of
 from model import ModelError, report
+from model.interrupts import gentle_interrupt
 from model.settings import Settings
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def _write(
 
     if bar:
         report.progress("Samples", 0, total)
-    with console.gentle_interrupt() as interrupted:
+    with gentle_interrupt() as interrupted:
         updates = loaded.run(loaded.requests(prompts, settings), interrupted.is_set)
         for update in files.in_order(updates, count):
             sample = update.sample

@@ -2,22 +2,29 @@
 
 import argparse
 import os
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from app import old_flags
+from app import old_flags, old_training_flags
 from model import ModelError, report
 from model.errors import SettingError
 from model.paths import as_path
 from model.settings import DEFAULT_MODEL, PRECISIONS, Settings, parse_settings
+from model.training.options import Options, flag
 
 COMMANDS = {
     "generate": "continue a text, or each line of a file",
+    "finetune": "train a model on your texts",
     "inspect": "describe a checkpoint without loading it",
     "convert": "write a checkpoint as a standard Hugging Face folder",
     "perplexity": "score text files",
     "doctor": "check this machine, and say how to mend it",
 }
-_TEXT_FLAGS = ("--prompt", "--stop")
+_TEXT_FLAGS = ("--prompt", "--stop", "--sample-prompt")
+_METAVARS = {
+    **dict.fromkeys(("data", "eval_data"), "PATH"),
+    **dict.fromkeys(("text_column", "encoding"), "NAME"),
+    **dict.fromkeys(("special_tokens", "sample_prompt"), "TEXT"),
+}
 _EPILOG = (
     "If torch does not load, run `solotron doctor`. "
     "On Windows the usual cause is a missing Visual C++ runtime."
@@ -60,6 +67,45 @@ def _sampling_flags(parser: Parser) -> None:
         add(f"--{name.replace('_', '-')}", help=meaning[0].lower() + meaning[1:], **options)
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
+
+
+def _words_for(annotation: Any) -> list[str]:
+    """Those that a field may be, if it is a choice."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [word for part in get_args(annotation) for word in _words_for(part)]
+
+
+def _training_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--output", type=as_path, metavar="DIR", help="a new folder for the result")
+    add("--resume", action="store_true", help="go on with the run in that folder")
+    add("--overwrite", action="store_true", help="replace the run in that folder")
+    groups: dict[str, Any] = {}
+    for name, field in Options.model_fields.items():
+        if not isinstance(field.json_schema_extra, dict):
+            continue  # a model flag
+        title = str(field.json_schema_extra["group"])
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        options: dict[str, Any] = {"dest": name, "default": None}
+        meaning = field.description or ""
+        if field.annotation is bool:
+            options["action"] = "store_true"
+        elif words := _words_for(field.annotation):
+            options["choices"] = words
+        else:
+            number = "X" if field.annotation in (float, float | None) else "N"
+            options["metavar"] = _METAVARS.get(name, number)
+        if field.default == ():
+            options |= {"action": "extend", "nargs": "+"}
+        elif field.default is not None and field.annotation is not bool:
+            meaning += f" ({field.default})"
+        groups[title].add_argument(flag(name), help=meaning, **options)
+        if "_" in name:
+            add(f"--{name}", help=argparse.SUPPRESS, **options)
+    old_training_flags.add_to(parser)
+    parser.set_defaults(device=None, precision=None)  # a resumed run keeps its own
 
 
 def _encoding_flag(group: Any) -> None:
@@ -107,6 +153,8 @@ def build_parser(command: str | None) -> Parser:
         add("--output-file", type=as_path, metavar="FILE", help="JSON lines if it ends in .jsonl")
         add("--overwrite", action="store_true", help="replace an existing output file")
         old_flags.add_to(parser)
+    elif command == "finetune":
+        _training_flags(parser)
     elif command == "convert":
         add("--output", type=as_path, required=True, metavar="DIR", help="a new or empty folder")
     elif command == "perplexity":
@@ -124,6 +172,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     for word in rest:  # Russian dialogue begins with a dash, which argparse takes for a flag
         value = next(rest, None) if word in _TEXT_FLAGS else None
         joined.append(word if value is None else f"{word}={value}")
+    if command == "finetune":
+        joined = old_training_flags.with_known_precision(joined)
     args = build_parser(command).parse_args(joined)
     args.command = command
     models = list(dict.fromkeys(args.model or []))
@@ -132,6 +182,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         report.notice(f"--model is given more than once; the last counts: {args.model}")
     if command == "generate":
         old_flags.translate(args)
+    elif command == "finetune":
+        old_training_flags.translate(args)
+        return args
     args.model = DEFAULT_MODEL if args.model is None else args.model
     args.models = models or [args.model]
     return args

@@ -3,6 +3,7 @@
 import gc
 import queue
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from app import console, doctor
 from app.facts import headline
 from app.job import Job
-from model import ModelError
+from model import ModelError, report
 
 if TYPE_CHECKING:
     from model.engine import Model
@@ -50,6 +51,8 @@ class Worker:
         self.choice: ModelChoice | None = None
         self.wanted: ModelChoice | None = None
         self.loading: Job | None = None  # the latest load, finished or not
+        self.training: Job | None = None  # likewise
+        self._closing = False
         self.loads = 0  # token ids mean something only while this stays the same
         self._on_loaded = on_loaded
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -62,6 +65,8 @@ class Worker:
 
     @property
     def state(self) -> str:
+        if self.training and not self.training.done.is_set():
+            return "training"
         if self.loading and not self.loading.done.is_set():
             return "loading"
         return "ready" if self.model else "none"
@@ -77,19 +82,36 @@ class Worker:
                 raise NoModel(f"No model is loaded{cause} Load one on the page's Model tab.")
             return work(self.model, job)
 
+        self.refuse_if_training()
         return self._enqueue(Job(with_model, background))
 
     def load(self, choice: ModelChoice) -> Job:
+        self.refuse_if_training()
         self.loading = job = self._enqueue(_Load(lambda job: self._swap(choice, job)))
         self.wanted = choice
         return job
 
+    def train(self, work: Callable[[Callable[[], bool]], object]) -> Job:
+        """`work` has the device to itself, and is given a function that says when to stop."""
+        self.refuse_if_training()
+        self.training = job = self._enqueue(_Load(lambda job: self._lend_device(work, job)))
+        return job
+
+    def refuse_if_training(self) -> None:
+        if self.state == "training":
+            raise NoModel("A model is being trained. Wait for that, or stop it on the Train tab.")
+
     def close(self) -> bool:
-        """Whether the thread ended in time."""
+        """Whether the thread ended in time. A training run gets as long as its save takes."""
+        self._closing, training = True, self.state == "training"
+        if training:
+            console.tell("Saving the training run. Ctrl-C again quits without that.")
         with self._lock:
             for job in self._open:
                 job.cancelled.set()
         self._jobs.put(None)
+        while training and self._thread.is_alive():  # on Windows, Ctrl-C cannot end a long wait
+            self._thread.join(0.2)
         self._thread.join(3)
         return not self._thread.is_alive()
 
@@ -146,8 +168,7 @@ class Worker:
 
     def _swap(self, choice: ModelChoice, job: Job) -> Iterable[Any]:
         """The old model goes before the new one's weights are read, and returns if that fails."""
-        if fault := doctor.torch_import_fault():
-            raise ModelError(f"{fault.problem} To fix that, run: {fault.fix}")
+        _need_torch()
         from model.loading.assemble import prepare
 
         previous = self.choice
@@ -159,19 +180,49 @@ class Worker:
             console.tell(f"Error: {error}")
             raise
         finally:
-            if self.model is None and previous:
-                with suppress(ModelError):
-                    self.model, self.choice = prepare(*astuple(previous))(), previous
+            self._bring_back(previous)
         self.loads += 1
         for line in (*(f"Note: {notice}" for notice in job.notices), headline(self.model.facts)):
             console.tell(line)
         self._on_loaded(choice)
         return ()
 
-    def _drop(self) -> None:
-        import torch
+    def _lend_device(self, work: Callable[[Callable[[], bool]], object], job: Job) -> Iterable[Any]:
+        _need_torch()
+        previous = self.choice
+        self._drop()
+        try:
+            work(job.cancelled.is_set)
+        except ModelError as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the network
+            error.__context__ = None
+            raise
+        finally:
+            _free_memory()
+            with report.held_back():
+                self._bring_back(None if self._closing else previous)
+        return ()
 
+    def _bring_back(self, previous: ModelChoice | None) -> None:
+        from model.loading.assemble import prepare
+
+        if self.model is None and previous:
+            with suppress(ModelError):
+                self.model, self.choice = prepare(*astuple(previous))(), previous
+
+    def _drop(self) -> None:
         self._end_active(ModelError("The model was changed, so the work has stopped."))
         self.model = self.choice = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        _free_memory()
+
+
+def _need_torch() -> None:
+    if fault := doctor.torch_import_fault():
+        raise ModelError(f"{fault.problem} To fix that, run: {fault.fix}")
+
+
+def _free_memory() -> None:
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()

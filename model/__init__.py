@@ -8,6 +8,7 @@ Importing this package imports nothing heavy, so that `--help` works even where 
 """
 
 import os
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .names import share_with_other_name
@@ -19,8 +20,12 @@ from .errors import ModelError  # noqa: E402
 if TYPE_CHECKING:
     from .engine import Model
     from .settings import Settings
+    from .training.loop import Outcome
 
-__all__ = ["ModelError", "Settings", "load"]
+_Name = str | os.PathLike[str]
+_Callback = Callable[[dict[str, Any]], object] | None
+
+__all__ = ["ModelError", "Settings", "finetune", "load"]
 
 
 def load(
@@ -35,6 +40,38 @@ def load(
     from .loading.assemble import prepare
 
     return prepare(source, tokenizer, num_attention_heads, device, precision, base)()
+
+
+def finetune(
+    model: _Name | None = None,
+    data: _Name | Sequence[_Name] | None = None,
+    output: _Name = "",
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    on_log: _Callback = None,
+    on_evaluate: _Callback = None,
+    on_sample: _Callback = None,
+    on_save: _Callback = None,
+    should_stop: Callable[[], bool] | None = None,
+    **options: Any,
+) -> "Outcome":
+    """Train on the files or folders of `data`, and leave the best model in `output`.
+
+    `options` are the command's flags, with underscores. A callback gets its event of `log.jsonl`.
+    Once `should_stop` returns true, the run saves and ends.
+    """
+    from .training import run
+    from .training.options import parse_options
+
+    callbacks = {"train": on_log, "eval": on_evaluate, "sample": on_sample, "save": on_save}
+
+    def tell(event: dict[str, Any]) -> None:
+        if callback := callbacks.get(event["event"]):
+            callback(event)
+
+    parsed = parse_options({"model": model, "data": data, **options})
+    return run.finetune(parsed, output, resume, overwrite, tell, should_stop or (lambda: False))
 
 
 def __getattr__(name: str) -> Any:

@@ -25,6 +25,10 @@ class WindowSlid(Notice):
         return notice
 
 
+class Logged(Notice):
+    """It puts in words what a training run's log holds too."""
+
+
 class Stage(StrEnum):
     """The labels of progress, apart from downloads."""
 
@@ -34,6 +38,8 @@ class Stage(StrEnum):
     TUNING = "Tuning the kernels for this card"
     SCORING = "Scoring tokens"
     WRITING = "Writing weights"
+    TOKENISING = "Reading the texts"
+    TRAINING = "Training"
 
 
 class Listener(Protocol):

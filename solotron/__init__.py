@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from model import ModelError, Settings, load
+    from model import ModelError, Settings, finetune, load
 
-__all__ = ["ModelError", "Settings", "load"]
+__all__ = ["ModelError", "Settings", "finetune", "load"]
 
 _spec = spec_from_file_location(__name__, Path(__file__).parents[1] / "model" / "__init__.py")
 assert _spec and _spec.loader

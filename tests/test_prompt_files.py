@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app import files
-from app.encodings import decode
 from model import ModelError
+from model.encodings import decode
 
 RUSSIAN = ["На старом маяке жил рыжий кот.", "stop", "Ёлка — это «дерево» №1", "- Кто там?"]
 LAYOUTS = {

@@ -13,8 +13,9 @@ from typing import Any
 from filelock import FileLock
 from pydantic import BaseModel, Field, SkipValidation
 
-from app.ui.storage import home, save_json
+from app.ui.storage import home
 from model import ModelError
+from model.whole_files import save_json
 
 FORMAT = 1
 MAX_CHARACTERS = 5_000_000

@@ -14,9 +14,11 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app import files
-from app.ui import controls, routes, storage
+from app.ui import controls, routes, storage, train_tab
 from app.ui.batch import Batch
 from app.ui.early_script import EarlyScript
+from app.ui.parts import PRIVATE, pane, refusal, slot
+from app.ui.training import Trainer
 from app.ui.translations import EXAMPLES, Words, preferred
 from app.worker import ModelChoice, Worker
 from model import ModelError
@@ -29,12 +31,12 @@ SUGGESTED = (
     *(f"ai-forever/rugpt3{size}_based_on_gpt2" for size in ("small", "medium", "large")),
     "ai-forever/rugpt3xl",
 )
-_PRIVATE: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
 
 
 def mount(application: FastAPI, worker: Worker) -> None:
     batches: list[Batch] = []
-    application.include_router(routes.routes(worker, batches))
+    trainer = Trainer(worker)
+    application.include_router(routes.routes(worker, batches, trainer))
     application.mount("/ui/static", StaticFiles(directory=STATIC))
     application.add_middleware(EarlyScript, ("/", "/ru/"), "/ui/static/idle.js")
     application.add_middleware(_FollowLanguage)
@@ -46,7 +48,7 @@ def mount(application: FastAPI, worker: Worker) -> None:
     for language, path in (("ru", "/ru"), ("en", "/")):
         gr.mount_gradio_app(
             application,
-            _build(Words(language), worker, batches),
+            _build(Words(language), worker, batches, trainer),
             path,
             theme=theme,
             head='<link rel="stylesheet" href="/ui/static/page.css">',
@@ -75,18 +77,7 @@ class _FollowLanguage:
         await answer(scope, receive, send)
 
 
-def _pane(name: str, markup: str, setup: dict[str, Any] | None = None) -> None:
-    """Markup that the page's script brings to life. Users' text reaches it only as text nodes."""
-    script = f"import('/ui/static/{name}.js').then(m => m.mount(element, {json.dumps(setup)}))"
-    gr.HTML(markup, js_on_load=script, apply_default_css=False, padding=False, elem_classes="pane")
-
-
-def _slot(name: str) -> None:
-    """An empty place that the status script fills."""
-    gr.HTML(f'<div id="{name}"></div>', apply_default_css=False, padding=False, elem_classes="pane")
-
-
-def _build(say: Words, worker: Worker, batches: list[Batch]) -> gr.Blocks:
+def _build(say: Words, worker: Worker, batches: list[Batch], trainer: Trainer) -> gr.Blocks:
     other = (
         '<a href="/?lang=en">English</a>' if say.language == "ru" else '<a href="/ru/">Русский</a>'
     )
@@ -94,13 +85,15 @@ def _build(say: Words, worker: Worker, batches: list[Batch]) -> gr.Blocks:
         header = (
             f'<header class="top"><h1>Solotron</h1><span id="model-badge"></span>{other}</header>'
         )
-        _pane("status", header, {"words": say.table, "language": say.language})
+        pane("status", header, {"words": say.table, "language": say.language})
         with gr.Tab(say("Write")):
             _write_tab(say)
         with gr.Tab(say("Model"), render_children=True) as tab:
             _model_tab(say, worker, tab)
         with gr.Tab(say("Batch"), render_children=True):
             _batch_tab(say, worker, batches)
+        with gr.Tab(say("Train"), render_children=True) as tab:
+            train_tab.build(say, trainer, tab)
     # Gradio polls its queue every millisecond, which takes the interpreter's lock from the model.
     blocks._queue.sleep_when_free = blocks._queue.progress_update_sleep_when_free = 0.1
     return blocks  # type: ignore[no-any-return]
@@ -115,11 +108,7 @@ def _write_tab(say: Words) -> None:
         "fields": [controls.describe(name, say) for name in Settings.model_fields],
         "presets": controls.PRESETS,
     }
-    _pane("editor", markup, setup)
-
-
-def _error(message: object) -> gr.Error:
-    return gr.Error(html.escape(str(message)), print_exception=False)  # Gradio shows it as HTML
+    pane("editor", markup, setup)
 
 
 def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
@@ -152,7 +141,7 @@ def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
             fields.append(gr.Textbox(label=base, placeholder=say("Found by itself"), max_lines=1))
             button = gr.Button(say("Load"), variant="primary")
         with gr.Column():
-            _slot("model-status")
+            slot("model-status")
 
     def fill(name: str | None) -> list[str]:
         choice = known().get(name or "") or ModelChoice(name or "")
@@ -161,7 +150,7 @@ def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
     def load(name: str, tokenizer: str, heads: str, device: str, precision: str, base: str) -> None:
         heads = (heads or "").strip()
         if heads and not re.fullmatch("[0-9]{1,6}", heads):
-            raise _error(say("Attention heads must be a whole number."))
+            raise refusal(say("Attention heads must be a whole number."))
         try:
             worker.load(
                 ModelChoice(
@@ -174,11 +163,11 @@ def _model_tab(say: Words, worker: Worker, tab: gr.Tab) -> None:
                 )
             )
         except ModelError as error:
-            raise _error(error) from None
+            raise refusal(error) from None
 
-    pick.input(fill, pick, fields, **_PRIVATE)
-    gr.on([tab.select], lambda: gr.update(choices=list(known())), None, pick, **_PRIVATE)
-    gr.on([button.click, fields[0].submit], load, fields, **_PRIVATE)
+    pick.input(fill, pick, fields, **PRIVATE)
+    gr.on([tab.select], lambda: gr.update(choices=list(known())), None, pick, **PRIVATE)
+    gr.on([button.click, fields[0].submit], load, fields, **PRIVATE)
 
 
 def _batch_tab(say: Words, worker: Worker, batches: list[Batch]) -> None:
@@ -195,23 +184,23 @@ def _batch_tab(say: Words, worker: Worker, batches: list[Batch]) -> None:
                     gr.Button(say("Stop the batch")),
                 )
         with gr.Column():
-            _slot("batch-status")
+            slot("batch-status")
 
     def run(path: str | None, count: int, chosen: str) -> None:
         if path is None:
-            raise _error(say("Choose a file first."))
+            raise refusal(say("Choose a file first."))
         if batches and batches[0].running:
-            raise _error(say("A batch is running. Stop it first."))
+            raise refusal(say("A batch is running. Stop it first."))
         try:
             settings = controls.settings_from(json.loads(chosen) | {"num_samples": count})
             prompts = files.prompt_lines(files.read_file(Path(path)), Path(path).name)
             batches[:] = [Batch(worker, prompts, settings)]
         except ModelError as error:
-            raise _error(error) from None
+            raise refusal(error) from None
 
     with_settings = """async (file, count) => {
         const { settings } = await import("/ui/static/settings.js");
         return [file, count, JSON.stringify(settings)];
     }"""
-    start.click(run, [upload, samples, gr.Textbox(visible=False)], js=with_settings, **_PRIVATE)
-    stop.click(lambda: batches[0].stop() if batches else None, **_PRIVATE)
+    start.click(run, [upload, samples, gr.Textbox(visible=False)], js=with_settings, **PRIVATE)
+    stop.click(lambda: batches[0].stop() if batches else None, **PRIVATE)

@@ -19,6 +19,7 @@ from app.job import Job
 from app.ui import drafts
 from app.ui.batch import Batch
 from app.ui.controls import MAX_COMPARED, settings_from
+from app.ui.training import Trainer
 from app.worker import Worker
 from model import ModelError
 from model.errors import SettingError
@@ -39,6 +40,10 @@ class Writing(BaseModel):
     settings: dict[str, Any] = {}
     samples: int = Field(1, ge=1, le=MAX_COMPARED)
     forced: list[int] = Field([], max_length=2 * MAX_TOKENS)
+
+
+class Run(BaseModel):
+    name: str
 
 
 def _checked(form: type[Form], body: Any) -> Form:
@@ -110,7 +115,7 @@ def _usage(loaded: "Model", text: str) -> dict[str, int]:
     return {"tokens": tokens, "slid": slid, "cut": len(text[:cut].encode("utf-16-le")) // 2}
 
 
-def routes(worker: Worker, batches: list[Batch]) -> APIRouter:
+def routes(worker: Worker, batches: list[Batch], trainer: Trainer) -> APIRouter:
     """`batches` holds the latest batch, once there is one."""
     router = APIRouter(prefix="/ui")
 
@@ -183,5 +188,17 @@ def routes(worker: Worker, batches: list[Batch]) -> APIRouter:
         return Response(
             batches[0].path(kind).read_bytes(), media_type="text/plain", headers=headers
         )
+
+    @router.get("/training")
+    def training(name: str = "") -> Response:
+        return _json(trainer.status(name))
+
+    @router.post("/training/{action}")
+    def steer_training(action: Literal["stop", "resume", "write"], body: Body) -> Response:
+        if action == "stop":
+            trainer.stop()
+        else:
+            (trainer.resume if action == "resume" else trainer.write_with)(_checked(Run, body).name)
+        return _json(None)
 
     return router

@@ -2,15 +2,14 @@
 
 import json
 import os
-import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
 from app.worker import ModelChoice
+from model.whole_files import save_json
 
 RECENT_FORMAT = 1
 _RECENT_KEPT = 10
@@ -20,23 +19,6 @@ def home() -> Path:
     return Path(
         os.getenv("SOLOTRON_HOME") or platformdirs.user_data_dir("solotron", appauthor=False)
     )
-
-
-def save_json(path: Path, value: Any) -> None:
-    """After a crash at any moment, the file is either the old one or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    fresh = path.with_suffix(".new")
-    # Half a surrogate pair, which a browser can send, comes out as its JSON escape.
-    with fresh.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        json.dump(value, file, ensure_ascii=False, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
-    for _ in range(10):  # on Windows a virus scanner may hold the old file for a moment
-        with suppress(PermissionError):
-            fresh.replace(path)
-            return
-        time.sleep(0.05)
-    fresh.replace(path)
 
 
 def recent_models() -> list[ModelChoice]:

@@ -8,7 +8,19 @@ from mpu_compat.files.containers import Container, open_container
 
 from .. import report
 from ..errors import ModelError, Unsupported
-from . import adapters, bases, causal, distributed, fairseq, families, gpt2, megatron, rwkv, state
+from . import (
+    adapters,
+    bases,
+    causal,
+    distributed,
+    fairseq,
+    families,
+    gpt2,
+    megatron,
+    own_form,
+    rwkv,
+    state,
+)
 from .choosing import ADAPTER_FILES
 from .generation_settings import with_generation_settings
 from .locate import Source, locate, resolve
@@ -75,6 +87,8 @@ def _read(source: Source, files: list[list[Container]], settings: Options) -> Ch
     if source.split == "names":
         stages = [[{name: weight for part in stages[0] for name, weight in part.items()}]]
     tensors = stages[0][0]
+    if settings.get("model_type") == own_form.MODEL_TYPE:
+        return own_form.read(settings, tensors)
     if source.split == "layers" or megatron.wrote(tensors, "model_type" in settings, root):
         return megatron.read(source, root, stages)
     if not tensors:

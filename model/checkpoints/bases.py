@@ -15,6 +15,8 @@ from .locate import Source, resolve
 from .options import text_of
 from .trees import Disk
 
+OWN_BASE = "base"  # the folder in which fine-tuning leaves a base that peft could not load
+
 
 def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary: bool) -> Path:
     if given is not None:
@@ -23,6 +25,10 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
     if "config.json" in files and any(name in files for name in WEIGHT_FILES):
         return adapter.folder
     name = text_of(adapter.settings, "base_model_name_or_path")[:1000]
+    if re.split(r"[/\\]", name)[-1] == OWN_BASE:  # it moves with the run
+        for folder in adapter.nearby()[:2]:
+            if (folder / "finetune.json").is_file() and (folder / OWN_BASE).is_dir():
+                return folder / OWN_BASE
     if path := _on_disk(name, adapter):
         return path
     cause = "is not there" if name else "is not named in adapter_config.json"

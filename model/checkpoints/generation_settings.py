@@ -51,7 +51,9 @@ def with_generation_settings(
         text = _as_aitextgen_reads(text, config["line_by_line"] is True, checkpoint.config.vocab)
 
     settings = stored if file else {key: config[key] for key in _WITHOUT_EFFECT if key in config}
-    if converted:  # it suppresses padding, as we do anyway
+    suppressed = settings.get("suppress_tokens")
+    reaches_last_row = isinstance(suppressed, list) and checkpoint.config.vocab - 1 in suppressed
+    if converted or reaches_last_row:  # it suppresses padding, as we do anyway
         settings.pop("suppress_tokens", None)
     if unused := [key[:60] for key, value in settings.items() if _matters(key, value)]:
         where, listed = FILE if file else "config.json", ", ".join(unused[:40])

@@ -37,6 +37,11 @@ class Weight:
     def zeros(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "Weight":
         return cls(shape, dtype, lambda: torch.zeros(shape, dtype=dtype))
 
+    @classmethod
+    def in_memory(cls, tensor: Tensor) -> "Weight":
+        """Read as it then is, wherever it lies."""
+        return cls(tuple(tensor.shape), tensor.dtype, lambda: tensor.detach().to("cpu", copy=True))
+
     def is_alias_of(self, other: "Weight") -> bool:
         """As tied weights are in a torch file. Nothing is read."""
         if self.stored is None or other.stored is None:

@@ -221,8 +221,18 @@ def standard_form(checkpoint: Checkpoint) -> StandardForm:
 
 def _weights(checkpoint: Checkpoint, config: GPTConfig, family: Family) -> Tensors:
     zeros = {n: Weight.zeros(shape, checkpoint.dtype) for n, shape in config.shapes().items()}
+    return as_theirs(zeros | checkpoint.weights, config, family)
+
+
+def family_of(settings: Options) -> Family:
+    """Of a standard form's `config.json`."""
+    return next(family for family in FAMILIES if family.model_type == settings["model_type"])
+
+
+def as_theirs(ours: Tensors, config: GPTConfig, family: Family) -> Tensors:
+    """Under the family's names, with rows in its order. The number of columns does not matter."""
     weights: Tensors = {}
-    for name, weight in (zeros | checkpoint.weights).items():
+    for name, weight in ours.items():
         if config.rotary and config.rotary.interleaved:
             weight = _with_pairs_apart(name, weight, config, config.rotary.channels)
         if family.qkv_by_head and "query_key_value" in name:

@@ -19,14 +19,14 @@ from ..networks.rwkv import RWKV
 from . import calibration
 from .placement import Plan
 
-_NETWORKS: dict[type, Any] = {GPTConfig: GPT, RWKVConfig: RWKV, ConvConfig: LightConv}
+NETWORKS: dict[type, Any] = {GPTConfig: GPT, RWKVConfig: RWKV, ConvConfig: LightConv}
 _READERS = 2  # most of the time goes into faulting in fresh memory, which threads can share
 
 
-def build_network(checkpoint: Checkpoint, plan: Plan) -> Any:
+def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) -> Any:
     """The `Network` that the checkpoint's config describes, frozen."""
     with torch.device("meta"):
-        network = _NETWORKS[type(checkpoint.config)](checkpoint.config)
+        network = NETWORKS[type(checkpoint.config)](checkpoint.config)
     quantised = plan.format.dtype is None
     if quantised and isinstance(network, LightConv):
         quantised = False
@@ -78,7 +78,7 @@ def build_network(checkpoint: Checkpoint, plan: Plan) -> Any:
     if tied and (HEAD not in checkpoint.weights or torch.equal(head.weight, table.weight)):
         head.weight = table.weight
     network.to(plan.device)  # the buffers that it made itself
-    rounds_head = quantised and calibration.is_gpt2(network)
+    rounds_head = quantised and not exact_head and calibration.is_gpt2(network)
     if pending or rounds_head:
         hidden = calibration.read_random_tokens(network)
         if rounds_head:

@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from .. import report
-from ..checkpoints.record import Checkpoint, Weight
+from ..checkpoints.record import Checkpoint, StandardForm, Tensors
 from ..errors import ModelError, file_faults
 from ..networks.formats import FORMATS, narrowed
-from ..tokenization.base import write_json
+from ..tokenization.base import Tokenizer, write_json
 from ..tokenization.standard import name_padding_rows
 from .assemble import Name, Opened, open_model
 
@@ -44,7 +44,7 @@ def convert(
                 f"{output} exists already, and is never overwritten. Give a new folder."
             )
         opened = open_model(name, tokenizer, num_attention_heads, base)
-        settings, weights = opened.checkpoint.standard_form(opened.checkpoint)
+        form = opened.checkpoint.standard_form(opened.checkpoint)
         output.parent.mkdir(parents=True, exist_ok=True)
         partial = output.with_name(f".{output.name}.partial")
         lock = FileLock(f"{partial}.lock", timeout=0)
@@ -55,7 +55,7 @@ def convert(
         try:
             shutil.rmtree(partial, ignore_errors=True)  # what a killed run left
             partial.mkdir()
-            _write(opened, settings, weights, format.dtype if format else None, partial)
+            write_folder(opened, form, format.dtype if format else None, partial)
             if output.exists():
                 output.rmdir()
             partial.rename(output)
@@ -68,34 +68,49 @@ def convert(
     return opened.checkpoint
 
 
-def _write(
-    opened: Opened,
-    settings: dict[str, Any],
-    weights: dict[str, Weight],
-    dtype: torch.dtype | None,
-    folder: Path,
+def write_folder(
+    opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder: Path
 ) -> None:
-    tokenizer = opened.vocabulary.tokenizer
-    tokenizer.save(folder)
-    if (description := folder / "tokenizer.json").exists():
-        name_padding_rows(description, opened.checkpoint.config.vocab)
+    tokenizer, rows = opened.vocabulary.tokenizer, opened.checkpoint.config.vocab
+    settings, weights = form
+    write_tokenizer(tokenizer, rows, folder)
+    write_config(settings, tokenizer, dtype, folder)
     if settings["model_type"] == "qwen2" and not opened.checkpoint.text.model_type:
         report.notice(
             "AutoTokenizer cuts text by Qwen's rules for any Qwen2 folder. Unless the tokenizer is "
             "Qwen's, load it with PreTrainedTokenizerFast."
         )
+    _write_weights(weights, dtype, folder)
+
+
+def _special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
     ends = list(tokenizer.end_ids)
-    special = {
+    return {
         "bos_token_id": tokenizer.start_id,
         "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
     }
+
+
+def write_tokenizer(tokenizer: Tokenizer, rows: int, folder: Path) -> None:
+    """And `generation_config.json`, which says which of the rows end a text or are padding."""
+    tokenizer.save(folder)
+    if (description := folder / "tokenizer.json").exists():
+        name_padding_rows(description, rows)
+    padding = sorted(set(range(tokenizer.size, rows)) - set(tokenizer.end_ids))
+    writing = _special_ids(tokenizer) | {"suppress_tokens": padding or None}
+    write_json(folder / "generation_config.json", writing)
+
+
+def write_config(
+    settings: dict[str, Any], tokenizer: Tokenizer, dtype: torch.dtype | None, folder: Path
+) -> None:
     # By default, weights keep their type and transformers computes in float32, as we do.
     computed = str(dtype or torch.float32).removeprefix("torch.")
     ours = {"dtype": computed, "torch_dtype": computed, "solotron_format": FORMAT_VERSION}
-    write_json(folder / "config.json", settings | special | ours)
-    padding = sorted(set(range(tokenizer.size, opened.checkpoint.config.vocab)) - set(ends))
-    write_json(folder / "generation_config.json", special | {"suppress_tokens": padding or None})
+    write_json(folder / "config.json", settings | _special_ids(tokenizer) | ours)
 
+
+def _write_weights(weights: Tensors, dtype: torch.dtype | None, folder: Path) -> None:
     shards: list[list[str]] = [[]]
     filled = 0
     for name, weight in weights.items():

@@ -22,11 +22,11 @@ _QUANTISED = {INT8: Int8Linear, INT4: Int4Linear}
 
 def load(checkpoint: Checkpoint, plan: Plan, kernels: ModuleType | None) -> Transformers:
     """`kernels` is the CPU kernels' `layers` module, where they can be used."""
-    network = _build(checkpoint, plan.format.float_type(checkpoint.dtype))
+    network = build(checkpoint, plan.format.float_type(checkpoint.dtype))
     parts = checkpoint.config, plan.arithmetic, plan.limits
     if kernels or plan.format.dtype != plan.arithmetic:
         try:
-            _store_narrow(network, plan)
+            store_narrow(network, plan)
             if not kernels:
                 return Transformers(network.to(plan.device), *parts)
             kernels.use_kernels(network)
@@ -36,11 +36,11 @@ def load(checkpoint: Checkpoint, plan: Plan, kernels: ModuleType | None) -> Tran
                 raise
         del network  # it reaches into its layers' weights
         report.notice(f"This kind of model keeps its weights in {plan.arithmetic}.")
-        network = _build(checkpoint, plan.arithmetic)
+        network = build(checkpoint, plan.arithmetic)
     return Transformers(network.to(plan.device), *parts)
 
 
-def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     settings, stored = checkpoint.standard_form(checkpoint)
     kind = settings["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
@@ -87,7 +87,7 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     return network.eval().requires_grad_(False)
 
 
-def _store_narrow(network: Any, plan: Plan) -> None:
+def store_narrow(network: Any, plan: Plan) -> None:
     """Leave the matrices in their narrow type, and compute everything in the plan's."""
 
     def in_arithmetic(weight: torch.Tensor) -> nn.Parameter:
@@ -95,6 +95,8 @@ def _store_narrow(network: Any, plan: Plan) -> None:
 
     head = network.get_output_embeddings()
     for name, layer in list(network.named_modules()):
+        if any(weight.requires_grad for weight in layer.parameters(recurse=False)):
+            continue  # a LoRA's own
         if type(layer) is nn.Linear:
             bias = None if layer.bias is None else in_arithmetic(layer.bias)
             if plan.format in _QUANTISED and layer is not head:  # it loses the most by rounding

@@ -45,7 +45,7 @@ class Convolution(nn.Module):
         filters = self.drop(filters)
         if state is None:
             inputs = F.pad(x, (0, 0, length - 1, 0)).unflatten(2, (heads, -1))
-            mixed: Tensor = _TapByTap.apply(inputs, filters.to(x.dtype))
+            mixed: Tensor = _TapByTap.apply(inputs, filters.to(x.dtype))  # type: ignore[no-untyped-call]
         else:
             inputs = torch.cat([state[:, 1:].to(x.dtype), x], dim=1)
             state.copy_(inputs[:, -length:])
@@ -160,7 +160,8 @@ class LightConv(Network):
         )
         for layer, state in zip(self.layers, states):
             x = layer(x, state)
-        return x[:, -last:]
+        hidden: Tensor = x[:, -last:]
+        return hidden
 
 
 def _sinusoids(positions: Tensor, width: int) -> Tensor:

@@ -37,12 +37,12 @@ class QuantisedLinear(nn.Module):
         """The weights that these rows stand for."""
         raise NotImplementedError
 
-    def _bands(self, device: torch.device) -> Iterator[slice]:
+    def bands(self, device: torch.device) -> Iterator[slice]:
         rows = max(1, _BAND.get(device.type, _BAND["cpu"]) // self.input_size)
         return (slice(first, first + rows) for first in range(0, self.output_size, rows))
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [F.linear(x, self.expanded(rows, x.dtype)) for rows in self._bands(x.device)]
+        parts = [F.linear(x, self.expanded(rows, x.dtype)) for rows in self.bands(x.device)]
         product = torch.cat(parts, dim=-1)
         return product if self.bias is None else product + self.bias.to(x.dtype)
 
@@ -64,7 +64,7 @@ class Int8Linear(QuantisedLinear):
         super().__init__(weight.shape, bias)
         self.register_buffer("weight", _zeros(tuple(weight.shape), torch.int8, device))
         self.register_buffer("scale", _zeros((len(weight),), torch.float32, device))
-        bands = list(self._bands(device))
+        bands = list(self.bands(device))
         work = _zeros((weight[bands[0]].numel(),), torch.float32, device).view(-1, self.input_size)
         for rows in bands:
             stored = weight.detach()[rows].to(device)
@@ -103,7 +103,7 @@ class Int4Linear(QuantisedLinear):
         self.register_buffer("weight", _zeros((len(weight), row_bytes), torch.uint8, device))
         shares = self._grouped(torch.ones(1, self.input_size) if importance is None else importance)
         shares = (shares / shares.sum(-1, keepdim=True)).to(device)
-        for rows in self._bands(device):
+        for rows in self.bands(device):
             levels, lines = _fit_levels(self._grouped(weight.detach()[rows].to(device)), shares)
             packed, stored_lines = self._parts(rows)
             packed.copy_(torch.add(levels[..., 0::2], levels[..., 1::2], alpha=16).flatten(1))

@@ -25,7 +25,7 @@ def wkv(
     weights = (keys - scales).exp()
     terms = torch.stack([weights * torch.cat([past[0], value], dim=1), weights])
     terms[1, :, :1] *= past[1]
-    sums: Tensor = _Recurrence.apply(kept, terms)
+    sums: Tensor = _Recurrence.apply(kept, terms)  # type: ignore[no-untyped-call]
 
     own_share = (key + bonus - scales[:, :-1]).sigmoid()  # against a past weight of 1
     past_share = (scales[:, :-1] - key - bonus).sigmoid()  # 1 - that would lose the small ones

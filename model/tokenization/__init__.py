@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import report
-from ..checkpoints import hub
+from ..checkpoints import hub, own_form
 from ..checkpoints.generation_settings import GPT2_END
 from ..checkpoints.locate import Source, resolve
-from ..checkpoints.record import Checkpoint
+from ..checkpoints.record import Checkpoint, TextHints
 from ..errors import ModelError
+from ..networks.config import GPTConfig
 from ..scratch import as_packed
 from .base import Tokenizer
 from .kinds import Candidates, from_file, in_folder
@@ -51,11 +52,26 @@ def find_tokenizer(
     return found
 
 
-def _in_path(path: Path, checkpoint: Checkpoint) -> Found:
+def open_tokenizer(path: Path, hints: TextHints) -> Found:
+    """For a model that does not exist yet, and will get as many rows as this needs."""
+    roomy = Checkpoint("", GPTConfig(1, 1, 1, 1, 1, 1 << 30), {}, own_form.form_of, text=hints)
+    candidates = _candidates(path, roomy)
+    if len(candidates) > 1:
+        names = ", ".join(file.name for file in candidates)
+        raise ModelError(f"{path} holds several tokenizers ({names}). Give one as --tokenizer.")
+    [(file, load)] = candidates.items()
+    return Found(load(), file)
+
+
+def _candidates(path: Path, checkpoint: Checkpoint) -> Candidates:
     candidates = in_folder(path, checkpoint) if path.is_dir() else from_file(path, checkpoint)
     if not candidates:
         raise ModelError(f"There is no tokenizer in {path}. Give {_wanted(checkpoint)}.")
-    return _choose(candidates, checkpoint)
+    return candidates
+
+
+def _in_path(path: Path, checkpoint: Checkpoint) -> Found:
+    return _choose(_candidates(path, checkpoint), checkpoint)
 
 
 def _nearest(source: Source, checkpoint: Checkpoint) -> Found | None:

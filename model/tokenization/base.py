@@ -12,6 +12,7 @@ class Tokenizer(ABC):
     start_id: int  # stands in for an empty prompt
     end_ids: tuple[int, ...] = ()
     banned_ids: tuple[int, ...] = ()
+    unknown_id: int | None = None  # stands for what it has no token for
     spaces_lead = True  # a word's token carries the space before it
 
     @abstractmethod
@@ -23,6 +24,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Write files that `AutoTokenizer` loads with the same ids."""
+
+    @property
+    def rows(self) -> int:
+        """How many embedding rows it needs. An end token may lie past its own tokens."""
+        return max([self.size - 1, *self.end_ids]) + 1
 
     def unknown_characters(self, text: str) -> set[str]:
         """Those that it has no token for, not even one that stands for the unknown."""

@@ -1,5 +1,6 @@
 """fairseq's `dict.txt`, with subword-nmt's merges where the model was trained on them."""
 
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,9 +21,12 @@ def _lines(path: Path) -> list[str]:
 
 class Dictionary(Tokenizer):
     end_ids = (_EOS,)
+    unknown_id = _UNK
 
     def __init__(self, path: Path, start: int) -> None:
         self._symbols = ["<s>", "<pad>", "</s>", "<unk>"]
+        self._files = {"dict.txt": path}
+        self._uncut: set[str] = set()  # never counted, so added by hand and not made by merges
         for line in _lines(path):
             symbol, _, number = line.removesuffix(" #fairseq:overwrite").rpartition(" ")
             if not symbol or not number.isdecimal():
@@ -31,6 +35,8 @@ class Dictionary(Tokenizer):
                     "Give the dict.txt that the model was trained with."
                 )
             self._symbols.append(symbol)
+            if number == "0":
+                self._uncut.add(symbol)
         self._ids = {symbol: token for token, symbol in enumerate(self._symbols)}
         self.name, self.size, self.start_id = f"fairseq, {path.name}", len(self._symbols), start
         made_up = (token for symbol, token in self._ids.items() if symbol.startswith("madeupword"))
@@ -49,14 +55,14 @@ class Dictionary(Tokenizer):
                 "Until you put it there, words that are not in the dictionary become <unk>."
             )
             return
-        lines = _lines(codes)
+        lines, self._files["bpecodes"] = _lines(codes), codes
         self._attached_end = lines[:1] == ["#version: 0.2"] or len("".join(lines[:1]).split()) == 3
         merges = [tuple(line.split(" ")[:2]) for line in lines if not line.startswith("#version")]
         self._ranks = {pair: rank for rank, pair in reversed(list(enumerate(merges)))}
         self.name += f" and {codes.name}"
 
     def _subwords(self, word: str) -> list[str]:
-        if not self._ranks or len(word) > _LONGEST_WORD:
+        if not self._ranks or len(word) > _LONGEST_WORD or word in self._uncut:
             return [word]
         parts = [*word[:-1], f"{word[-1]}</w>"] if self._attached_end else [*word, "</w>"]
         while pairs := [pair for pair in pairwise(parts) if pair in self._ranks]:
@@ -82,4 +88,6 @@ class Dictionary(Tokenizer):
         return 0
 
     def save(self, folder: Path) -> None:
-        raise ModelError("A fairseq dictionary has no Hugging Face form. Use `generate` instead.")
+        """It has no Hugging Face form, so these are fairseq's files."""
+        for name, path in self._files.items():
+            shutil.copyfile(path, folder / name)

@@ -48,7 +48,7 @@ class SentencePiece(Tokenizer):
         self, path: Path, processor: Any, declared: Declarations, rows: int, hints: TextHints
     ) -> None:
         self.name, self._processor = f"{type(self).__name__}, {path.name}", processor
-        self._own_size = processor.vocab_size()
+        self._own_size, self.unknown_id = processor.vocab_size(), processor.unk_id()
         self._added = {
             i: t.content for i, t in declared.added.items() if self._own_size <= i < rows
         }

@@ -39,6 +39,10 @@ class StandardTokenizer(Tokenizer):
         self._roles = {r: p for r, p in declared.roles.items() if core.token_to_id(p) is not None}
         self._joins_pieces = _joins_pieces(core.decoder)
         self._spaces_characters = isinstance(core.decoder, decoders.WordPiece)
+        self.unknown_id = next(iter(self._ids([getattr(core.model, "unk_token", None)])), None)
+        self._alphabet: set[str] | None = None  # of a table of characters, as we save one
+        if isinstance(core.decoder, decoders.Fuse) and not (core.pre_tokenizer or core.normalizer):
+            self._alphabet, self.spaces_lead = {*core.get_vocab(), "\r"}, False
         self.size = core.get_vocab_size()
         while self.size and core.id_to_token(self.size - 1) == _PADDING.format(self.size - 1):
             self.size -= 1
@@ -56,6 +60,13 @@ class StandardTokenizer(Tokenizer):
     def _ids(self, pieces: list[str | None]) -> tuple[int, ...]:
         ids = (self._core.token_to_id(piece) for piece in pieces if piece)
         return tuple(dict.fromkeys(token for token in ids if token is not None))
+
+    def unknown_characters(self, text: str) -> set[str]:
+        if self._alphabet is None or self.unknown_id is not None:
+            return set()
+        for token in self._core.get_added_tokens_decoder().values():
+            text = text.replace(token.content, "")
+        return set(text) - self._alphabet
 
     def encode(self, text: str) -> list[int]:
         return list(self._core.encode(text).ids)

@@ -68,6 +68,7 @@ class YouTokenToMe(Tokenizer):
             raise ModelError(str(error)) from None
         vocabulary = self._bpe.vocabulary
         self._path, self.size = path, self._bpe.vocab_size()
+        self.unknown_id = vocabulary.unk
         marked = WORD_START + _NEWLINE in vocabulary.pieces or path.name == "encoder.model"
         plain_gpt2 = marked or (path.suffix == ".model" and not megatron)
         self._rules = rules = RU_TRANSFORMERS if plain_gpt2 else RUGPT2

@@ -22,7 +22,7 @@ from mpu_compat.files.unpickle import STORAGE_TYPES, Foreign, Unpickler
 MAX_INDEX_BYTES = 256 << 20
 MAX_COMPRESSION = 200  # weights barely compress; a zip bomb does, a thousandfold
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -194,7 +194,7 @@ def _open_safetensors(region: Region) -> Container:
         header, start = read_index(file, MAX_INDEX_BYTES)
     tensors = {}
     for name, entry in header.items():
-        dtype, shape = _SAFETENSORS_TYPES[entry["dtype"]], tuple(entry["shape"])
+        dtype, shape = SAFETENSORS_TYPES[entry["dtype"]], tuple(entry["shape"])
         begin, end = entry["data_offsets"]
         if len(shape) > 16 or not all(map(is_count, (begin, end, *shape))):
             raise ValueError(f"{name} is malformed")

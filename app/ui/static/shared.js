@@ -15,6 +15,19 @@ export function make(tag, properties, ...children) {
   return element;
 }
 
+const drawn = new Map();
+
+/** Fill an element, unless it shows this data already. */
+export function draw(id, data, build) {
+  const element = byId(id);
+  const key = JSON.stringify(data);
+  if (!element || (drawn.get(id) === key && element.hasChildNodes())) return;
+  drawn.set(id, key);
+  element.replaceChildren(...build());
+}
+
+export const alertOf = (text) => (text ? [make("p", { className: "failure", role: "alert" }, text)] : []);
+
 export function tell(message) {
   Object.assign(byId("message"), { textContent: message, hidden: !message });
 }

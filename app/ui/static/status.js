@@ -1,24 +1,13 @@
 // What the server is doing: the badge in the header, and the Model and Batch tabs' right halves.
 
-import { byId, get, make, say, useWords } from "./shared.js";
+import { alertOf, byId, draw, get, make, say, useWords } from "./shared.js";
 
 export const server = { state: "loading", loads: 0, context: null };
-const drawn = new Map();
 let timer;
-
-function draw(id, data, build) {
-  const element = byId(id);
-  const key = JSON.stringify(data);
-  if (!element || (drawn.get(id) === key && element.hasChildNodes())) return;
-  drawn.set(id, key);
-  element.replaceChildren(...build());
-}
-
-const alertOf = (text) => (text ? [make("p", { className: "failure", role: "alert" }, text)] : []);
 
 function badge({ state, name, wanted, stage }) {
   const percent = stage ? ` ${Math.round((100 * stage[1]) / stage[2])}%` : "";
-  const text = { ready: name, loading: say("Loading {name}…", { name: wanted }) + percent };
+  const text = { ready: name, loading: say("Loading {name}…", { name: wanted }) + percent, training: say("Training…") };
   return [make("span", { className: state }, text[state] ?? say("No model is loaded"))];
 }
 

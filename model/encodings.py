@@ -5,8 +5,11 @@ General detectors take a short cp1251 line for Chinese, so only a few code pages
 
 import codecs
 import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
-from model import ModelError, report
+from . import report
+from .errors import ModelError
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -69,20 +72,36 @@ def _guess(raw: bytes, name: str) -> str:
 
 def decode(raw: bytes, name: str, encoding: str | None = None) -> str:
     """With line feeds for line ends, and no byte order marks."""
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"{\\rtf")):
+    return "".join(decode_blocks([raw], name, encoding))
+
+
+def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[str]:
+    """`decode`, for a file that is read a part at a time. The first part shows the encoding."""
+    blocks = iter(blocks)
+    first = next(blocks, b"")
+    if first.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"{\\rtf")):
         raise ModelError(f"{name} is a document or an archive. Save it as plain text (.txt).")
-    encoding = encoding or _guess(raw, name)
+    encoding = encoding or _guess(first, name)
     try:
-        text = raw.decode(encoding)
+        "".encode(encoding)  # unlike the look-up below, this refuses codecs that are not of text
     except LookupError:
         raise ModelError(f"There is no encoding {encoding!r}. Try utf-8 or cp1251.") from None
-    except UnicodeError as error:
-        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise ModelError(
-            f"Line {line} of {name} is not valid {encoding}. "
-            "Save the whole file as UTF-8, or give the right --encoding."
-        ) from None
-    text = text.rstrip("\x1a\x00")
-    if _CONTROL.search(text):
-        raise ModelError(f"{name} does not look like text. Save it as UTF-8, or give --encoding.")
-    return re.sub("\r+\n|\r", "\n", text.replace("\ufeff", ""))
+    decoder, lines, held = codecs.getincrementaldecoder(encoding)(), 1, ""
+    for raw in chain([first], blocks, [b""]):
+        try:
+            text = held + decoder.decode(raw, final=not raw).replace("\ufeff", "")
+        except UnicodeError as error:
+            line = lines + raw.count(b"\n", 0, getattr(error, "start", 0))
+            raise ModelError(
+                f"Line {line} of {name} is not valid {encoding}. "
+                "Save the whole file as UTF-8, or give the right --encoding."
+            ) from None
+        lines += raw.count(b"\n")
+        # What these characters mean at the end depends on what follows.
+        settled = text.rstrip("\x1a\x00\r" if raw else "\x1a\x00")
+        if _CONTROL.search(settled):
+            raise ModelError(
+                f"{name} does not look like text. Save it as UTF-8, or give --encoding."
+            )
+        held = text[len(settled) :]
+        yield re.sub("\r+\n|\r", "\n", settled)

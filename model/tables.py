@@ -1,0 +1,117 @@
+"""Columns of text from CSV, TSV and JSON lines, read a row at a time."""
+
+import csv
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from . import report
+from .errors import ModelError
+
+MAX_ROW_CHARACTERS = 64 << 20
+_TEXT_NAMES = ("text", "текст", "content")
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # decoded text never holds it
+_LINES_BEFORE_HEADER = 30
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _places(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Of the wanted columns, or else of the one with a usual name. Empty if any is missing."""
+    keys = list(map(_key, names))
+    chosen = list(map(_key, wanted)) or [name for name in _TEXT_NAMES if name in keys][:1]
+    return [keys.index(key) for key in chosen] if all(key in keys for key in chosen) else []
+
+
+def _unclear(name: str, columns: Iterable[str], wanted: Sequence[str]) -> ModelError:
+    listed = ", ".join(repr(column[:40]) for column in islice(columns, 20))
+    missing = " and ".join(map(repr, wanted)) or "'text'"
+    return ModelError(
+        f"{name} has no column {missing}. It has {listed}. Name the one with the text, "
+        "using --text-column."
+    )
+
+
+def _filled(cells: Iterable[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def _first_rows(lines: list[str], separator: str) -> list[list[str]]:
+    return list(csv.reader(lines, delimiter=separator))
+
+
+def _find_header(
+    lines: list[str], name: str, wanted: Sequence[str]
+) -> tuple[str, int, list[int], int]:
+    """The separator, the rows up to the first of data, the columns to read, and how many exist."""
+    tables = {separator: _first_rows(lines, separator) for separator in _SEPARATORS}
+    headers = [
+        (number, -len(row), separator, places)
+        for separator, rows in tables.items()
+        for number, row in enumerate(rows, 1)
+        if (places := _places(row, wanted))
+    ]
+    if headers:
+        number, fewer, separator, places = min(headers)
+        return separator if fewer < -1 else _NO_SEPARATOR, number, places, -fewer
+    widest = max((next(filter(_filled, rows), []) for rows in tables.values()), key=len)
+    if len(widest) > 1 or wanted:
+        raise _unclear(name, widest, wanted)
+    report.notice(f"{name} has one column and no header 'text', so its first row counts as text.")
+    return _NO_SEPARATOR, 0, [0], 1
+
+
+def from_csv(lines: Iterable[str], name: str, wanted: Sequence[str]) -> Iterator[str]:
+    """Each row's text. The header shows the separator, and may have a title above it."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = iter(lines)
+    first = list(islice(lines, _LINES_BEFORE_HEADER))
+    if not _filled(first) and len(first) < _LINES_BEFORE_HEADER:
+        return
+    separator, skipped, places, columns = _find_header(first, name, wanted)
+    rows = csv.reader(chain(first, lines), delimiter=separator, strict=True)
+    try:
+        for row in islice(rows, skipped, None):
+            if _filled(row[columns:]):
+                raise csv.Error("it has more cells than the header")
+            yield "\n".join(_filled(row[place] for place in places if place < len(row)))
+    except csv.Error as error:
+        raise ModelError(
+            f"Line {rows.line_num} of {name} is not a valid row: {error}. "
+            "Put quotes around a text that holds separators, and double the quotes in it."
+        ) from None
+
+
+def from_json_lines(lines: Iterable[str], name: str, wanted: Sequence[str]) -> Iterator[str]:
+    """Each line is a text, or an object whose keys are the columns."""
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        where = f"Line {number} of {name}"
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if isinstance(row, dict):
+            values = list(row.values())
+            only = [0] if len(row) == 1 and not wanted else []
+            if not (places := _places(list(row), wanted) or only):
+                raise _unclear(where, row, wanted)
+            cells = [values[place] for place in places if values[place] is not None]
+        elif isinstance(row, str):
+            cells = [row]
+        else:
+            raise ModelError(
+                f'{where} is not a JSON object. Write one {{"text": "…"}} on each line.'
+            )
+        if not all(isinstance(cell, str) for cell in cells):
+            raise ModelError(f"{where} has no plain text in that column. Give --text-column.")
+        text = "\n".join(_filled(cells)).replace("\r\n", "\n")
+        try:
+            text.encode("utf-8")
+        except UnicodeEncodeError:
+            raise ModelError(f"{where} holds half of a character. Mend or remove it.") from None
+        yield text

@@ -1,0 +1,1 @@
+"""Fine-tuning and training from scratch. `run.finetune` leads through the rest."""

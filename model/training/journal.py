@@ -1,0 +1,59 @@
+"""`log.jsonl`: one JSON object for each event of a run. TensorBoard gets the same, if installed."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..whole_files import json_line, put_in_place
+
+VERSION = 1
+FILE = "log.jsonl"
+Event = dict[str, Any]
+_CURVES = {
+    "train": ("loss", "learning_rate", "grad_norm", "tokens_per_second"),
+    "eval": ("eval_loss", "perplexity"),
+}
+
+
+def read_events(folder: Path) -> list[Event]:
+    """A line that a crash cut short is passed over."""
+    events = []
+    with suppress(FileNotFoundError):
+        for line in (folder / FILE).read_bytes().split(b"\n"):
+            with suppress(ValueError):
+                events.append(json.loads(line))
+    return [event for event in events if isinstance(event, dict) and "step" in event]
+
+
+class Journal:
+    def __init__(self, folder: Path, step: int, listener: Callable[[Event], object]) -> None:
+        """What was logged past `step` was never saved, and will happen again."""
+        self._path, self._listener = folder / FILE, listener
+        kept = [event for event in read_events(folder) if step and event["step"] <= step]
+        fresh = self._path.with_suffix(".new")
+        fresh.write_text("".join(map(json_line, kept)), encoding="utf-8", newline="\n")
+        put_in_place(fresh, self._path)
+        self._board: Any = None
+        if find_spec("tensorboard"):
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step and step + 1)
+
+    def add(self, kind: str, step: int, **values: Any) -> None:
+        event = {"version": VERSION, "event": kind, "step": step, **values}
+        with self._path.open("a", encoding="utf-8", newline="\n") as file:
+            file.write(json_line(event))
+        if self._board:
+            for name in _CURVES.get(kind, ()):
+                self._board.add_scalar(f"{kind}/{name}", values[name], step)
+            if kind == "sample":  # indented, since it is shown as Markdown
+                lines = (values["prompt"] + values["text"]).split("\n")
+                self._board.add_text("sample", "\n".join(f"    {line}" for line in lines), step)
+        self._listener(event)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()

@@ -1,0 +1,209 @@
+"""The run itself: updates, and between them whatever is due."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from .. import report
+from ..errors import ModelError, NotFinite, OutOfMemory
+from . import wording
+from .journal import Journal
+from .optimiser import learning_rate
+from .recipe import Recipe
+from .run_folder import Result
+from .samples import Samples, Spans
+from .saving import Evaluation, Mean, Saver
+from .stepping import Stepper, Stopped
+
+Ending = Literal["finished", "early stop", "stopped"]
+_LONGEST_UNSAVED_SECONDS = 15 * 60  # unless --save-every is given
+_SURE_OF_SPEED_SECONDS = 5
+_NOISE = 0.005  # a smaller rise of the held-out loss means nothing
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Path
+    ending: Ending
+    steps: int
+    best_step: int | None  # of the model in `output`; None if there is none yet
+    eval_loss: float | None  # that model's; None if nothing was held out
+    first_eval_loss: float | None  # before the first update
+
+
+class Loop:
+    def __init__(
+        self,
+        stepper: Stepper,
+        samples: Samples,
+        recipe: Recipe,
+        saver: Saver,
+        write_sample: Callable[[], tuple[str, str]],
+        should_stop: Callable[[], bool],
+    ) -> None:
+        self._stepper, self._samples, self._recipe, self._saver = stepper, samples, recipe, saver
+        self._write_sample, self._should_stop = write_sample, should_stop
+        self._options = saver.record.options
+        self.progress = saver.restore()
+        self._saved_at = time.monotonic()
+        self._updating, self._pace = Mean(), Mean()  # seconds for each step, and for each token
+        self._pauses: dict[str, float] = {}  # what else takes time, in seconds for each step
+
+    def run(self, journal: Journal) -> Outcome:
+        self._journal = journal
+        try:
+            try:
+                ending = self._train()
+            except Stopped:
+                ending = "stopped"
+            except OutOfMemory:
+                with suppress(ModelError, RuntimeError):
+                    self._save()
+                raise
+            self._save()
+        except (NotFinite, OutOfMemory, OSError) as error:
+            failure = wording.failure(error, self._saver.folder.path, self._saver.latest)
+            with suppress(OSError):
+                journal.add("end", self.progress.step, ending="failed", error=str(failure))
+            raise failure from None
+        result, first = self._saver.record.result, self.progress.evaluations[:1]
+        outcome = Outcome(
+            self._saver.folder.path,
+            ending,
+            self.progress.step,
+            result.step if result else None,
+            result.eval_loss if result else None,
+            first[0].eval_loss if first else None,
+        )
+        best = {"best_step": outcome.best_step, "best_eval_loss": outcome.eval_loss}
+        journal.add("end", self.progress.step, ending=ending, **best)
+        return outcome
+
+    def _train(self) -> Ending:
+        recipe, progress, epoch = self._recipe, self.progress, -1
+        while True:
+            self._do_what_is_due()
+            if progress.step >= recipe.steps:
+                return "finished"
+            if recipe.patience and self._evaluations_with_no_gain() >= recipe.patience:
+                return "early stop"
+            if progress.step // recipe.steps_per_epoch != epoch:
+                epoch = progress.step // recipe.steps_per_epoch
+                order = self._samples.shuffled(self._options.seed, epoch)
+            first = progress.step % recipe.steps_per_epoch * recipe.batch_size
+            self._update(order[first : first + recipe.batch_size])
+
+    def _check_stop(self) -> None:
+        if self._should_stop():
+            raise Stopped
+
+    def _is_due(self, every: int) -> bool:
+        return every > 0 and self.progress.step % every == 0
+
+    def _update(self, spans: Spans) -> None:
+        recipe, progress, began = self._recipe, self.progress, time.monotonic()
+        rate = learning_rate(
+            self._options, recipe.learning_rate, recipe.warmup_steps, recipe.steps, progress.step
+        )
+        update = self._stepper.update(spans, rate, progress, self._check_stop)
+        progress.step += 1
+        progress.since_log.add(update.total_loss, update.tokens)
+        progress.since_evaluation.add(update.total_loss, update.tokens)
+        seconds = time.monotonic() - began
+        unannounced = self._updating.count < 3 and self._updating.total < _SURE_OF_SPEED_SECONDS
+        self._updating.add(seconds, 1)
+        self._pace.add(seconds, update.tokens)
+        left = (recipe.steps - progress.step) * (self._updating.value + sum(self._pauses.values()))
+        sure = self._updating.count == 3 or self._updating.total >= _SURE_OF_SPEED_SECONDS
+        if unannounced and sure and left:
+            report.notice(report.Logged(f"This will take {wording.duration(left)}."))
+        report.progress(report.Stage.TRAINING, progress.step, recipe.steps)
+        if self._is_due(recipe.log_every) or progress.step == recipe.steps:
+            self._journal.add(
+                "train",
+                progress.step,
+                epoch=round(progress.step / recipe.steps_per_epoch, 4),
+                loss=progress.since_log.value,
+                learning_rate=rate,
+                grad_norm=update.grad_norm,
+                tokens_per_second=round(self._pace.count / max(self._pace.total, 1e-6), 1),
+                seconds_left=round(left),
+            )
+            progress.since_log = Mean()
+
+    def _do_what_is_due(self) -> None:
+        """Nothing is done twice, so a resumed run can begin with this."""
+        recipe, progress = self._recipe, self.progress
+        last = progress.step >= recipe.steps
+        measured = progress.evaluations and progress.evaluations[-1].step == progress.step
+        due = self._is_due(recipe.eval_every) or last or not progress.step
+        if due and len(self._samples.held_out) and not measured:
+            self._timed(self._evaluate, recipe.eval_every)
+        due = self._is_due(recipe.sample_every) or (last and recipe.sample_every > 0)
+        if due and progress.sampled_at != progress.step:
+            self._timed(self._sample, recipe.sample_every)
+        overdue = time.monotonic() > self._saved_at + _LONGEST_UNSAVED_SECONDS
+        if self._is_due(recipe.save_every) or (overdue and self._options.save_every is None):
+            self._timed(self._save, recipe.save_every)
+
+    def _timed(self, work: Callable[[], None], every: int) -> None:
+        began = time.monotonic()
+        work()
+        self._pauses[work.__name__] = (time.monotonic() - began) / (every or self._recipe.steps)
+
+    def _evaluate(self) -> None:
+        progress, result = self.progress, self._saver.record.result
+        loss = self._stepper.mean_loss(self._samples.held_out, self._check_stop)
+        trained = progress.since_evaluation.value if progress.since_evaluation.count else None
+        progress.evaluations.append(
+            Evaluation(step=progress.step, eval_loss=loss, training_loss=trained)
+        )
+        progress.since_evaluation = Mean()
+        if progress.step and (not result or result.eval_loss is None or loss < result.eval_loss):
+            self._saver.save_result(Result(step=progress.step, eval_loss=loss))
+        self._journal.add(
+            "eval", progress.step, eval_loss=loss, perplexity=math.exp(min(loss, 700))
+        )
+        self._warn_if_worsening()
+
+    def _evaluations_with_no_gain(self) -> int:
+        result = self._saver.record.result
+        return sum(e.step > result.step for e in self.progress.evaluations) if result else 0
+
+    def _warn_if_worsening(self) -> None:
+        progress, waited = self.progress, self._evaluations_with_no_gain()
+        if progress.warned or waited < 2 or waited >= len(progress.evaluations):
+            return
+        best, latest = progress.evaluations[-waited - 1], progress.evaluations[-1]
+        if latest.eval_loss > best.eval_loss + _NOISE:
+            progress.warned = True
+            learning = (latest.training_loss or 0) < (best.training_loss or 0)
+            warning = wording.worsening(best.step, learning)
+            report.notice(report.Logged(warning) if learning else warning)
+            self._journal.add(
+                "overfit" if learning else "diverging", latest.step, best_step=best.step
+            )
+
+    def _sample(self) -> None:
+        self._check_stop()
+        prompt, text = self._write_sample()
+        self.progress.sampled_at = self.progress.step
+        self._journal.add("sample", self.progress.step, prompt=prompt, text=text)
+
+    def _save(self) -> None:
+        """Until an evaluation has found a best model, the result is the latest."""
+        saver, step = self._saver, self.progress.step
+        if not step:
+            return
+        if step != saver.latest:
+            self._stepper.mean_loss(self._samples.training[:1], lambda: None)  # raises if broken
+            path = saver.save_checkpoint(self.progress)
+            self._saved_at = time.monotonic()
+            self._journal.add("save", step, path=str(path))
+        result = saver.record.result
+        if not result or (result.eval_loss is None and result.step != step):
+            saver.save_result(Result(step=step, eval_loss=None))

@@ -1,0 +1,108 @@
+"""How much memory a run will take beyond the libraries, from the shapes alone."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ..checkpoints.record import Checkpoint
+from ..networks.config import Config, ConvConfig, GPTConfig, RWKVConfig
+from ..networks.formats import WeightFormat
+from .options import Method, Options
+
+_FLOAT = 4
+_WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}  # what the libraries take as they work
+# A CPU's heap keeps the holes that freed activations leave. A card's allocator reuses them.
+_HOLES = {"cpu": 1.5, "cuda": 1.15}
+_MIXED_SHARE = 0.7  # of float32's activations: norms and residuals stay wide
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All the choices that memory depends on."""
+
+    device: torch.device
+    method: Method
+    format: WeightFormat  # of frozen weights
+    arithmetic: torch.dtype
+    block_size: int
+    rows: int  # of the longest sample, in memory at once
+    checkpointing: bool
+
+    def loss_chunk(self, vocab: int) -> int:
+        """In tokens."""
+        return max(32, (1 << 23 if self.checkpointing else 1 << 24) // vocab)
+
+
+def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) -> int:
+    """The numbers that one layer keeps for its backward pass."""
+    width = config.width
+    masks = 2 * width if options.dropout else 0
+    if isinstance(config, RWKVConfig):
+        return masks + 13 * width + 14 * config.attention_width + 2 * config.inner
+    if isinstance(config, ConvConfig):
+        filters = config.heads * sum(config.kernels) // config.layers * config.dynamic
+        masks += width * bool(options.input_dropout) + 2 * config.inner * bool(options.relu_dropout)
+        return masks + (6 + 2 * config.glu) * width + config.inner + 3 * filters
+    # With dropout, torch's attention on a CPU keeps its weights, their mask and their product.
+    masks += 3 * config.heads * length if options.dropout and on_cpu else 0
+    if not isinstance(config, GPTConfig):
+        return masks + 40 * width
+    norms = (6 if config.norm == "rms" else 4) * width
+    attention = 2 * config.query_width + 2 * config.kv_width
+    if config.rotary or config.qk_norm or config.kv_heads < config.heads:
+        attention += (1 + 2 * config.qk_norm) * config.query_width
+    return masks + norms + attention + (4 if config.gated else 2) * config.inner
+
+
+def trained_weights(checkpoint: Checkpoint, method: Method, options: Options) -> int:
+    if method == "full":
+        return checkpoint.parameters
+    shapes = (weight.shape for weight in checkpoint.weights.values())
+    matrices = [s for s in shapes if len(s) == 2 and checkpoint.config.vocab not in s]
+    return options.lora_rank * sum(map(sum, matrices))
+
+
+def estimate(
+    checkpoint: Checkpoint, layout: Layout, options: Options, length: int, accumulates: bool
+) -> int:
+    """In bytes, for samples of `length` tokens. `accumulates`: an update takes several passes."""
+    config, kind = checkpoint.config, layout.device.type
+    table, tokens = _FLOAT * config.vocab * config.width, layout.rows * length
+    trained = _FLOAT * trained_weights(checkpoint, layout.method, options)
+    full, mixed = layout.method == "full", layout.arithmetic != torch.float32
+    lasting = 3 * trained + (0 if full else checkpoint.memory(layout.format))  # with two moments
+    if not full and options.special_tokens:
+        lasting += 3 * table  # in float32, with a gradient from each of its uses
+
+    layer = _FLOAT * tokens * kept_per_token(config, length, options, kind == "cpu")
+    layer = int(layer * (_MIXED_SHARE if mixed else 1))
+    inputs = _FLOAT * tokens * config.width
+    kept = config.layers * inputs + layer if layout.checkpointing else config.layers * layer
+    activations = int(_HOLES[kind] * (kept + layer / 2))  # a layer's gradients come on top
+    if isinstance(config, GPTConfig) and (config.sparsity or config.positions == "alibi"):
+        activations += 2 * _FLOAT * config.heads * length**2  # the mask, and its making
+    logits = _FLOAT * config.vocab * min(tokens, layout.loss_chunk(config.vocab))
+    if mixed:  # 16-bit copies
+        logits = logits * 3 // 2 + full * (table // 2 if layout.checkpointing else trained // 2)
+
+    # Activations go as gradients come. The word table's is first to come, and is made twice.
+    early = (trained if accumulates else table * full) + activations + logits
+    late = trained + table * full + (activations if kind == "cpu" else 0)
+    return lasting + max(early, late, _saving(checkpoint, layout)) + _WORKSPACE[kind]
+
+
+def disk_space(checkpoint: Checkpoint, method: Method, options: Options, adapter: bool) -> int:
+    """For the checkpoints that are kept, one that is being written, and the result."""
+    trained = _FLOAT * trained_weights(checkpoint, method, options)
+    model = trained if adapter else _FLOAT * checkpoint.parameters
+    return model + (options.keep_checkpoints + 1) * (model + 3 * trained)
+
+
+def _saving(checkpoint: Checkpoint, layout: Layout) -> int:
+    """`torch.save` takes a whole model at once. Other results are written a tensor at a time."""
+    if layout.device.type != "cpu":
+        return 0
+    if isinstance(checkpoint.config, RWKVConfig | ConvConfig):
+        return _FLOAT * checkpoint.parameters
+    return _FLOAT * max(math.prod(weight.shape) for weight in checkpoint.weights.values())

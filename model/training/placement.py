@@ -1,0 +1,165 @@
+"""Choosing the method and the layout: the fastest that the options allow and memory holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..checkpoints.record import Checkpoint
+from ..errors import ModelError, SettingError
+from ..loading.placement import CPU, Gpu, arithmetic_for, free_memory
+from ..networks.config import RECURRENT_CONTEXT, ConvConfig
+from ..networks.formats import BF16, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
+from .memory import Layout, estimate
+from .options import Method, Options
+
+_LONGEST_DEFAULT_BLOCK, _RECURRENT_BLOCK, _SHORTEST_BLOCK = 2048, 512, 128
+_TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}  # more would be no faster
+_SMALL_MODEL = 20_000_000  # weights; it has little to forget, and a LoRA would save nothing
+_WEIGHTS_PER_TOKEN = 50  # with less data than that, a LoRA learns as much as all weights would
+_USABLE = 0.95  # of free memory
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is known of the data."""
+
+    tokens: int
+    longest: int  # document, where each is a sample of its own
+    batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Planner:
+    checkpoint: Checkpoint
+    options: Options
+    gpu: Gpu | None
+    work: Work
+
+    @property
+    def budget(self) -> float:
+        free = _USABLE * (self.gpu.free if self.gpu else free_memory())
+        return min(free, self.options.max_memory * 2**30) if self.options.max_memory else free
+
+    def need(self, layout: Layout) -> int:
+        accumulates = self.work.batch_size is None or layout.rows < self.work.batch_size
+        length = min(layout.block_size, self.work.longest)
+        return estimate(self.checkpoint, layout, self.options, length, accumulates)
+
+    def choose(self) -> Layout:
+        if layout := self._first_that_fits():
+            return layout
+        least = min(map(self.need, self._layouts()))
+        what = {"full": "Tuning every weight", "lora": "A LoRA"}.get(
+            self.options.method, "This run"
+        )
+        where = "the card" if self.gpu else "the computer"
+        raise ModelError(
+            f"{what} needs about {least / 2**30:.1f} GiB, and {self.budget / 2**30:.1f} GiB of "
+            f"{where}'s memory can be used. {self._advice()}"
+        )
+
+    def _first_that_fits(self) -> Layout | None:
+        budget = self.budget
+        return next((layout for layout in self._layouts() if self.need(layout) <= budget), None)
+
+    def _advice(self) -> str:
+        options, offers = self.options, {}
+        freed = {"checkpointing": "auto", "micro_batch_size": None}
+        changes = [freed, freed | {"block_size": None}]
+        if not options.from_scratch:
+            lora = freed | {"method": "lora", "precision": "auto"}
+            changes += [lora, lora | {"block_size": None}]
+        for change in changes:
+            other = replace(self, options=options.model_copy(update=change))
+            if (layout := other._first_that_fits()) and layout.method not in offers:
+                offers[layout.method] = (
+                    f"{_as_flags(layout)} ({other.need(layout) / 2**30:.1f} GiB)"
+                )
+        if offers:
+            return f"This would fit: {'; or '.join(offers.values())}."
+        on_cpu = replace(self, gpu=None)._first_that_fits() if self.gpu else None
+        return "Close other programs, or take a smaller model" + (
+            ", or give --device cpu, which is far slower." if on_cpu else "."
+        )
+
+    def _layouts(self) -> Iterator[Layout]:
+        """Best first."""
+        device = self.gpu.device if self.gpu else CPU
+        ways = {"auto": (False, True), "on": (True,), "off": (False,)}[self.options.checkpointing]
+        for block in self._block_sizes():
+            for method in self._methods():
+                for format, arithmetic in self._types(method):
+                    for checkpointing in ways:
+                        for rows in self._rows(block, device):
+                            yield Layout(
+                                device, method, format, arithmetic, block, rows, checkpointing
+                            )
+
+    def _block_sizes(self) -> list[int]:
+        context, given = self.checkpoint.config.context, self.options.block_size
+        if given and given > context:
+            raise SettingError(
+                f"--block-size is {given}, past the model's context. Give {context} at most.",
+                "block_size",
+            )
+        usual = _RECURRENT_BLOCK if context == RECURRENT_CONTEXT else context
+        sizes = [given or min(usual, _LONGEST_DEFAULT_BLOCK)]
+        while not given and sizes[-1] >= 2 * _SHORTEST_BLOCK:
+            sizes.append(sizes[-1] // 2)
+        return sizes
+
+    def _methods(self) -> list[Method]:
+        options, weights = self.options, self.checkpoint.parameters
+        quantised = options.precision in (INT8.name, INT4.name)
+        if options.from_scratch and options.method == "lora":
+            raise SettingError("A new model has nothing to adapt. Leave out --method.", "method")
+        if options.from_scratch or options.method == "full":
+            if quantised:
+                raise SettingError(
+                    f"Weights in {options.precision} cannot be trained themselves. "
+                    "Leave out --precision, or use --method lora on a trained model.",
+                    "precision",
+                )
+            return ["full"]
+        worth_all = weights < max(_SMALL_MODEL, _WEIGHTS_PER_TOKEN * self.work.tokens)
+        automatic = options.method == "auto" and not quantised
+        return ["full", "lora"] if automatic and worth_all else ["lora"]
+
+    def _types(self, method: Method) -> list[tuple[WeightFormat, torch.dtype]]:
+        """How the model's own weights are kept, and what is computed in."""
+        half = BF16 if self.checkpoint.dtype == torch.bfloat16 else FP16
+        if self.options.precision != "auto":
+            formats = [FORMATS[self.options.precision]]
+        elif self._arithmetic(half, half) == torch.float32:
+            formats = [FP32, half, INT8, INT4]
+        else:
+            formats = [half, INT8, INT4]
+        if method == "full":
+            return [(FP32, self._arithmetic(formats[0], half))]
+        if isinstance(self.checkpoint.config, ConvConfig):  # it has no quantised form
+            formats = list(dict.fromkeys(format if format.dtype else half for format in formats))
+        return [(format, self._arithmetic(format, half)) for format in formats]
+
+    def _arithmetic(self, format: WeightFormat, half: WeightFormat) -> torch.dtype:
+        format = format if format.dtype else half
+        if format == BF16 and self.gpu and self.gpu.capability < (8, 0):
+            format = FP16  # if it overflows, the run goes on in float32
+        return arithmetic_for(format, self.gpu)
+
+    def _rows(self, block: int, device: torch.device) -> list[int]:
+        given = self.options.micro_batch_size
+        most = given or max(1, _TOKENS_IN_A_PASS[device.type] // min(block, self.work.longest))
+        counts = [min(most, self.work.batch_size or most)]
+        while not given and counts[-1] > 1:
+            counts.append(counts[-1] // 2)
+        return counts
+
+
+def _as_flags(layout: Layout) -> str:
+    flags = [f"--method {layout.method}", f"--block-size {layout.block_size}"]
+    if layout.method == "lora":
+        flags.append(f"--precision {layout.format.name}")
+    if layout.checkpointing:
+        flags.append("--checkpointing on")
+    return " ".join([*flags, f"--micro-batch-size {layout.rows}"])

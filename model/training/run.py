@@ -1,0 +1,214 @@
+"""From options to a finished run: open, tokenise, plan, load, train."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import report
+from ..backends import is_out_of_memory
+from ..errors import ModelError, OutOfMemory, SettingError, file_faults
+from ..interrupts import gentle_interrupt
+from ..loading.placement import Gpu, check_choices, find_gpu
+from ..networks.config import TransformersConfig
+from ..paths import as_path
+from ..settings import DEFAULT_MODEL
+from . import documents, recipe, resuming, wording
+from .corpus import Corpus, write_corpus
+from .journal import Event, Journal
+from .learner import Learner
+from .loop import Loop, Outcome
+from .memory import Layout, disk_space
+from .optimiser import Optimiser
+from .options import Options
+from .origin import Origin, open_origin
+from .own_learner import OwnLearner
+from .placement import Planner, Work
+from .previews import Previews
+from .run_folder import Record, RunFolder
+from .samples import Samples
+from .saving import Saver, check_disk
+from .stepping import Stepper, Stopped
+
+Files = tuple[list[Path], list[Path]]  # to train on, and to measure on
+
+
+def finetune(
+    options: Options,
+    output: str | os.PathLike[str],
+    resume: bool = False,
+    overwrite: bool = False,
+    listener: Callable[[Event], object] = lambda event: None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Outcome:
+    """After Ctrl-C it saves, and then raises KeyboardInterrupt."""
+    if not os.fspath(output):
+        raise SettingError("Give --output, a new folder for the result.", "output")
+    folder = RunFolder(Path(os.path.abspath(as_path(output))))
+    given = resuming.with_whole_paths(options)
+    with file_faults(), folder.claimed():
+        record = resuming.earlier_run(folder, given, resume, overwrite)
+        run = _Run(folder, record.options if record else given, listener, should_stop)
+        try:
+            return run.go_on(record, given) if record else run.begin()
+        except Stopped:
+            return Outcome(folder.path, "stopped", 0, None, None, None)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemory(
+                "Memory ran out. Close other programs, or give a lower --max-memory. "
+                "If anything was saved, add --resume."
+            ) from None
+
+
+class _Run:
+    def __init__(
+        self,
+        folder: RunFolder,
+        options: Options,
+        listener: Callable[[Event], object],
+        should_stop: Callable[[], bool],
+    ) -> None:
+        check_choices(options.device, options.precision)
+        self._folder, self._options = folder, options
+        self._listener, self._should_stop = listener, should_stop
+
+    def begin(self) -> Outcome:
+        if not self._options.data:
+            raise SettingError("There is nothing to train on. Give --data with your texts.", "data")
+        if not (self._options.from_scratch or self._options.model):
+            self._options = self._options.model_copy(update={"model": DEFAULT_MODEL})
+        options, data, files = self._options, self._folder.new_data, self._files()
+        origin = open_origin(options, data / "tokenizer", lambda: self._texts(files[0]))
+        gpu = find_gpu(options.device)
+        Planner(origin.checkpoint, options, gpu, Work(0, 1, 1)).choose()  # refuses the hopeless now
+        write_corpus(data, files, origin.tokenizer, options, self._check_stop)
+        layout, samples = self._plan(origin, Corpus.open(data), gpu)
+        chosen = recipe.choose_recipe(
+            samples, layout.method, origin.checkpoint.config.width, options
+        )
+        learner = self._load(origin, layout)
+        space = disk_space(origin.checkpoint, layout.method, options, learner.writes_adapter)
+        check_disk(self._folder.path, space)
+        settled = {"method": layout.method, "block_size": layout.block_size}
+        settled |= {name: getattr(chosen, name) for name in ("learning_rate", "warmup_steps")}
+        settled["batch_size"] = options.batch_size or chosen.batch_size
+        record = Record(
+            options=options.model_copy(update=settled),
+            layout=_as_options(layout),
+            model_fingerprint=origin.fingerprint(),
+            data_digest=documents.digest([*files[0], *files[1]]),
+        )
+        self._folder.begin(record)
+        samples = replace(samples, corpus=Corpus.open(self._folder.data))
+        return self._train(record, origin, samples, layout, learner)
+
+    def go_on(self, record: Record, given: Options) -> Outcome:
+        if given.data or given.eval_data:
+            training, measuring = self._files()
+            if documents.digest([*training, *measuring]) != record.data_digest:
+                raise ModelError(
+                    "These are not the texts that the run began with. Leave out --data to go on "
+                    "with those, or begin a new run with this one as --model."
+                )
+        origin = open_origin(self._options, self._folder.data / "tokenizer", lambda: iter(()))
+        if origin.fingerprint() != record.model_fingerprint:
+            raise ModelError("This is not the model that the run began from. Give that as --model.")
+        corpus, gpu = Corpus.open(self._folder.data), find_gpu(self._options.device)
+        unchanged = {k: v for k, v in record.layout.items() if k not in given.model_fields_set}
+        try:  # as before, so that the arithmetic is the same to the last bit
+            layout, samples = self._plan(origin, corpus, gpu, **unchanged)
+        except ModelError:
+            layout, samples = self._plan(origin, corpus, gpu)
+        record.layout = _as_options(layout)
+        learner = self._load(origin, layout)
+        self._folder.save_record(record)
+        return self._train(record, origin, samples, layout, learner)
+
+    def _check_stop(self) -> None:
+        if self._should_stop():
+            raise Stopped
+
+    def _files(self) -> Files:
+        output, options = self._folder.path, self._options
+        measuring = documents.find_files(options.eval_data, output)
+        training = documents.find_files(options.data, output)
+        return [file for file in training if file not in measuring] or training, measuring
+
+    def _texts(self, files: list[Path]) -> Iterator[str]:
+        reader = documents.Reader(files, self._options, by_line=False)
+        for path in files:
+            if path.suffix.lower() == documents.TOKEN_IDS:
+                raise ModelError(f"{path.name} holds token ids. Give their --tokenizer.")
+            for document in reader.documents(path):
+                self._check_stop()
+                yield from document
+
+    def _plan(
+        self, origin: Origin, corpus: Corpus, gpu: Gpu | None, **preferred: Any
+    ) -> tuple[Layout, Samples]:
+        """The block size decides the samples, and those the batch, which bounds a pass."""
+        options = self._options.model_copy(update=preferred)
+        work = Work(corpus.training_tokens, corpus.longest(options.line_by_line))
+        planner = Planner(
+            origin.checkpoint, options, gpu, replace(work, batch_size=options.batch_size)
+        )
+        layout = planner.choose()
+        samples = Samples.of(corpus, layout.block_size, options)
+        rows = min(layout.rows, recipe.batch_size(samples, options))
+        return replace(layout, rows=rows), samples
+
+    def _load(self, origin: Origin, layout: Layout) -> Learner:
+        kind: Any = OwnLearner
+        if isinstance(origin.checkpoint.config, TransformersConfig):
+            from .transformers_learner import TransformersLearner as kind
+        with _own_random_numbers(layout):
+            torch.manual_seed(self._options.seed)
+            learner: Learner = kind(origin, layout, self._options)
+        return learner
+
+    def _train(
+        self, record: Record, origin: Origin, samples: Samples, layout: Layout, learner: Learner
+    ) -> Outcome:
+        options, checkpoint = record.options, origin.checkpoint
+        chosen = recipe.choose_recipe(samples, layout.method, checkpoint.config.width, options)
+        optimiser = Optimiser(learner.weights(), options, decay_all=origin.fairseq is not None)
+        stepper = Stepper(learner, optimiser, samples, layout, options, origin.rows)
+        saver = Saver(self._folder, record, origin, learner, optimiser)
+        previews = Previews(learner, origin, samples, options)
+        start = wording.start_event(origin, samples, layout, chosen, learner, options)
+        with gentle_interrupt() as interrupted, _own_random_numbers(layout), torch.enable_grad():
+            loop = Loop(
+                stepper,
+                samples,
+                chosen,
+                saver,
+                previews.write,
+                lambda: interrupted.is_set() or self._should_stop(),
+            )
+            step = loop.progress.step
+            with closing(Journal(self._folder.path, step, self._listener)) as journal:
+                report.notice(report.Logged(wording.plan(start, step)))
+                journal.add("start", step, **start)
+                outcome = loop.run(journal)
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        return outcome
+
+
+def _own_random_numbers(layout: Layout) -> Any:
+    """The caller's random stream is as it was afterwards."""
+    return torch.random.fork_rng([layout.device] if layout.device.type == "cuda" else [])
+
+
+def _as_options(layout: Layout) -> dict[str, Any]:
+    options = {
+        "micro_batch_size": layout.rows,
+        "checkpointing": "on" if layout.checkpointing else "off",
+    }
+    return options | ({"precision": layout.format.name} if layout.method == "lora" else {})

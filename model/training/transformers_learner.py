@@ -1,0 +1,146 @@
+"""Training the models that only transformers runs, with peft for a LoRA."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .. import report
+from ..backends import Backend, is_out_of_memory
+from ..backends.transformers import Transformers
+from ..checkpoints.options import read_json
+from ..errors import ModelError, cause_of
+from ..loading import transformers_model
+from ..loading.export import write_config
+from ..loading.placement import Plan
+from ..networks.formats import FP32, Linear
+from ..networks.quantised import QuantisedLinear
+from ..quiet import quiet_transformers
+from ..tokenization.base import write_json
+from .learner import SAMPLING, Learner
+from .lora import Frozen
+from .memory import Layout
+from .options import Options
+from .origin import Origin
+
+_DROPOUT = re.compile(r"(.*_)?(dropout|pdrop)(_prob|_rate)?")
+_READ_DIRECTLY = ("out_proj", "dt_proj", "x_proj")  # by Mamba's layers, past any adapter
+
+
+class TransformersLearner(Learner):
+    network: Any
+
+    def __init__(self, origin: Origin, layout: Layout, options: Options) -> None:
+        super().__init__()
+        self._origin, self.writes_adapter = origin, layout.method == "lora"
+        self._settings, stored = origin.checkpoint.standard_form(origin.checkpoint)
+        rates = dict.fromkeys(filter(_DROPOUT.fullmatch, self._settings), options.dropout)
+        dropping = replace(
+            origin.checkpoint, standard_form=lambda _: (self._settings | rates, stored)
+        )
+        dtype = layout.format.float_type(origin.checkpoint.dtype)
+        self.network = network = transformers_model.build(dropping, dtype)
+        try:
+            with quiet_transformers():
+                if origin.rows > origin.checkpoint.config.vocab:
+                    network.resize_token_embeddings(origin.rows, mean_resizing=False)
+                self._adapted = self._add_loras(options) if self.writes_adapter else None
+                if layout.format != FP32:
+                    self._store_narrow(layout)
+                network.to(layout.device)
+                if not self.writes_adapter:
+                    network.requires_grad_()
+                if origin.new_ids:
+                    ends = network.get_input_embeddings(), network.get_output_embeddings()
+                    tables = [layer.weight for layer in ends]
+                    self.begin_new_rows(tables, origin.new_ids, origin.rows, self.writes_adapter)
+                self._find_head(layout.device)
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise ModelError(
+                f"This kind of model cannot be trained in this way ({cause_of(error)}). "
+                "Try --precision fp32, or --method full."
+            ) from None
+
+    def _add_loras(self, options: Options) -> Any:
+        import peft
+
+        network, head = self.network, self.network.get_output_embeddings()
+        kinds = {
+            name.rpartition(".")[2]: layer
+            for name, layer in network.named_modules()
+            if type(layer) in (nn.Linear, Conv1D) and layer is not head
+        }
+        passed_by = _READ_DIRECTLY if "mamba" in self._settings["model_type"] else ()
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=options.lora_rank,
+            lora_alpha=options.alpha,
+            target_modules=sorted(kinds.keys() - passed_by),
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in kinds.values()),
+        )
+        return peft.get_peft_model(network, config)
+
+    def _store_narrow(self, layout: Layout) -> None:
+        network = self.network
+        plan = Plan(layout.device, layout.format, torch.float32, SAMPLING)
+        table, head = network.get_input_embeddings(), network.get_output_embeddings()
+        tied = table.weight is head.weight
+        transformers_model.store_narrow(network, plan)
+        head = network.get_output_embeddings()
+        if tied:
+            head.weight = table.weight
+        for name, layer in list(network.named_modules()):
+            if isinstance(layer, Linear | QuantisedLinear) and layer is not head:
+                network.set_submodule(name, Frozen(layer))
+
+    def _find_head(self, device: torch.device) -> None:
+        """The loss can go in chunks only if the logits are a plain product of the hidden states."""
+        tokens = torch.arange(4, device=device)[None] * (self._origin.checkpoint.config.vocab // 4)
+        self.head = nn.Identity()
+        with torch.no_grad():
+            logits = self.hidden_states(tokens)
+            try:
+                self.head = self.network.get_output_embeddings()
+                if torch.equal(self.head(self.hidden_states(tokens)), logits):
+                    return
+            except (AttributeError, RuntimeError, TypeError):
+                pass
+        self.head = nn.Identity()
+
+    def hidden_states(self, tokens: Tensor) -> Tensor:
+        whole = isinstance(self.head, nn.Identity)
+        with quiet_transformers():
+            body = self.network if whole else self.network.base_model
+            output = body(input_ids=tokens, use_cache=False)
+        result: Tensor = output.logits if whole else output.last_hidden_state
+        return result
+
+    def use_checkpointing(self) -> None:
+        if not self.network.supports_gradient_checkpointing:
+            report.notice("This kind of model has no checkpointing, so it needs more memory.")
+            return
+        self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        self.network.disable_input_require_grads()  # that serves only the reentrant kind
+
+    def backend(self) -> Backend:
+        config = replace(self._origin.checkpoint.config, vocab=self._origin.rows)
+        return Transformers(self.network, config, torch.float32, SAMPLING)
+
+    def write(self, folder: Path, base: str) -> None:
+        origin = self._origin
+        with quiet_transformers():
+            if self._adapted:
+                self._adapted.save_pretrained(folder, save_embedding_layers=bool(origin.new_ids))
+                (folder / "README.md").unlink(missing_ok=True)
+                file = folder / "adapter_config.json"
+                write_json(file, read_json(file) | {"base_model_name_or_path": base})
+            else:  # in one file, which can be replaced at once
+                self.network.save_pretrained(folder, max_shard_size=1 << 50)
+                grown = {"vocab_size": origin.rows} if origin.new_ids else {}
+                write_config(self._settings | grown, origin.tokenizer, None, folder)

@@ -1,0 +1,165 @@
+"""From files as people save them to samples."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import model
+from model import ModelError, tables
+from model.encodings import decode, decode_blocks
+from model.training import documents
+from model.training.corpus import Corpus, Encoder, write_corpus
+from model.training.options import Options
+from model.training.samples import Samples, targets_in
+from tests.support import DATA, load_fixture, open_tokenizer, saved_path, write_files
+from tests.tuning import RUSSIAN, TOKENIZER, sentences, text_file, tune
+
+TEXTS = ['Он сказал: "да; нет", и ушёл.', "Две\nстроки", "=1+1"]
+
+
+def read(path, **options):
+    reader = documents.Reader([path], Options(**options), options.get("line_by_line", False))
+    return [text for document in reader.documents(path) if (text := "".join(document))]
+
+
+def as_csv(rows, separator=","):
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows(rows)
+    return text.getvalue()
+
+
+ROWS = [["id", "Text", "note"], *([n, text, "x"] for n, text in enumerate(TEXTS))]
+SAVED = {
+    "pandas.csv": as_csv(ROWS).encode(),
+    "excel.csv": as_csv([["Мои тексты", "", ""], [], *ROWS, ["", "", ""]], ";").encode("cp1251"),
+    "marked.CSV": ("sep=;\r\n" + as_csv(ROWS, ";")).encode("utf-8-sig"),
+    "unicode.tsv": as_csv(ROWS, "\t").encode("utf-16"),
+    "one column.csv": as_csv([["Текст"], *([text] for text in TEXTS)], ";").encode(),
+    "objects.jsonl": "\r\n\r\n".join(json.dumps({"n": 1, "text": t}) for t in TEXTS).encode(
+        "utf-8-sig"
+    ),
+    "strings.jsonl": "\n".join(json.dumps(t, ensure_ascii=False) for t in TEXTS).encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_tables_as_they_are_saved(name, tmp_path):
+    (tmp_path / name).write_bytes(SAVED[name])
+    assert read(tmp_path / name) == TEXTS
+
+
+@given(
+    st.lists(st.text('ab ,;"\t|\nя', min_size=1).filter(str.strip), max_size=5),
+    st.sampled_from(",;\t|"),
+)
+def test_any_table_is_read_back(texts, separator):
+    lines = as_csv([["n", "text"], *enumerate(texts)], separator).splitlines(keepends=True)
+    assert list(tables.from_csv(lines, "table", ())) == texts
+
+
+def test_columns_can_be_named_and_joined(tmp_path):
+    write_files(tmp_path, {"a.csv": "q,a\nwho,me\n", "a.jsonl": '{"q": "who", "a": "me"}'})
+    for name in ("a.csv", "a.jsonl"):
+        assert read(tmp_path / name, text_column=["Q", "a"]) == ["who\nme"]
+        with pytest.raises(ModelError, match=r"It has 'q', 'a'.*--text-column"):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id,text\n1,yes, and no\n", "Line 2 of a.csv.*more cells"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n', "not a valid row"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 of a.jsonl is not a JSON object"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
+        ("a.jsonl", '{"messages": [{"content": "a"}]}', "no plain text"),
+        ("a.docx", "PK\x03\x04", "Save it as plain text"),
+        ("a.txt", " \n\n", "hold no text"),
+        ("a.npy", "no ids", "token ids"),
+        ("books/a.fb2", "<book/>", r"holds no \.txt.*a\.fb2"),
+    ],
+)
+def test_bad_data_is_named_and_leaves_nothing_behind(name, content, message, tmp_path):
+    write_files(tmp_path, {name: content})
+    with pytest.raises(ModelError, match=message):
+        tune(DATA / "rwkv4", tmp_path, data=tmp_path / name.split("/")[0])
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_gives_its_texts_in_order_and_names_the_rest(tmp_path, notices):
+    names = [
+        "b.TXT",
+        "a.md",
+        "z/c.jsonl",
+        "cover.jpg",
+        ".git/x.txt",
+        "Thumbs.db",
+        "run/finetune.json",
+        "run/log.jsonl",
+    ]
+    write_files(tmp_path, dict.fromkeys(names, "text"))
+    found = documents.find_files([tmp_path, tmp_path / "a.md"], tmp_path / "out")
+    assert [path.name for path in found] == ["a.md", "b.TXT", "c.jsonl"]
+    assert len(notices) == 1 and "(cover.jpg)" in notices[0]
+
+
+@given(st.text("aя\r\n猫 ", max_size=30), st.sampled_from(["utf-8", "utf-16"]), st.integers(1, 5))
+def test_decoding_in_blocks_equals_decoding_at_once(text, encoding, size):
+    raw = (text + "\x1a").encode(encoding)
+    blocks = [raw[start : start + size] for start in range(0, len(raw), size)]
+    assert "".join(decode_blocks(blocks, "file", encoding)) == decode(raw, "file", encoding)
+
+
+@pytest.mark.parametrize(
+    "name", ["rugpt2-fp16", "rugpt3", "dynamicconv", "sentencepiece", "add-bos-token", "rwkv-world"]
+)
+def test_a_document_in_parts_has_the_ids_of_the_whole(name, tmp_path, monkeypatch):
+    for limit in ("_PART", "_BLOCK", "_FIRST_BLOCK"):
+        monkeypatch.setattr(documents, limit, 41)
+    tokenizer = (
+        load_fixture(name) if (DATA / name).is_dir() else model.load(saved_path(name))
+    ).tokenizer
+    text = "  " + "\n\n".join(sentences(9, RUSSIAN) + sentences(9))
+    path = text_file(tmp_path, ["", " ", text, ""])
+    [document] = documents.Reader([path], Options(), by_line=False).documents(path)
+    parts = list(Encoder(tokenizer, False).encode(document))
+    assert len(parts) > 8
+    assert [i for part in parts for i in part] == [*tokenizer.encode(text), tokenizer.end_ids[0]]
+
+
+def test_each_document_ends_with_one_end_token(tmp_path):
+    tokenizer = open_tokenizer(TOKENIZER, 320)
+    write_files(tmp_path, {"a.txt": "one\ntwo\n", "b.txt": "", "c.txt": "three<|endoftext|>\n"})
+    np.save(tmp_path / "d.npy", np.array(tokenizer.encode("four"), np.uint16))
+    write_corpus(tmp_path, (sorted(tmp_path.iterdir()), []), tokenizer, Options(), lambda: None)
+    corpus = Corpus.open(tmp_path)
+    text = tokenizer.decode(corpus.read(0, corpus.ends[-1]).tolist())
+    assert text == "one\ntwo<|endoftext|>three<|endoftext|>four"
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.integers(2, 400), min_size=1, max_size=30),
+    st.integers(1, 500),
+    st.booleans(),
+    st.sampled_from([0, 0.05, 0.9]),
+)
+def test_every_token_is_a_target_once_and_none_held_out_is_trained_on(
+    lengths, block, by_line, share
+):
+    ends = np.cumsum(lengths)
+    samples = Samples.of(
+        Corpus(None, ends, len(ends)), block, Options(line_by_line=by_line, held_out=share)
+    )
+    spans = [*samples.training, *samples.held_out]
+    firsts = {0, *ends} if by_line else {0}
+    assert sorted(t for a, b in spans for t in range(a + 1, b)) == sorted(
+        set(range(ends[-1])) - firsts
+    )
+    assert samples.longest <= block and targets_in(samples.training) > 0
+    if not by_line:
+        assert bool(len(samples.held_out)) == (share > 0 and ends[-1] > 200) or ends[-1] <= 200
