@@ -80,12 +80,12 @@ def current() -> Listener | None:
 
 
 def notice(message: str) -> None:
-    if listener := current():
+    if (listener := current()) is not None:
         listener.notice(message)
     else:
         logging.getLogger("solotron").warning(message)
 
 
 def progress(label: str, done: int, total: int) -> None:
-    if listener := current():
+    if (listener := current()) is not None:
         listener.progress(label, done, total)

@@ -11,8 +11,10 @@ import pytest
 from app.ui import controls, drafts, routes, storage, translations
 from app.ui.translations import RUSSIAN
 from model.settings import Settings
+from tests import tuning
 from tests.serving import TINY, in_process, in_thread, until
-from tests.support import DATA, PROMPT, RUGPT2, expected, unavailable
+from tests.support import DATA, PROMPT, RUGPT2, edit_json, expected, read_json, unavailable
+from tests.tuning import events, samples_of, sentences, text_file
 
 pytestmark = pytest.mark.browser
 playwright = pytest.importorskip("playwright.sync_api")
@@ -275,11 +277,57 @@ def test_a_batch(page, tmp_path):
     assert [sample["prompt"] + sample["text"] for sample in samples] == [STORY] * 20
 
 
+def test_training_from_texts_and_drafts_with_a_stop_a_reload_and_a_restart(visit, tmp_path):
+    def on_tab(page):
+        page.get_by_role("tab", name="Train").click()
+        return page
+
+    lines = sentences(300, tuning.RUSSIAN)
+    with in_thread() as first:
+        page = visit(first.url)
+        page.fill("#text", "<b>Кот</b> видел море.")
+        expect(page.locator("#saved")).to_have_text("Saved")
+        on_tab(page).get_by_role("button", name="Start training").click()
+        expect(page.get_by_text("Choose texts or drafts first.")).to_be_visible()
+        page.locator("#training-files input[type=file]").set_input_files(
+            text_file(tmp_path, lines, "мой кот.txt", "cp1251")
+        )
+        expect(page.locator("#training-files")).to_contain_text("мой кот")
+        page.locator("#training-drafts input").click()
+        page.get_by_role("option", name="Untitled").click()
+        page.keyboard.press("Escape")
+        page.get_by_role("button", name="All settings").click()
+        page.get_by_label("Epochs").fill("10000")
+        page.get_by_role("button", name="Start training").click()
+        expect(page.locator("#training polyline.trained")).to_have_attribute(
+            "points", re.compile(" ")
+        )
+        assert first.http.post("/v1/completions", json={"prompt": "кот"}).status_code == 503
+        page.reload()
+        expect(on_tab(page).locator("#training-samples")).to_contain_text("Before training")
+        page.click("#training-stop")
+        expect(page.locator("#training-progress")).to_contain_text("Stopped")
+        assert first.http.post("/v1/completions", json={"prompt": "кот"}).status_code == 200
+
+    [run] = (storage.home() / "training").iterdir()
+    corpus, [stopped] = samples_of(run).corpus, events(run, "end")
+    assert len(corpus.ends) == 2 and stopped["step"] > 0
+    record = read_json(run / "finetune.json")
+    edit_json(run / "finetune.json", options=record["options"] | {"max_steps": stopped["step"] + 3})
+    with in_thread() as second:
+        page = on_tab(visit(second.url))
+        page.click("#training-resume")
+        expect(page.locator("#training-progress")).to_contain_text("Finished")
+        page.click("#training-write")
+        expect(page.locator("#model-badge .ready")).to_contain_text("мой-кот")
+        assert re.match(r"Рыжий кот (считал|видел)", write_story(page, "Рыжий кот"))
+
+
 def test_a_russian_phone(visit, served):
     page = visit(served.url, locale="ru-RU", viewport={"width": 360, "height": 740})
     assert write_story(page) == STORY
     expect(page.locator("#generate")).to_contain_text("Продолжить")
-    page.get_by_text(RUSSIAN["All settings"]).click()
+    page.locator("#settings").get_by_text(RUSSIAN["All settings"]).click()
     for name in Settings.model_fields:
         expect(page.locator(f"#setting-{name}")).to_contain_text(re.compile("[а-я]"))
     assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -115,7 +115,7 @@ def test_mixed_precision_follows_float32(name, method, half, tmp_path, monkeypat
 
 
 def test_a_model_that_overflows_float16_goes_on_in_float32(tmp_path, monkeypatch, notices):
-    source = tiny_gpt2(tmp_path / "source", initializer_range=300)
+    source = tiny_gpt2(tmp_path / "source", initializer_range=300.0)
     wide = tune(source, tmp_path, "wide").output
     monkeypatch.setattr(placement, "arithmetic_for", lambda format, gpu: torch.float16)
     assert_same_state(tune(source, tmp_path, "mixed").output, wide)
@@ -204,7 +204,7 @@ def test_rugpt2_in_full_and_rugpt3_large_with_lora_fit_in_7_gib(width, context, 
 def test_savings_come_only_as_memory_requires():
     layouts = [
         planner(1536, 2048, Gpu(GTX_1080.device, (6, 1), int(gib * 2**30))).choose()
-        for gib in (40, 7, 3.2, 2.2, 1.6)
+        for gib in (40, 7, 3.2, 2.5, 2.2)
     ]
     assert [(layout.format.name, layout.checkpointing) for layout in layouts] == [
         ("fp32", False),

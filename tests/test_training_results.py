@@ -58,7 +58,7 @@ def test_every_variant_of_the_block(name, method, tmp_path):
     outcome = tune(our_gpt(tmp_path / "source", CONFIGS[name]), tmp_path, method=method)
     loaded = assert_result_is_what_was_trained(outcome)
     if loaded.facts["layout"] == "Solotron GPT":
-        assert name in ("sparse", "yarn", "grouped alibi", "squared relu", "gated relu")
+        assert name in ("sparse", "yarn", "bloom", "grouped alibi", "squared relu", "gated relu")
         with pytest.raises(ValueError, match="solotron_gpt"):
             hf.AutoConfig.from_pretrained(outcome.output)
     else:

@@ -59,7 +59,7 @@ def test_three_flags_give_a_model_that_writes_like_the_data(source, tmp_path, cl
     assert last["eval_loss"] < first["eval_loss"] / 2
     assert {event["version"] for event in journal.read_events(output)} == {1}
     written = cli(
-        "generate", "--model", output, "--prompt", "the keeper", "--greedy", "--max-new-tokens", 9
+        "generate", "--model", output, "--prompt", "the fog", "--greedy", "--max-new-tokens", 9
     )
     assert written.out.split()[2] in ("wrote", "counted", "rang") and "Note" not in written.err
 
@@ -195,7 +195,7 @@ def test_an_earlier_run_or_other_files_are_never_lost_by_accident(source, tmp_pa
         ({"resume": True, "batch_size": 9}, "began with --batch-size"),
         ({"resume": True, "data": other_text}, "not the texts"),
         (
-            {"resume": True, "source": tiny_gpt2(tmp_path / "other", initializer_range=1)},
+            {"resume": True, "source": tiny_gpt2(tmp_path / "other", initializer_range=1.0)},
             "not the model",
         ),
     ]:

@@ -90,7 +90,7 @@ def test_resuming_keeps_the_order_of_the_data_and_the_dropout(source, method, tm
     )
     assert (first.ending, first.steps) == ("stopped", 4)
     assert model.finetune(output=first.output, resume=True).steps == 12
-    assert events(whole, "train")[-1]["epoch"] > 2
+    assert events(whole, "train")[-1]["epoch"] > 1
     assert_same_state(first.output, whole)
     assert losses(first.output) == losses(whole)
 

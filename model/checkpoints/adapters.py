@@ -90,8 +90,9 @@ def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardFor
             transposed = settings["model_type"] in _STORED_TRANSPOSED and f"{path}.weight" != head
             _add_lora(weights, path, module, config, transposed)
 
+    resizable = (table, head, head.replace(".weight", ".bias"))
     for name, weight in weights.items():
-        if name in base[1] and name not in (table, head) and weight.shape != base[1][name].shape:
+        if name in base[1] and name not in resizable and weight.shape != base[1][name].shape:
             _misfit(name)
     if tied and weights[head] is weights[table]:
         del weights[head]

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import report
 from ..checkpoints.record import TextHints, some
-from ..errors import ModelError
+from ..errors import ModelError, cause_of
 from ..quiet import quiet_transformers
 from .base import Tokenizer
 from .declarations import Declarations
@@ -48,7 +48,10 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> Tok
             "the tokenizer's folder do. Keep them out of your prompts."
         )
     if hasattr(theirs, "backend_tokenizer"):
-        return StandardTokenizer(name, theirs.backend_tokenizer, declared, rows, hints)
+        try:
+            return StandardTokenizer(name, theirs.backend_tokenizer, declared, rows, hints)
+        except Exception as error:  # its class was built over another family's vocabulary
+            raise CannotBuild(cause_of(error)) from None
     return PythonTokenizer(name, theirs, rows)
 
 

@@ -91,7 +91,8 @@ def _plain(value: Any, budget: list[int], depth: int = 0) -> Any:
     if depth == _DEEPEST or budget[0] < 0:
         return None
     if isinstance(value, list | tuple):
-        return [_plain(as_options({"": item})[""], budget, depth + 1) for item in value]
+        items = (as_options({"": item})[""] for item in value)  # out of OmegaConf's nodes
+        return type(value)(_plain(item, budget, depth + 1) for item in items)
     options = as_options(value)
     plain = {k: _plain(v, budget, depth + 1) for k, v in options.items() if k != CLASS_KEY}
     return plain if plain or isinstance(value, dict) else None

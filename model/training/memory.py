@@ -49,9 +49,11 @@ def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) 
     if not isinstance(config, GPTConfig):
         return masks + 40 * width
     norms = (6 if config.norm == "rms" else 4) * width
-    attention = 2 * config.query_width + 2 * config.kv_width
-    if config.rotary or config.qk_norm or config.kv_heads < config.heads:
-        attention += (1 + 2 * config.qk_norm) * config.query_width
+    queries_and_keys = config.query_width + config.kv_width
+    attention = 2 * queries_and_keys  # with values and the result
+    if config.rotary or config.kv_heads < config.heads:  # turned, and repeated for each head
+        attention += 3 * config.query_width - config.kv_width
+    attention += queries_and_keys * config.qk_norm
     return masks + norms + attention + (4 if config.gated else 2) * config.inner
 
 

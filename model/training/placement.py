@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import psutil
 import torch
 
 from ..checkpoints.record import Checkpoint
@@ -10,8 +12,11 @@ from ..errors import ModelError, SettingError
 from ..loading.placement import CPU, Gpu, arithmetic_for, free_memory
 from ..networks.config import RECURRENT_CONTEXT, ConvConfig
 from ..networks.formats import BF16, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
+from .corpus import Corpus
 from .memory import Layout, estimate
 from .options import Method, Options
+from .recipe import Recipe, choose_recipe
+from .samples import Samples
 
 _LONGEST_DEFAULT_BLOCK, _RECURRENT_BLOCK, _SHORTEST_BLOCK = 2048, 512, 128
 _TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}  # more would be no faster
@@ -36,15 +41,20 @@ class Planner:
     gpu: Gpu | None
     work: Work
 
-    @property
+    @cached_property
+    def _held(self) -> int:
+        """On a CPU, figures are for the whole process, as a task manager shows it."""
+        return 0 if self.gpu else psutil.Process().memory_info().rss
+
+    @cached_property
     def budget(self) -> float:
-        free = _USABLE * (self.gpu.free if self.gpu else free_memory())
+        free = self._held + _USABLE * (self.gpu.free if self.gpu else free_memory())
         return min(free, self.options.max_memory * 2**30) if self.options.max_memory else free
 
     def need(self, layout: Layout) -> int:
         accumulates = self.work.batch_size is None or layout.rows < self.work.batch_size
         length = min(layout.block_size, self.work.longest)
-        return estimate(self.checkpoint, layout, self.options, length, accumulates)
+        return self._held + estimate(self.checkpoint, layout, self.options, length, accumulates)
 
     def choose(self) -> Layout:
         if layout := self._first_that_fits():
@@ -60,8 +70,7 @@ class Planner:
         )
 
     def _first_that_fits(self) -> Layout | None:
-        budget = self.budget
-        return next((layout for layout in self._layouts() if self.need(layout) <= budget), None)
+        return next((one for one in self._layouts() if self.need(one) <= self.budget), None)
 
     def _advice(self) -> str:
         options, offers = self.options, {}
@@ -154,6 +163,25 @@ class Planner:
         while not given and counts[-1] > 1:
             counts.append(counts[-1] // 2)
         return counts
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    memory: int  # bytes, by the estimate
+    samples: Samples
+    recipe: Recipe
+
+
+def plan(checkpoint: Checkpoint, corpus: Corpus, gpu: Gpu | None, options: Options) -> Plan:
+    """Memory decides the block size, that the samples, and those the batch, which bounds a pass."""
+    work = Work(corpus.training_tokens, corpus.longest(options.line_by_line), options.batch_size)
+    layout = Planner(checkpoint, options, gpu, work).choose()
+    samples = Samples.of(corpus, layout.block_size, options)
+    recipe = choose_recipe(samples, layout.method, checkpoint.config.width, options)
+    layout = replace(layout, rows=min(layout.rows, recipe.batch_size))
+    known = Planner(checkpoint, options, gpu, replace(work, batch_size=recipe.batch_size))
+    return Plan(layout, known.need(layout), samples, recipe)
 
 
 def _as_flags(layout: Layout) -> str:

@@ -30,14 +30,14 @@ class Recipe:
     save_every: int
 
 
-def batch_size(samples: Samples, options: Options) -> int:
+def _batch_size(samples: Samples, options: Options) -> int:
     count, tokens = len(samples.training), targets_in(samples.training)
     wanted = min(max(tokens // _UPDATES_IN_AN_EPOCH, _LEAST_UPDATE), _LARGEST_UPDATE)
     return min(options.batch_size or max(1, min(round(wanted * count / tokens), count // 8)), count)
 
 
 def choose_recipe(samples: Samples, method: Method, width: int, options: Options) -> Recipe:
-    size = batch_size(samples, options)
+    size = _batch_size(samples, options)
     per_epoch = -(-len(samples.training) // size)
     limits = [options.max_steps, options.epochs and math.ceil(round(options.epochs * per_epoch, 6))]
     given = [max(1, int(limit)) for limit in limits if limit is not None]
@@ -62,7 +62,7 @@ def _epochs(samples: Samples, per_epoch: int, options: Options) -> int:
     """Little data is gone through more often, to make enough updates."""
     if targets_in(samples.training) > _LARGE_CORPUS:
         return 1
-    updates, most = (2000, 50) if options.from_scratch else (100, 20)
+    updates, most = (2000, 50) if options.from_scratch else (200, 20)
     return min(max(3, -(-updates // per_epoch)), most)
 
 

@@ -13,11 +13,11 @@ from .. import report
 from ..backends import is_out_of_memory
 from ..errors import ModelError, OutOfMemory, SettingError, file_faults
 from ..interrupts import gentle_interrupt
-from ..loading.placement import Gpu, check_choices, find_gpu
+from ..loading.placement import check_choices, find_gpu
 from ..networks.config import TransformersConfig
 from ..paths import as_path
 from ..settings import DEFAULT_MODEL
-from . import documents, recipe, resuming, wording
+from . import documents, resuming, wording
 from .corpus import Corpus, write_corpus
 from .journal import Event, Journal
 from .learner import Learner
@@ -27,10 +27,9 @@ from .optimiser import Optimiser
 from .options import Options
 from .origin import Origin, open_origin
 from .own_learner import OwnLearner
-from .placement import Planner, Work
+from .placement import Plan, Planner, Work, plan
 from .previews import Previews
 from .run_folder import Record, RunFolder
-from .samples import Samples
 from .saving import Saver, check_disk
 from .stepping import Stepper, Stopped
 
@@ -88,16 +87,18 @@ class _Run:
         gpu = find_gpu(options.device)
         Planner(origin.checkpoint, options, gpu, Work(0, 1, 1)).choose()  # refuses the hopeless now
         write_corpus(data, files, origin.tokenizer, options, self._check_stop)
-        layout, samples = self._plan(origin, Corpus.open(data), gpu)
-        chosen = recipe.choose_recipe(
-            samples, layout.method, origin.checkpoint.config.width, options
-        )
+        planned = plan(origin.checkpoint, Corpus.open(data), gpu, options)
+        layout, recipe = planned.layout, planned.recipe
         learner = self._load(origin, layout)
         space = disk_space(origin.checkpoint, layout.method, options, learner.writes_adapter)
         check_disk(self._folder.path, space)
-        settled = {"method": layout.method, "block_size": layout.block_size}
-        settled |= {name: getattr(chosen, name) for name in ("learning_rate", "warmup_steps")}
-        settled["batch_size"] = options.batch_size or chosen.batch_size
+        settled = {
+            "method": layout.method,
+            "block_size": layout.block_size,
+            "batch_size": options.batch_size or recipe.batch_size,
+            "learning_rate": recipe.learning_rate,
+            "warmup_steps": recipe.warmup_steps,
+        }
         record = Record(
             options=options.model_copy(update=settled),
             layout=_as_options(layout),
@@ -105,8 +106,8 @@ class _Run:
             data_digest=documents.digest([*files[0], *files[1]]),
         )
         self._folder.begin(record)
-        samples = replace(samples, corpus=Corpus.open(self._folder.data))
-        return self._train(record, origin, samples, layout, learner)
+        samples = replace(planned.samples, corpus=Corpus.open(self._folder.data))  # it has moved
+        return self._train(record, origin, replace(planned, samples=samples), learner)
 
     def go_on(self, record: Record, given: Options) -> Outcome:
         if given.data or given.eval_data:
@@ -122,13 +123,15 @@ class _Run:
         corpus, gpu = Corpus.open(self._folder.data), find_gpu(self._options.device)
         unchanged = {k: v for k, v in record.layout.items() if k not in given.model_fields_set}
         try:  # as before, so that the arithmetic is the same to the last bit
-            layout, samples = self._plan(origin, corpus, gpu, **unchanged)
+            planned = plan(
+                origin.checkpoint, corpus, gpu, self._options.model_copy(update=unchanged)
+            )
         except ModelError:
-            layout, samples = self._plan(origin, corpus, gpu)
-        record.layout = _as_options(layout)
-        learner = self._load(origin, layout)
+            planned = plan(origin.checkpoint, corpus, gpu, self._options)
+        record.layout = _as_options(planned.layout)
+        learner = self._load(origin, planned.layout)
         self._folder.save_record(record)
-        return self._train(record, origin, samples, layout, learner)
+        return self._train(record, origin, planned, learner)
 
     def _check_stop(self) -> None:
         if self._should_stop():
@@ -149,20 +152,6 @@ class _Run:
                 self._check_stop()
                 yield from document
 
-    def _plan(
-        self, origin: Origin, corpus: Corpus, gpu: Gpu | None, **preferred: Any
-    ) -> tuple[Layout, Samples]:
-        """The block size decides the samples, and those the batch, which bounds a pass."""
-        options = self._options.model_copy(update=preferred)
-        work = Work(corpus.training_tokens, corpus.longest(options.line_by_line))
-        planner = Planner(
-            origin.checkpoint, options, gpu, replace(work, batch_size=options.batch_size)
-        )
-        layout = planner.choose()
-        samples = Samples.of(corpus, layout.block_size, options)
-        rows = min(layout.rows, recipe.batch_size(samples, options))
-        return replace(layout, rows=rows), samples
-
     def _load(self, origin: Origin, layout: Layout) -> Learner:
         kind: Any = OwnLearner
         if isinstance(origin.checkpoint.config, TransformersConfig):
@@ -172,21 +161,18 @@ class _Run:
             learner: Learner = kind(origin, layout, self._options)
         return learner
 
-    def _train(
-        self, record: Record, origin: Origin, samples: Samples, layout: Layout, learner: Learner
-    ) -> Outcome:
-        options, checkpoint = record.options, origin.checkpoint
-        chosen = recipe.choose_recipe(samples, layout.method, checkpoint.config.width, options)
+    def _train(self, record: Record, origin: Origin, planned: Plan, learner: Learner) -> Outcome:
+        options, layout, samples = record.options, planned.layout, planned.samples
         optimiser = Optimiser(learner.weights(), options, decay_all=origin.fairseq is not None)
         stepper = Stepper(learner, optimiser, samples, layout, options, origin.rows)
         saver = Saver(self._folder, record, origin, learner, optimiser)
         previews = Previews(learner, origin, samples, options)
-        start = wording.start_event(origin, samples, layout, chosen, learner, options)
+        start = wording.start_event(origin, planned, learner, options)
         with gentle_interrupt() as interrupted, _own_random_numbers(layout), torch.enable_grad():
             loop = Loop(
                 stepper,
                 samples,
-                chosen,
+                planned.recipe,
                 saver,
                 previews.write,
                 lambda: interrupted.is_set() or self._should_stop(),

@@ -5,11 +5,10 @@ from pathlib import Path
 from ..errors import ModelError, NotFinite, OutOfMemory
 from .journal import Event
 from .learner import Learner
-from .memory import Layout, estimate
 from .options import Options
 from .origin import Origin
-from .recipe import Recipe
-from .samples import Samples, targets_in
+from .placement import Plan
+from .samples import targets_in
 
 
 def duration(seconds: float) -> str:
@@ -21,15 +20,8 @@ def duration(seconds: float) -> str:
     return f"about {round(seconds / 86400)} days"
 
 
-def start_event(
-    origin: Origin,
-    samples: Samples,
-    layout: Layout,
-    recipe: Recipe,
-    learner: Learner,
-    options: Options,
-) -> Event:
-    accumulates = layout.rows < recipe.batch_size
+def start_event(origin: Origin, planned: Plan, learner: Learner, options: Options) -> Event:
+    layout, samples, recipe = planned.layout, planned.samples, planned.recipe
     return {
         "model": options.model or origin.checkpoint.layout,
         "method": layout.method,
@@ -44,7 +36,7 @@ def start_event(
         "epochs": recipe.steps / recipe.steps_per_epoch,
         "micro_batch_size": layout.rows,
         "checkpointing": layout.checkpointing,
-        "memory": estimate(origin.checkpoint, layout, options, samples.longest, accumulates),
+        "memory": planned.memory,
         "steps": recipe.steps,
         "batch_size": recipe.batch_size,
         "peak_learning_rate": recipe.learning_rate,
