@@ -1,6 +1,6 @@
 """python -m benchmarks.training [cpu|cuda]: fine-tuning beside transformers' Trainer with peft.
 
-Each contestant runs in a process of its own, on distilgpt2, with one sample of 512 tokens in a step.
+Each contestant runs in a process of its own, on distilgpt2, with 512 tokens in a step.
 """
 
 import json
@@ -34,8 +34,6 @@ def peak_memory(device: str) -> int:
 
 
 def ours(folder: Path, device: str, **options: object) -> dict[str, object]:
-    import torch._dynamo  # noqa: F401, which torch's optimisers import on first use
-
     import model.training.run
     from model.training.journal import read_events
 

@@ -55,7 +55,7 @@ def convert(
         try:
             shutil.rmtree(partial, ignore_errors=True)  # what a killed run left
             partial.mkdir()
-            write_folder(opened, form, format.dtype if format else None, partial)
+            _write(opened, form, format.dtype if format else None, partial)
             if output.exists():
                 output.rmdir()
             partial.rename(output)
@@ -68,7 +68,7 @@ def convert(
     return opened.checkpoint
 
 
-def write_folder(
+def _write(
     opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder: Path
 ) -> None:
     tokenizer, rows = opened.vocabulary.tokenizer, opened.checkpoint.config.vocab

@@ -70,7 +70,7 @@ def open_origin(options: Options, folder: Path, texts: Callable[[], Iterator[str
         _refuse(options, _CONVOLUTION_ONLY, "is for LightConv models")
     if not resumed:
         folder.mkdir(parents=True)
-        _write_tokenizer(origin, found.path, folder)
+        save_tokenizer(Found(origin.tokenizer, found.path), origin.rows, folder)
     return origin
 
 
@@ -135,9 +135,10 @@ def _new_model(options: Options, tokenizer: Tokenizer) -> Origin:
     return Origin(checkpoint, tokenizer, fairseq=file)
 
 
-def _write_tokenizer(origin: Origin, source: Path, folder: Path) -> None:
+def save_tokenizer(found: Found, rows: int, folder: Path) -> None:
+    source = found.path
     try:
-        write_tokenizer(origin.tokenizer, origin.rows, folder)
+        write_tokenizer(found.tokenizer, rows, folder)
     except ModelError:  # it has no Hugging Face form, so only Solotron will read it
         shutil.copy(source, folder)
     template = source.with_name("chat_template.jinja")

@@ -17,7 +17,7 @@ from ..loading.placement import check_choices, find_gpu
 from ..networks.config import TransformersConfig
 from ..paths import as_path
 from ..settings import DEFAULT_MODEL
-from . import documents, resuming, wording
+from . import documents, heap, resuming, wording
 from .corpus import Corpus, write_corpus
 from .journal import Event, Journal
 from .learner import Learner
@@ -163,6 +163,8 @@ class _Run:
 
     def _train(self, record: Record, origin: Origin, planned: Plan, learner: Learner) -> Outcome:
         options, layout, samples = record.options, planned.layout, planned.samples
+        if layout.checkpointing and layout.device.type == "cpu":
+            heap.keep_within(learner.network, planned.memory)
         optimiser = Optimiser(learner.weights(), options, decay_all=origin.fairseq is not None)
         stepper = Stepper(learner, optimiser, samples, layout, options, origin.rows)
         saver = Saver(self._folder, record, origin, learner, optimiser)

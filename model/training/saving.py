@@ -22,11 +22,11 @@ from ..checkpoints.options import count
 from ..checkpoints.record import Weight
 from ..errors import ModelError
 from ..loading.assemble import Opened
-from ..loading.export import write_folder
+from ..loading.export import write_config
 from ..whole_files import save_json
 from .learner import Learner
 from .optimiser import Optimiser
-from .origin import Origin
+from .origin import Origin, save_tokenizer
 from .results import write_safetensors
 from .run_folder import FORMAT, Record, Result, RunFolder, read_versioned
 
@@ -118,7 +118,10 @@ class Saver:
     def _write_base(self, folder: Path) -> None:
         opened = self._origin.opened
         assert opened
-        write_folder(opened, opened.checkpoint.standard_form(opened.checkpoint), None, folder)
+        settings, weights = opened.checkpoint.standard_form(opened.checkpoint)
+        save_tokenizer(opened.vocabulary, opened.checkpoint.config.vocab, folder)
+        write_config(settings, opened.vocabulary.tokenizer, None, folder)
+        write_safetensors(folder / "model.safetensors", weights)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -65,6 +65,8 @@ function messages({ error, end, overfit, notices = [] }) {
   return [...alertOf(refusal || error || end?.error), ...notes.map((note) => make("p", { className: "note" }, note))];
 }
 
+const hint = () => make("p", { className: "quiet" }, say("Progress and results will appear here."));
+
 const sample = ({ step, prompt, text }) =>
   make(
     "div",
@@ -79,7 +81,7 @@ function show(run) {
   const resumable = start && !["finished", "early stop"].includes(end?.ending);
   const state = { runs, name, running, stopping, resumable, saved };
   const steps = Math.max(start?.steps, step);
-  draw("training-controls", state, () => (name ? controls(state) : []));
+  draw("training-controls", state, () => (name ? controls(state) : [hint()]));
   draw("training-messages", [refusal, run.error, end, run.overfit, run.notices], () => messages(run));
   draw("training-progress", [run.stage, running, step, start, end], () => progress(run));
   draw("training-curves", [training, held_out, steps], () => curves(training, held_out, steps));
