@@ -9,10 +9,11 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_manual_shows_the_real_help(monkeypatch):
+@pytest.mark.parametrize("command", ["generate", "finetune"])
+def test_the_manual_shows_the_real_help(command, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
-    manual = (ROOT / "docs/generate.md").read_text(encoding="utf-8")
-    assert options.build_parser("generate").format_help() in manual
+    manual = (ROOT / f"docs/{command}.md").read_text(encoding="utf-8")
+    assert options.build_parser(command).format_help() in manual
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,8 +15,16 @@ from model.backends.cuda.kernels import Source
 from model.loading import card_backends
 from tests import fused
 from tests.contract import CONFIGS, Driver, check_gpt
-from tests.support import FIXTURES, assert_close, assert_matches_upstream, expected, load_fixture
+from tests.support import (
+    DATA,
+    FIXTURES,
+    assert_close,
+    assert_matches_upstream,
+    expected,
+    load_fixture,
+)
 from tests.test_backends import RECURRENT, check_overflow, check_recurrent
+from tests.tuning import held_out_loss, losses, our_gpt, tune
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -176,3 +184,23 @@ def test_a_card_that_fills_up_gives_fewer_rows_then_an_error_and_recovers(real_s
     with pytest.raises(model.ModelError, match="Memory ran out"):
         write_with_room(50)
     assert write_with_room(2000) == wanted
+
+
+@pytest.mark.parametrize(
+    ("method", "precision"),
+    [("full", "fp32"), ("full", "auto"), ("lora", "auto"), ("lora", "int8"), ("lora", "int4")],
+)
+@pytest.mark.parametrize("name", ["sparse", "llama", "rwkv4", "dynamicconv_adaptive"])
+def test_training_follows_the_cpu_and_resumes(name, method, precision, tmp_path):
+    source = our_gpt(tmp_path / "source", CONFIGS[name]) if name in CONFIGS else DATA / name
+    options = {"method": method, "precision": precision, "log_every": 1, "checkpointing": True}
+    options |= {"max_steps": 6, "sample_every": 3}
+    on_cpu, seen = tune(source, tmp_path, "cpu", **options).output, []
+    stopping = {"on_log": seen.append, "should_stop": lambda: len(seen) == 2, "device": "cuda"}
+    output = tune(source, tmp_path, **options, **stopping).output
+    outcome = model.finetune(output=output, resume=True)
+    assert losses(output) == pytest.approx(
+        losses(on_cpu), rel=1e-3 if precision == "fp32" else 0.05
+    )
+    measured = held_out_loss(output, model.load(output, device="cpu").logits)
+    assert measured == pytest.approx(outcome.eval_loss, rel=0.1)

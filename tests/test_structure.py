@@ -15,6 +15,7 @@ from app import api, options
 from model.engine import Model
 from model.generation.scoring import Score
 from model.generation.writing import Sample
+from model.training.loop import Outcome
 from tests.support import ROOT, python
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
@@ -52,7 +53,7 @@ def test_no_part_of_model_imports_a_later_one_or_the_packages_own_name():
 @pytest.mark.parametrize(
     ("code", "spared"),
     [
-        ("import app.cli, model, mpu_compat; app.options.build_parser('generate')", "torch"),
+        ("import app.cli, model, mpu_compat; app.options.build_parser('finetune')", "torch"),
         (
             "import app.cli, model; model.load('tests/data/rugpt2-fp16', None, 4).generate('кот')",
             "transformers gradio apex",
@@ -79,9 +80,10 @@ def public_surface():
     for first in (5, None):  # an argument that is added at the end adds a line
         yield signature("model.load", model.load, first)
         yield signature("solotron.load", solotron.load, first)
+    yield signature("model.finetune", model.finetune)
     for name in ("encode", "decode", "logits", "generate", "stream", "score"):
         yield signature(f"Model.{name}", getattr(Model, name))
-    for record in (Sample, Score):
+    for record in (Sample, Score, Outcome):
         yield from (f"{record.__name__}.{field.name}" for field in dataclasses.fields(record))
     yield from (
         f"Settings.{name}={field.default}" for name, field in model.Settings.model_fields.items()

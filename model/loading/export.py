@@ -68,9 +68,7 @@ def convert(
     return opened.checkpoint
 
 
-def _write(
-    opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder: Path
-) -> None:
+def _write(opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder: Path) -> None:
     tokenizer, rows = opened.vocabulary.tokenizer, opened.checkpoint.config.vocab
     settings, weights = form
     write_tokenizer(tokenizer, rows, folder)

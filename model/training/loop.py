@@ -22,7 +22,7 @@ from .stepping import Stepper, Stopped
 Ending = Literal["finished", "early stop", "stopped"]
 _LONGEST_UNSAVED_SECONDS = 15 * 60  # unless --save-every is given
 _SURE_OF_SPEED_SECONDS = 5
-_NOISE = 0.005  # a smaller rise of the held-out loss means nothing
+_NOISE = 0.01  # a smaller rise of the held-out loss means nothing
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from .samples import Samples
 _LONGEST_DEFAULT_BLOCK, _RECURRENT_BLOCK, _SHORTEST_BLOCK = 2048, 512, 128
 _TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}  # more would be no faster
 _SMALL_MODEL = 20_000_000  # weights; it has little to forget, and a LoRA would save nothing
-_WEIGHTS_PER_TOKEN = 50  # with less data than that, a LoRA learns as much as all weights would
+_WEIGHTS_PER_TOKEN = 50  # with less data than that, a LoRA learns nearly as much as all weights
 _USABLE = 0.95  # of free memory
 
 
