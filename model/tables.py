@@ -4,6 +4,7 @@ import csv
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
+from typing import NamedTuple
 
 from . import report
 from .errors import ModelError
@@ -39,29 +40,28 @@ def _filled(cells: Iterable[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def _first_rows(lines: list[str], separator: str) -> list[list[str]]:
-    return list(csv.reader(lines, delimiter=separator))
+class _Header(NamedTuple):
+    row: int  # counted from 1; 0 if there is none
+    names: list[str]
+    separator: str
+    places: list[int]  # of the columns to read
 
 
-def _find_header(
-    lines: list[str], name: str, wanted: Sequence[str]
-) -> tuple[str, int, list[int], int]:
-    """The separator, the rows up to the first of data, the columns to read, and how many exist."""
-    tables = {separator: _first_rows(lines, separator) for separator in _SEPARATORS}
+def _find_header(lines: list[str], name: str, wanted: Sequence[str]) -> _Header:
+    tables = {mark: list(csv.reader(lines, delimiter=mark)) for mark in _SEPARATORS}
     headers = [
-        (number, -len(row), separator, places)
+        _Header(number, row, separator if row[1:] else _NO_SEPARATOR, places)
         for separator, rows in tables.items()
         for number, row in enumerate(rows, 1)
         if (places := _places(row, wanted))
     ]
     if headers:
-        number, fewer, separator, places = min(headers)
-        return separator if fewer < -1 else _NO_SEPARATOR, number, places, -fewer
+        return min(headers, key=lambda header: (header.row, -len(header.names)))
     widest = max((next(filter(_filled, rows), []) for rows in tables.values()), key=len)
     if len(widest) > 1 or wanted:
         raise _unclear(name, widest, wanted)
     report.notice(f"{name} has one column and no header 'text', so its first row counts as text.")
-    return _NO_SEPARATOR, 0, [0], 1
+    return _Header(0, [""], _NO_SEPARATOR, [0])
 
 
 def from_csv(lines: Iterable[str], name: str, wanted: Sequence[str]) -> Iterator[str]:
@@ -71,11 +71,14 @@ def from_csv(lines: Iterable[str], name: str, wanted: Sequence[str]) -> Iterator
     first = list(islice(lines, _LINES_BEFORE_HEADER))
     if not _filled(first) and len(first) < _LINES_BEFORE_HEADER:
         return
-    separator, skipped, places, columns = _find_header(first, name, wanted)
-    rows = csv.reader(chain(first, lines), delimiter=separator, strict=True)
+    skipped, names, separator, places = _find_header(first, name, wanted)
+    spaced = names[-1].startswith(" ")  # after each separator
+    rows = csv.reader(
+        chain(first, lines), delimiter=separator, skipinitialspace=spaced, strict=True
+    )
     try:
         for row in islice(rows, skipped, None):
-            if _filled(row[columns:]):
+            if _filled(row[len(names) :]):
                 raise csv.Error("it has more cells than the header")
             yield "\n".join(_filled(row[place] for place in places if place < len(row)))
     except csv.Error as error:

@@ -1,4 +1,5 @@
 import shutil
+import unicodedata
 
 import pytest
 import torch
@@ -58,7 +59,9 @@ def test_exported_youtokentome_vocabularies_give_the_same_ids(name, tmp_path):
         ids = ours.encode(text)
         assert theirs.encode(text) == ids and theirs.decode(ids) == ours.decode(ids)
 
-    settings(max_examples=300)(given(TEXTS)(same))()
+    # The two libraries' patterns know different releases of Unicode.
+    known = TEXTS.filter(lambda text: "Cn" not in map(unicodedata.category, text))
+    settings(max_examples=300)(given(known)(same))()
     for case in MODELS[0]["cases"]:
         same(case["text"])
 

@@ -213,6 +213,6 @@ def test_savings_come_only_as_memory_requires():
         ("int8", True),
         ("int4", True),
     ]
-    assert layouts[0].format == FP32 and layouts[0].rows > 1 == layouts[1].rows
+    assert layouts[0].format == FP32 and layouts[0].rows > 1 == layouts[-1].rows
     with pytest.raises(ModelError, match="smaller model"):
         planner(1536, 2048, max_memory=0.5).choose()

@@ -37,6 +37,7 @@ SAVED = {
     "pandas.csv": as_csv(ROWS).encode(),
     "excel.csv": as_csv([["Мои тексты", "", ""], [], *ROWS, ["", "", ""]], ";").encode("cp1251"),
     "marked.CSV": ("sep=;\r\n" + as_csv(ROWS, ";")).encode("utf-8-sig"),
+    "typed.csv": as_csv(ROWS, "|").replace("|", "| ").encode(),
     "unicode.tsv": as_csv(ROWS, "\t").encode("utf-16"),
     "one column.csv": as_csv([["Текст"], *([text] for text in TEXTS)], ";").encode(),
     "objects.jsonl": "\r\n\r\n".join(json.dumps({"n": 1, "text": t}) for t in TEXTS).encode(

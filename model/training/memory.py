@@ -53,7 +53,7 @@ def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) 
     attention = 2 * queries_and_keys  # with values and the result
     if config.rotary or config.kv_heads < config.heads:  # turned, and repeated for each head
         attention += 3 * config.query_width - config.kv_width
-    attention += queries_and_keys * config.qk_norm
+    attention += queries_and_keys * config.qk_norm * (3 if config.norm == "rms" else 1)
     return masks + norms + attention + (4 if config.gated else 2) * config.inner
 
 

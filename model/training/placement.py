@@ -23,6 +23,7 @@ _TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}  # more would be no faster
 _SMALL_MODEL = 20_000_000  # weights; it has little to forget, and a LoRA would save nothing
 _WEIGHTS_PER_TOKEN = 50  # with less data than that, a LoRA learns nearly as much as all weights
 _USABLE = 0.95  # of free memory
+_FOR_SPEED = 0.8  # of that: a little speed is not worth the risk of a card that spills over
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,11 @@ class Planner:
         )
 
     def _first_that_fits(self) -> Layout | None:
-        return next((one for one in self._layouts() if self.need(one) <= self.budget), None)
+        for layout in self._layouts():
+            optional_rows = layout.rows > 1 and not self.options.micro_batch_size
+            if self.need(layout) <= self.budget * (_FOR_SPEED if optional_rows else 1):
+                return layout
+        return None
 
     def _advice(self) -> str:
         options, offers = self.options, {}

@@ -125,7 +125,7 @@ class TransformersLearner(Learner):
         if not self.network.supports_gradient_checkpointing:
             report.notice("This kind of model has no checkpointing, so it needs more memory.")
             return
-        self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        self.network.activation_checkpointing_enable()
         self.network.disable_input_require_grads()  # that serves only the reentrant kind
 
     def backend(self) -> Backend:
