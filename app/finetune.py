@@ -36,13 +36,17 @@ def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
     return 0
 
 
+def _perplexity(loss: float) -> str:
+    return f"perplexity {math.exp(min(loss, 700)):.5g}"
+
+
 def _describe(event: dict[str, Any], output: Path) -> str | None:
     step = f"Step {event['step']}:"
     match event["event"]:
         case "train":
             return f"{step} loss {event['loss']:.4f}, learning rate {event['learning_rate']:.2e}"
         case "eval":
-            perplexity = f"perplexity {event['perplexity']:,.2f}"
+            perplexity = _perplexity(event["eval_loss"])
             return f"{step} held-out loss {event['eval_loss']:.4f}, {perplexity}"
         case "sample":
             return f"{step} sample\n" + textwrap.indent(
@@ -64,9 +68,7 @@ def _ending(event: dict[str, Any], output: Path) -> str:
         )
     why = "Finished" if event["ending"] == "finished" else "The held-out loss has stopped falling"
     loss = event["best_eval_loss"]
-    measured = (
-        "" if loss is None else f", with a held-out perplexity of {math.exp(min(loss, 700)):,.2f}"
-    )
+    measured = "" if loss is None else f", with held-out {_perplexity(loss)}"
     return (
         f"{why}. The result is the model of step {event['best_step']}{measured}. "
         f"To write with it, give --model {name}"

@@ -18,6 +18,15 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_NOT_TEXT = (
+    b"PK\x03\x04",
+    b"\xd0\xcf\x11\xe0",
+    b"%PDF-",
+    b"{\\rtf",
+    b"\x1f\x8b",
+    b"Rar!\x1a",
+    b"7z\xbc",
+)
 _CODE_PAGES = ("cp1251", "cp1252", "cp866", "koi8-r")
 _RUSSIAN = "оеаинтсрвлкмдпуяыьгзбчйхжшюцщэфъё"  # commonest first
 _PUNCTUATION = "«»—–…№“”„‘’°•€£©®™§±·×\xa0\xad"
@@ -79,7 +88,7 @@ def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> I
     """`decode`, for a file that is read a part at a time. The first part shows the encoding."""
     blocks = iter(blocks)
     first = next(blocks, b"")
-    if first.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"{\\rtf")):
+    if first.startswith(_NOT_TEXT):
         raise ModelError(f"{name} is a document or an archive. Save it as plain text (.txt).")
     encoding = encoding or _guess(first, name)
     try:

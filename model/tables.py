@@ -1,6 +1,7 @@
 """Columns of text from CSV, TSV and JSON lines, read a row at a time."""
 
 import csv
+import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -40,6 +41,10 @@ def _filled(cells: Iterable[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
+def _width(row: list[str]) -> int:
+    return max((number for number, cell in enumerate(row, 1) if cell.strip()), default=0)
+
+
 class _Header(NamedTuple):
     row: int  # counted from 1; 0 if there is none
     names: list[str]
@@ -54,6 +59,7 @@ def _find_header(lines: list[str], name: str, wanted: Sequence[str]) -> _Header:
         for separator, rows in tables.items()
         for number, row in enumerate(rows, 1)
         if (places := _places(row, wanted))
+        and all(_width(above) < _width(row) for above in rows[: number - 1])  # only titles
     ]
     if headers:
         return min(headers, key=lambda header: (header.row, -len(header.names)))
@@ -79,25 +85,44 @@ def from_csv(lines: Iterable[str], name: str, wanted: Sequence[str]) -> Iterator
     try:
         for row in islice(rows, skipped, None):
             if _filled(row[len(names) :]):
-                raise csv.Error("it has more cells than the header")
+                raise csv.Error
             yield "\n".join(_filled(row[place] for place in places if place < len(row)))
-    except csv.Error as error:
+    except csv.Error:
         raise ModelError(
-            f"Line {rows.line_num} of {name} is not a valid row: {error}. "
-            "Put quotes around a text that holds separators, and double the quotes in it."
+            f"Line {rows.line_num} of {name} has more cells than the header, or a stray quote. "
+            "Put quotes around a text that holds separators or quotes, and double the latter."
         ) from None
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _json_rows(lines: Iterable[str], name: str) -> Iterator[tuple[str, object]]:
+    """Each with its place. One list around them all has to be read whole."""
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    for number, line in numbered:
+        if not line.lstrip().startswith("["):
+            yield f"Line {number} of {name}", _parsed(line)
+            continue
+        whole = io.StringIO()
+        for _, part in chain([(number, line)], numbered):
+            whole.write(part)
+            if whole.tell() > MAX_ROW_CHARACTERS:
+                raise ModelError(f"{name} is too long for one JSON list. Save it as JSON lines.")
+        rows = _parsed(whole.getvalue())
+        if not isinstance(rows, list):
+            yield f"Line {number} of {name}", None
+        else:
+            yield from ((f"Item {n} of {name}", row) for n, row in enumerate(rows, 1))
 
 
 def from_json_lines(lines: Iterable[str], name: str, wanted: Sequence[str]) -> Iterator[str]:
     """Each line is a text, or an object whose keys are the columns."""
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        where = f"Line {number} of {name}"
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            row = None
+    for where, row in _json_rows(lines, name):
         if isinstance(row, dict):
             values = list(row.values())
             only = [0] if len(row) == 1 and not wanted else []
@@ -111,7 +136,10 @@ def from_json_lines(lines: Iterable[str], name: str, wanted: Sequence[str]) -> I
                 f'{where} is not a JSON object. Write one {{"text": "…"}} on each line.'
             )
         if not all(isinstance(cell, str) for cell in cells):
-            raise ModelError(f"{where} has no plain text in that column. Give --text-column.")
+            raise ModelError(
+                f"{where} has no plain text in that column. Give another as --text-column, or "
+                "write each example, such as a conversation, out as one text."
+            )
         text = "\n".join(_filled(cells)).replace("\r\n", "\n")
         try:
             text.encode("utf-8")

@@ -43,6 +43,7 @@ SAVED = {
     "objects.jsonl": "\r\n\r\n".join(json.dumps({"n": 1, "text": t}) for t in TEXTS).encode(
         "utf-8-sig"
     ),
+    "list.json": json.dumps([{"text": text} for text in TEXTS], indent=1).encode(),
     "strings.jsonl": "\n".join(json.dumps(t, ensure_ascii=False) for t in TEXTS).encode("utf-16"),
 }
 
@@ -74,7 +75,8 @@ def test_columns_can_be_named_and_joined(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "id,text\n1,yes, and no\n", "Line 2 of a.csv.*more cells"),
-        ("a.csv", 'id,text\n1,"open\n2,b\n', "not a valid row"),
+        ("a.csv", ",kind,body\n1,image,a\n2,text,b\n3,video,c\n", "no column 'text'"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n', "stray quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 of a.jsonl is not a JSON object"),
         ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
         ("a.jsonl", '{"messages": [{"content": "a"}]}', "no plain text"),

@@ -13,7 +13,7 @@ from model import ModelError
 from mpu_compat.safe_load import load
 from tests.contract import CONFIGS
 from tests.hugging_face import ATTENDING, SMALL, save_model
-from tests.support import DATA, assert_close, edit_json, heads_of, read_json, saved_path
+from tests.support import DATA, assert_close, edit_json, heads_of, read_json, saved_path, write_json
 from tests.tuning import (
     ENGLISH,
     RUSSIAN,
@@ -38,6 +38,8 @@ OTHERS = {
     "phi": ATTENDING,
     "gemma2": ATTENDING | {"head_dim": 8, "num_key_value_heads": 2, "final_logit_softcapping": 3.0},
     "mamba": SMALL,
+    "falcon": ATTENDING,
+    "rwkv": {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 3, "rescale_every": 1},
 }
 
 
@@ -137,6 +139,18 @@ def test_special_tokens_join_any_vocabulary(name, method, tmp_path):
     assert after.decode(after.encode("<q>")) == "<q>"
 
 
+@pytest.mark.parametrize("kind", ["gpt_neox", "openai-gpt"])
+def test_new_rows_are_saved_under_each_familys_names(kind, tmp_path):
+    save_model(tmp_path / "source", kind, OTHERS.get(kind) or SMALL | {"num_attention_heads": 4})
+    write_json(
+        tmp_path / "source/tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"}
+    )
+    outcome = tune(
+        tmp_path / "source", tmp_path, method="lora", special_tokens="<q>", block_size=24
+    )
+    assert_their_tools_agree(outcome.output, assert_result_is_what_was_trained(outcome))
+
+
 def test_a_megatron_adapter_takes_its_base_along_and_can_be_tuned_again(tmp_path):
     data = text_file(tmp_path, sentences(60, RUSSIAN))
     options = {"data": data, "method": "lora", "learning_rate": 0.01}
@@ -173,7 +187,7 @@ LIGHTCONV_LM = {
         ("gpt", {"tokenizer": DATA / "rugpt2-fp16/vocab.bpe"}),
         ("rwkv", {"vocab_size": 0}),
         ("rwkv", {"tokenizer": TOKENIZER, "special_tokens": "<new>"}),
-        ("lightconv", {"vocab_size": 40, "special_tokens": "<new>"}),
+        ("lightconv", {"vocab_size": 0, "special_tokens": "<new>"}),
         ("dynamicconv", LIGHTCONV_LM),
     ],
 )

@@ -131,6 +131,22 @@ def test_ctrl_c_saves_and_stops(source, tmp_path):
     assert_same_state(output, tune(source, tmp_path, "whole", max_steps=5).output)
 
 
+def test_a_callbacks_exception_comes_after_a_save(source, tmp_path):
+    with pytest.raises(FileNotFoundError, match="no plot"):
+        tune(
+            source, tmp_path, log_every=2, on_log=lambda event: (tmp_path / "no plot").read_bytes()
+        )
+    assert list(RunFolder(tmp_path / "out").checkpoints()) == [2]
+
+
+def test_overwriting_spares_the_base_of_the_model_to_train(tmp_path):
+    output = tune(DATA / "megatron-v3", tmp_path, lora_rank=2).output
+    copy = shutil.copytree(output / "checkpoint-3", tmp_path / "copy")
+    with pytest.raises(ModelError, match="base, which lies in"):
+        tune(copy, tmp_path, overwrite=True)
+    assert model.load(copy).vocab
+
+
 def test_a_nan_leaves_the_last_good_save(source, tmp_path):
     output = tune(source, tmp_path, save_every=1, schedule="constant").output
     before = model.load(output).logits([1, 2])

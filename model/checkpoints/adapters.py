@@ -63,7 +63,10 @@ def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardFor
     """What peft computes with the adapter loaded, and not merged: so a change to the word table
     or to the head alone unties the two."""
     settings, weights = dict(base[0]), dict(base[1])
-    table = next(filter(_TABLE.fullmatch, weights), "")
+    rows = settings.get("vocab_size")
+    tables = [n for n, w in weights.items() if len(w.shape) == 2 and w.shape[0] == rows]
+    others = (name for name in tables if name.partition(".")[0] not in _HEADS)
+    table = next(filter(_TABLE.fullmatch, weights), None) or next(others, "")
     head = next((f"{name}.weight" for name in _HEADS if f"{name}.weight" in weights), "")
     tied = settings.get("tie_word_embeddings", not head) and table
     if tied:

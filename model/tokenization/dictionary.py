@@ -62,7 +62,7 @@ class Dictionary(Tokenizer):
         self.name += f" and {codes.name}"
 
     def _subwords(self, word: str) -> list[str]:
-        if not self._ranks or len(word) > _LONGEST_WORD or word in self._uncut:
+        if "bpecodes" not in self._files or len(word) > _LONGEST_WORD or word in self._uncut:
             return [word]
         parts = [*word[:-1], f"{word[-1]}</w>"] if self._attached_end else [*word, "</w>"]
         while pairs := [pair for pair in pairwise(parts) if pair in self._ranks]:

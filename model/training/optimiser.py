@@ -11,7 +11,7 @@ from ..errors import ModelError
 from .options import Options
 
 _RATE_FACTORS = {"time_decay": 2.0, "time_first": 3.0}  # as RWKV-LM trains them
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def learning_rate(options: Options, peak: float, warmup: int, steps: int, done: int) -> float:
@@ -46,6 +46,9 @@ class Optimiser:
             eps=options.adam_epsilon,
             fused=True,  # it needs no memory beside the moments
         )
+        for weight in weights.values():  # now, so that no step can run out of memory half done
+            moments = {kind: torch.zeros_like(weight) for kind in _MOMENTS}
+            self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
 
     def step(self, rate: float, scale: float) -> float | None:
         """Gradients come `scale` times too large. Their norm; if not finite, None and no step."""
@@ -64,7 +67,7 @@ class Optimiser:
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, weight in self._weights.items():
             yield name, weight
-            moments = self._adam.state.get(weight, {})
+            moments = self._adam.state[weight]
             yield from ((f"{name}/{kind}", moment) for kind, moment in moments.items())
 
     def state(self) -> Tensors:
@@ -72,12 +75,6 @@ class Optimiser:
 
     def restore(self, state: Tensors) -> None:
         """A tensor at a time, so that a resumed run needs no more memory than the first did."""
-        for name, weight in self._weights.items():
-            if f"{name}/step" in state:
-                self._adam.state[weight] = {
-                    kind: weight.new_empty(() if kind == "step" else weight.shape)
-                    for kind in _MOMENTS
-                }
         for name, tensor in self._tensors():
             if name not in state or state[name].shape != tensor.shape:
                 raise ModelError(

@@ -137,7 +137,8 @@ class Planner:
                 )
             return ["full"]
         worth_all = weights < max(_SMALL_MODEL, _WEIGHTS_PER_TOKEN * self.work.tokens)
-        automatic = options.method == "auto" and not quantised
+        tuned_lora = options.model_fields_set & {"lora_rank", "lora_alpha"}
+        automatic = options.method == "auto" and not (quantised or tuned_lora)
         return ["full", "lora"] if automatic and worth_all else ["lora"]
 
     def _types(self, method: Method) -> list[tuple[WeightFormat, torch.dtype]]:

@@ -83,7 +83,9 @@ def write_adapter(
             weights[f"{module}.lora_B.weight"] = up.transposed() if family.transposed else up
     if origin.new_ids:
         tables = {n: w for n, w in tuned.weights.items() if n in ("word_embeddings.weight", HEAD)}
-        weights |= as_theirs(tables, config, family)
+        for name, table in as_theirs(tables, config, family).items():
+            # GPT-NeoX's files keep an older name for the head than its module has.
+            weights[name.replace("embed_out.", "lm_head.")] = table
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

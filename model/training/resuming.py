@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import report
+from ..checkpoints.locate import Source
 from ..errors import ModelError, SettingError
 from ..paths import as_path
 from .journal import read_events
@@ -39,15 +40,12 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
     """The run to go on with, if any, under its own options with the given ones over them."""
     record = folder.record()
     has_saves = record is not None and bool(record.result or folder.checkpoints())
-    inside = [n for n in _NAMES if (v := getattr(given, n)) and Path(v).is_relative_to(folder.path)]
     if not resume:
         if has_saves and not overwrite:
             raise ModelError(
                 f"{folder.path} holds an earlier run. Add --resume to go on with it, or "
                 "--overwrite to replace it, or give another --output."
             )
-        if inside:
-            raise ModelError(f"{flag(inside[0])} lies in {folder.path}. Give another --output.")
         return None
     if record is None or not (has_saves or folder.data.is_dir()):
         if not given.data:
@@ -62,9 +60,21 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
             f"{folder.path} lacks its checkpoints or its hidden folder .solotron, so the run "
             "cannot go on. Copy them too, or begin a new run with this one as --model."
         )
+    # The run's own result, given as --model, stands for the run.
+    inside = [n for n in _NAMES if (v := getattr(given, n)) and Path(v).is_relative_to(folder.path)]
     changes = given.model_dump(include=given.model_fields_set - {*inside})
     record.options = _merged(record.options, changes)
     return record
+
+
+def check_source_is_outside(folder: RunFolder, source: Source) -> None:
+    """A new run replaces what its folder holds."""
+    for part in filter(None, (source, source.adapter)):
+        if part.folder.resolve().is_relative_to(folder.path.resolve()):
+            raise ModelError(
+                f"The model needs {part.folder}, which lies in {folder.path}. "
+                "Give another --output."
+            )
 
 
 def _merged(stored: Options, changes: dict[str, Any]) -> Options:

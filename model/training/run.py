@@ -44,11 +44,34 @@ def finetune(
     listener: Callable[[Event], object] = lambda event: None,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Outcome:
-    """After Ctrl-C it saves, and then raises KeyboardInterrupt."""
+    """After Ctrl-C, or an exception from `listener`, it saves and then raises that."""
+    raised: list[Exception] = []
+
+    def listen(event: Event) -> None:
+        try:
+            if not raised:
+                listener(event)
+        except Exception as error:
+            raised.append(error)
+
     if not os.fspath(output):
         raise SettingError("Give --output, a new folder for the result.", "output")
     folder = RunFolder(Path(os.path.abspath(as_path(output))))
     given = resuming.with_whole_paths(options)
+    outcome = _run(folder, given, resume, overwrite, listen, lambda: bool(raised) or should_stop())
+    if raised:
+        raise raised[0]
+    return outcome
+
+
+def _run(
+    folder: RunFolder,
+    given: Options,
+    resume: bool,
+    overwrite: bool,
+    listener: Callable[[Event], object],
+    should_stop: Callable[[], bool],
+) -> Outcome:
     with file_faults(), folder.claimed():
         record = resuming.earlier_run(folder, given, resume, overwrite)
         run = _Run(folder, record.options if record else given, listener, should_stop)
@@ -84,6 +107,8 @@ class _Run:
             self._options = self._options.model_copy(update={"model": DEFAULT_MODEL})
         options, data, files = self._options, self._folder.new_data, self._files()
         origin = open_origin(options, data / "tokenizer", lambda: self._texts(files[0]))
+        if origin.opened:
+            resuming.check_source_is_outside(self._folder, origin.opened.source)
         gpu = find_gpu(options.device)
         Planner(origin.checkpoint, options, gpu, Work(0, 1, 1)).choose()  # refuses the hopeless now
         write_corpus(data, files, origin.tokenizer, options, self._check_stop)
@@ -114,8 +139,8 @@ class _Run:
             training, measuring = self._files()
             if documents.digest([*training, *measuring]) != record.data_digest:
                 raise ModelError(
-                    "These are not the texts that the run began with. Leave out --data to go on "
-                    "with those, or begin a new run with this one as --model."
+                    "These are not the texts that the run began with. Leave out --data and "
+                    "--eval-data to go on with those, or begin a new run with this one as --model."
                 )
         origin = open_origin(self._options, self._folder.data / "tokenizer", lambda: iter(()))
         if origin.fingerprint() != record.model_fingerprint:
@@ -141,7 +166,10 @@ class _Run:
         output, options = self._folder.path, self._options
         measuring = documents.find_files(options.eval_data, output)
         training = documents.find_files(options.data, output)
-        return [file for file in training if file not in measuring] or training, measuring
+        others = [file for file in training if file not in measuring]
+        if training and not others:
+            report.notice("--eval-data is the training text, so it cannot show overfitting.")
+        return others or training, measuring
 
     def _texts(self, files: list[Path]) -> Iterator[str]:
         reader = documents.Reader(files, self._options, by_line=False)

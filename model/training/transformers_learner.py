@@ -28,7 +28,8 @@ from .options import Options
 from .origin import Origin
 
 _DROPOUT = re.compile(r"(.*_)?(dropout|pdrop)(_prob|_rate)?")
-_READ_DIRECTLY = ("out_proj", "dt_proj", "x_proj")  # by Mamba's layers, past any adapter
+# Their own code reaches into these layers' weights, past any adapter.
+_NOT_ADAPTED = {"mamba": {"out_proj", "dt_proj", "x_proj"}, "rwkv": {"output", "value"}}
 
 
 class TransformersLearner(Learner):
@@ -38,9 +39,11 @@ class TransformersLearner(Learner):
         super().__init__()
         self._origin, self.writes_adapter = origin, layout.method == "lora"
         self._settings, stored = origin.checkpoint.standard_form(origin.checkpoint)
-        rates = dict.fromkeys(filter(_DROPOUT.fullmatch, self._settings), options.dropout)
+        changes = dict.fromkeys(filter(_DROPOUT.fullmatch, self._settings), options.dropout)
+        if self._settings["model_type"] == "rwkv":
+            changes["rescale_every"] = 0  # or each evaluation would divide the weights in place
         dropping = replace(
-            origin.checkpoint, standard_form=lambda _: (self._settings | rates, stored)
+            origin.checkpoint, standard_form=lambda _: (self._settings | changes, stored)
         )
         dtype = layout.format.float_type(origin.checkpoint.dtype)
         self.network = network = transformers_model.build(dropping, dtype)
@@ -71,18 +74,23 @@ class TransformersLearner(Learner):
         import peft
 
         network, head = self.network, self.network.get_output_embeddings()
-        kinds = {
+        layers = {
             name.rpartition(".")[2]: layer
             for name, layer in network.named_modules()
-            if type(layer) in (nn.Linear, Conv1D) and layer is not head
+            if isinstance(layer, nn.Linear | Conv1D) and layer is not head
         }
-        passed_by = _READ_DIRECTLY if "mamba" in self._settings["model_type"] else ()
+        # Beside plain layers, a subclass is something else, such as a router.
+        plain = {name for name, layer in layers.items() if type(layer) in (nn.Linear, Conv1D)}
+        targets = plain or set(layers)
+        for family, names in _NOT_ADAPTED.items():
+            if family in self._settings["model_type"]:
+                targets -= names
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=options.lora_rank,
             lora_alpha=options.alpha,
-            target_modules=sorted(kinds.keys() - passed_by),
-            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in kinds.values()),
+            target_modules=sorted(targets),
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         )
         return peft.get_peft_model(network, config)
 
