@@ -124,6 +124,16 @@ def beside_the_trainer(device: str) -> None:
             row(dropout, name, f"{seconds:.3g}", peak // MIB, (peak - at_start) // MIB, estimate)
 
 
+def random_model(kind: str, folder: str) -> dict[str, str]:
+    """Of a kind that only transformers runs, with GPT-2's sizes."""
+    import transformers as hf
+
+    sizes = {"hidden_size": 768, "num_attention_heads": 12, "vocab_size": 50257}
+    config = hf.AutoConfig.for_model(kind, num_hidden_layers=12, **sizes)
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(f"{folder}/{kind}")
+    return {"model": f"{folder}/{kind}", "tokenizer": MODEL}
+
+
 def estimates(device: str) -> None:
     heading("The estimate, on other work", "Run", "Peak, MiB", "Estimate, MiB", "Error")
     new = {"model": None, "batch_size": 4}
@@ -140,6 +150,8 @@ def estimates(device: str) -> None:
             "RWKV 12 x 768, full": rwkv | {"method": "full"},
             "RWKV 12 x 768, lean LoRA": rwkv | LEAN | {"method": "lora"},
             "SmolLM2-135M, LoRA": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+            "OPT 12 x 768, full": random_model("opt", scratch) | {"method": "full"},
+            "GPT-J 12 x 768, LoRA": random_model("gptj", scratch),
             "New GPT": new | {"from_scratch": "gpt"},
             "New lightconv_lm": new | {"from_scratch": "dynamicconv", "dropout": 0.1},
         }.items():

@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 
+import model
 from app.ui import controls, drafts, routes, storage, translations
 from app.ui.translations import RUSSIAN
 from model.settings import Settings
@@ -320,7 +321,12 @@ def test_training_from_texts_and_drafts_with_a_stop_a_reload_and_a_restart(visit
         expect(page.locator("#training-progress")).to_contain_text("Finished")
         page.click("#training-write")
         expect(page.locator("#model-badge .ready")).to_contain_text("мой-кот")
-        assert re.match(r"Рыжий кот (считал|видел)", write_story(page, "Рыжий кот"))
+        choose(page, max_new_tokens=9, temperature=0)
+        page.fill("#text", PROMPT)
+        [sample] = model.load(run).generate(
+            PROMPT, max_new_tokens=9, top_k=1, no_repeat_ngram_size=6
+        )
+        assert press(page, "#generate") == PROMPT + sample.text != STORY
 
 
 def test_a_russian_phone(visit, served):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ..checkpoints.options import count, text_of
 from ..checkpoints.record import Checkpoint
-from ..networks.config import Config, ConvConfig, GPTConfig, RWKVConfig
+from ..networks.config import Config, ConvConfig, GPTConfig, RWKVConfig, TransformersConfig
 from ..networks.formats import WeightFormat
 from .options import Method, Options
 
@@ -47,7 +48,7 @@ def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) 
     # With dropout, torch's attention on a CPU keeps its weights, their mask and their product.
     masks += 3 * config.heads * length if options.dropout and on_cpu else 0
     if not isinstance(config, GPTConfig):
-        return masks + 40 * width
+        return masks + 10 * width  # and `_kept_in_their_mlp`
     norms = (6 if config.norm == "rms" else 4) * width
     queries_and_keys = config.query_width + config.kv_width
     attention = 2 * queries_and_keys  # with values and the result
@@ -55,6 +56,14 @@ def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) 
         attention += 3 * config.query_width - config.kv_width
     attention += queries_and_keys * config.qk_norm * (3 if config.norm == "rms" else 1)
     return masks + norms + attention + (4 if config.gated else 2) * config.inner
+
+
+def _kept_in_their_mlp(checkpoint: Checkpoint) -> int:
+    """transformers computes some activations in several steps, and keeps the result of each."""
+    settings, width = checkpoint.standard_form(checkpoint)[0], checkpoint.config.width
+    inner = count(settings, "intermediate_size", "ffn_dim", "n_inner") or 4 * width
+    activation = text_of(settings, "activation_function", "hidden_activation", "hidden_act")
+    return inner * {"relu": 1, "gelu": 2, "gelu_new": 5, "gelu_fast": 6}.get(activation, 4)
 
 
 def trained_weights(checkpoint: Checkpoint, method: Method, options: Options) -> int:
@@ -77,8 +86,10 @@ def estimate(
     if not full and options.special_tokens:
         lasting += 3 * table  # in float32, with a gradient from each of its uses
 
-    layer = _FLOAT * tokens * kept_per_token(config, length, options, kind == "cpu")
-    layer = int(layer * (_MIXED_SHARE if mixed else 1))
+    numbers = kept_per_token(config, length, options, kind == "cpu")
+    if isinstance(config, TransformersConfig):
+        numbers += _kept_in_their_mlp(checkpoint)
+    layer = int(_FLOAT * tokens * numbers * (_MIXED_SHARE if mixed else 1))
     inputs = _FLOAT * tokens * config.width
     kept = config.layers * inputs + layer if layout.checkpointing else config.layers * layer
     activations = int(_HOLES[kind] * (kept + layer / 2))  # a layer's gradients come on top
