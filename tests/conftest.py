@@ -51,6 +51,14 @@ def gpt2():
         unavailable("the Hugging Face hub")
 
 
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A tiny GPT-2 folder to fine-tune."""
+    from tests.tuning import tiny_gpt2  # it imports transformers, which most tests do without
+
+    return tiny_gpt2(tmp_path_factory.mktemp("source"))
+
+
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs a command in this process."""

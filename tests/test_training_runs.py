@@ -34,11 +34,6 @@ from tests.tuning import (
 )
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return tiny_gpt2(tmp_path_factory.mktemp("source"))
-
-
 @pytest.mark.windows
 def test_three_flags_give_a_model_that_writes_like_the_data(source, tmp_path, cli):
     (books := tmp_path / "мои книги").mkdir()

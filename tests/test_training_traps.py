@@ -33,11 +33,6 @@ from tests.tuning import (
 )
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return tiny_gpt2(tmp_path_factory.mktemp("source"))
-
-
 def test_what_cannot_fit_is_refused_with_flags_that_would():
     with pytest.raises(
         ModelError, match=r"needs about 1\d\.\d GiB.*would fit: --method lora"
