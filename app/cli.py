@@ -144,7 +144,8 @@ def _score_files(loaded: "Model", texts: list[str], args: argparse.Namespace) ->
             console.show(f"{which}, " if len(args.models) > 1 else "")
             console.show(
                 f"{name or 'All files'}: loss {score.loss:.5f}, perplexity {score.perplexity:.3f} "
-                f"({score.tokens} tokens; window {loaded.context}, stride {score.stride})\n"
+                f"({score.tokens} tokens; window {loaded.context}, stride {score.stride}), "
+                f"{score.bits_per_byte:.4f} bits per byte\n"
             )
 
     scores = []
@@ -153,7 +154,7 @@ def _score_files(loaded: "Model", texts: list[str], args: argparse.Namespace) ->
         show(str(path), scores[-1])
     if len(scores) > 1:
         total, tokens = sum(s.loss * s.tokens for s in scores), sum(s.tokens for s in scores)
-        show(None, Score.of(total, tokens, scores[0].stride))
+        show(None, Score.of(total, tokens, scores[0].stride, sum(s.bytes for s in scores)))
 
 
 def _finetune(args: argparse.Namespace) -> int:

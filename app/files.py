@@ -10,7 +10,7 @@ from model.encodings import decode
 from model.whole_files import json_line
 
 if TYPE_CHECKING:
-    from model.generation.writing import Sample, Update
+    from model.generation.request import Sample, Update
 
 MAX_FILE_BYTES = 32 << 20
 RESULT_FORMAT = 1

@@ -15,7 +15,7 @@ from model.settings import Settings
 
 if TYPE_CHECKING:
     from model.engine import Model
-    from model.generation.writing import Sample
+    from model.generation.request import Sample
 
 _REASONS = {
     "eos": "the model ended the text",

@@ -50,9 +50,7 @@ def translate(args: argparse.Namespace) -> None:
             if values[name] not in (None, values[flag]):
                 raise ModelError(f"{flag} is the old name of --{name.replace('_', '-')}. Give one.")
             values[name] = values[flag]
-    for flag, defaults in _OLD_DEFAULTS.items():
-        if values[flag] is not None:
-            values |= {name: value for name, value in defaults.items() if values[name] is None}
+    args.defaults = next((old for flag, old in _OLD_DEFAULTS.items() if values[flag]), {})
     if values["--fp16"] and args.precision == "auto":
         args.precision = "fp16"
     if values["--no_cuda"]:

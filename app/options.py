@@ -2,28 +2,30 @@
 
 import argparse
 import os
+import re
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from app import old_flags, old_training_flags
 from model import ModelError, report
 from model.errors import SettingError
 from model.paths import as_path
-from model.settings import DEFAULT_MODEL, PRECISIONS, Settings, parse_settings
+from model.settings import DEFAULT_MODEL, PRECISIONS, TEXT_LISTS, Settings, parse_settings
 from model.training.options import Options, flag
 
 COMMANDS = {
-    "generate": "continue a text, or each line of a file",
+    "generate": "continue a text, or each prompt of a file",
     "finetune": "train a model on your texts",
     "inspect": "describe a checkpoint without loading it",
     "convert": "write a checkpoint as a standard Hugging Face folder",
     "perplexity": "score text files",
     "doctor": "check this machine, and say how to mend it",
 }
-_TEXT_FLAGS = ("--prompt", "--stop", "--sample-prompt")
+_TEXT_FLAGS = ("--prompt", "--memory", "--sample-prompt", *map(flag, TEXT_LISTS))
+_SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # ids are for programs
 _METAVARS = {
     **dict.fromkeys(("data", "eval_data"), "PATH"),
-    **dict.fromkeys(("text_column", "encoding"), "NAME"),
-    **dict.fromkeys(("special_tokens", "sample_prompt"), "TEXT"),
+    **dict.fromkeys(("text_column", "encoding", "preset"), "NAME"),
+    **dict.fromkeys(("special_tokens", "sample_prompt", "memory"), "TEXT"),
 }
 _EPILOG = (
     "If torch does not load, run `solotron doctor`. "
@@ -53,18 +55,21 @@ def _model_flags(parser: Parser) -> None:
 
 def _sampling_flags(parser: Parser) -> None:
     add = parser.add_argument_group("sampling").add_argument
-    for name, field in Settings.model_fields.items():
+    for name in _SAMPLING:
+        field = Settings.model_fields[name]
         options: dict[str, Any] = {"dest": name, "default": None}
-        meaning = field.description or ""
-        if field.annotation is bool:
+        meaning = re.sub("^[A-Z](?![A-Z])", lambda first: first[0].lower(), field.description or "")
+        if name == "whole_sentences":  # a preset may have switched it on
+            options["action"] = argparse.BooleanOptionalAction
+        elif field.annotation is bool:
             options["action"] = "store_true"
-        elif name == "stop":
+        elif name in TEXT_LISTS:
             options |= {"action": "append", "metavar": "TEXT"}
             meaning += r"; \n is a line break; may be repeated"
         else:
-            options["metavar"] = "X" if field.annotation is float else "N"
-            meaning += "" if field.default is None else f" ({field.default})"
-        add(f"--{name.replace('_', '-')}", help=meaning[0].lower() + meaning[1:], **options)
+            options["metavar"] = _METAVARS.get(name, "X" if field.annotation is float else "N")
+            meaning += "" if field.default in (None, "") else f" ({field.default})"
+        add(flag(name), help=meaning, **options)
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
 
@@ -141,17 +146,28 @@ def build_parser(command: str | None) -> Parser:
             default=os.getenv("SOLOTRON_API_KEY"),
             help="or set SOLOTRON_API_KEY",
         )
+        add(
+            "--allow-origin",
+            action="append",
+            default=[],
+            metavar="URL",
+            help="let the pages of this site use the API; may be repeated",
+        )
     elif command == "generate":
         group = parser.add_argument_group("input (else piped text, or an interactive prompt)")
         group.add_argument("--prompt", metavar="TEXT", help="the text to continue")
         group.add_argument("--prompt-file", type=as_path, metavar="FILE", help="one prompt")
         group.add_argument(
-            "--input-file", type=as_path, metavar="FILE", help="a prompt on each line"
+            "--input-file", type=as_path, metavar="FILE", help="a prompt on each line, or a table"
+        )
+        group.add_argument(
+            "--prompt-column", metavar="NAME", help="of that table, if it is not prompt or text"
         )
         _encoding_flag(group)
         _sampling_flags(parser)
-        add("--output-file", type=as_path, metavar="FILE", help="JSON lines if it ends in .jsonl")
+        add("--output-file", type=as_path, metavar="FILE", help=".txt, .jsonl, .csv, .tsv or .xlsx")
         add("--overwrite", action="store_true", help="replace an existing output file")
+        add("--resume", action="store_true", help="finish the output file of an interrupted run")
         old_flags.add_to(parser)
     elif command == "finetune":
         _training_flags(parser)
@@ -191,11 +207,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
-    values = {n: v for n in Settings.model_fields if (v := getattr(args, n)) is not None}
-    if "stop" in values:
-        values["stop"] = [text.replace("\\n", "\n") for text in values["stop"]]
+    values = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
+    for name in values.keys() & TEXT_LISTS:
+        values[name] = [text.replace("\\n", "\n") for text in values[name]]
+    if values.get("dry_sequence_breakers") in ([""], ["none"]):  # the latter is llama.cpp's word
+        values["dry_sequence_breakers"] = []
     try:
-        return parse_settings(values)
+        return parse_settings(values, args.defaults)
     except SettingError as error:
-        flag = f"--{error.setting}".replace("_", "-")
-        raise SettingError(f"{error} Change {flag}.", error.setting) from None
+        raise SettingError(f"{error} Change {flag(str(error.setting))}.", error.setting) from None

@@ -19,6 +19,8 @@ from benchmarks import peers, synthetic
 from benchmarks.timing import heading, interleaved, row
 from model.backends import sampling
 from model.generation.penalties import Penalties
+from model.generation.request import Request, Vocabulary
+from model.generation.sentences import Sentences
 from model.loading import export
 
 GPT2, OTHER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -202,19 +204,24 @@ def filters(rounds: int, scratch: Path) -> None:
         "presence_penalty": 0.1,
         "frequency_penalty": 0.1,
         "no_repeat_ngram_size": 3,
+        "typical_p": 0.9,
+        "dry_multiplier": 2,
+        "ban": ["suddenly", "shiver*", "once upon a time", "very", "of course"],
+        "logit_bias": {11: -1, 13: 0.5},
     }
+    vocabulary = Vocabulary.of(loaded.tokenizer, loaded.vocab)
 
     def sample(settings) -> None:
-        history = Penalties(settings, ids[:1], sampling.NO_IDS, (), loaded.vocab)
-        for token in ids[1:-NEW]:
-            history.append(token)
+        history = Penalties(Request("", ids[:-NEW], 0, settings), vocabulary)
+        sentences = Sentences("")
         for token, step in zip(ids[-NEW:], logits):
             history.append(token)
+            sentences.push(loaded.tokenizer.piece(token).decode(errors="replace"))
             sampling.choose(step[None], [sampling.Draw(settings, history.edits(0), 0.5)])
 
     runs = {f"top-k {k}": partial(sample, model.Settings(top_k=k, **on)) for k in (peers.TOP_K, 0)}
     seconds = interleaved(runs | {"token": partial(write, loaded, PROMPT, NEW)}, rounds)
-    heading("Sampling with top-p, min-p and every penalty", "With", "Share of an int8 token's time")
+    heading("Sampling with every filter, penalty and ban", "With", "Share of an int8 token's time")
     for label in runs:
         row(label, f"{seconds[label] / seconds['token']:.1%}")
 

@@ -18,7 +18,7 @@ import httpx
 import model
 from benchmarks.timing import heading, interleaved, row
 from model.backends import Backend, Limits
-from model.backends.sampling import Choice
+from model.backends.draws import Choice
 from model.engine import Model
 
 MODEL, NEW, ROUNDS = "distilbert/distilgpt2", 128, 5

@@ -1,24 +1,29 @@
 """A loaded model. `encode`, `decode`, `logits`, `generate`, `stream` and `score` are public."""
 
-import operator
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from itertools import chain, islice
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from . import inputs, report
 from .backends import Backend
-from .errors import ModelError
+from .errors import ModelError, SettingError
 from .generation import scoring
+from .generation.beams import BeamSearch
+from .generation.request import Request, Sample, Update, Vocabulary
 from .generation.scheduler import Scheduler
+from .generation.slots import shared_prefix
 from .generation.task import Priority, Task, never
-from .generation.writing import Request, Sample, Update, Writing, never_written
+from .generation.writing import Writing
 from .settings import MAX_PROMPT_CHARACTERS, Settings, parse_settings
 from .tokenization.base import Tokenizer
 
 Prompt = str | list[int]
+Texts = str | Iterable[str]
 _MAX_SCORED_CHARACTERS = 32 << 20
 
 
@@ -28,7 +33,7 @@ class Model:
     ) -> None:
         self.scheduler, self.tokenizer = Scheduler(backend), tokenizer
         self.context, self.vocab, self.facts = backend.context, vocab, facts
-        self._never = never_written(tokenizer, vocab)
+        self._vocabulary = Vocabulary.of(tokenizer, vocab)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(self._checked_text(text, _MAX_SCORED_CHARACTERS))
@@ -46,13 +51,12 @@ class Model:
             logits[first : first + len(table)] = table
         return logits
 
-    def generate(self, prompt: str | Sequence[str], **settings: Any) -> list[Sample]:
+    def generate(self, prompt: str | Iterable[str], **settings: Any) -> list[Sample]:
         """`num_samples` samples for each prompt, in the order of the prompts.
 
         If some fail, the others are finished first, and are in the error's `samples`.
         """
-        parsed = parse_settings(settings)
-        prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+        parsed, prompts = parse_settings(settings), inputs.as_list(prompt)
         ends = [update for update in self.run(self.requests(prompts, parsed)) if update.ends]
         ends.sort(key=lambda update: update.index)
         samples = [update.sample for update in ends if update.sample]
@@ -68,22 +72,62 @@ class Model:
             raise ModelError("`stream` writes one sample of one text. Use `generate` for more.")
         return _texts(self.run(self.requests([prompt], parsed)))
 
-    def score(self, text: str, stride: int | None = None) -> scoring.Score:
-        """Mean loss and perplexity. Windows overlap by half unless `stride` says otherwise."""
-        stride = scoring.check_stride(stride, self.context)
-        return scoring.score(self.scheduler, self.encode(text), stride)
+    @overload
+    def score(  # type: ignore[overload-overlap]
+        self, text: str, stride: int | None = None, *, context: str | None = None
+    ) -> scoring.Score: ...
+
+    @overload
+    def score(
+        self, text: Iterable[str], stride: int | None = None, *, context: Texts | None = None
+    ) -> list[scoring.Score]: ...
+
+    def score(
+        self, text: Texts, stride: int | None = None, *, context: Texts | None = None
+    ) -> scoring.Score | list[scoring.Score]:
+        """Of a text, or of each in a list. Windows overlap by half unless `stride` says otherwise.
+
+        A `context` is read before the text and is not scored: one for all, or one for each.
+        """
+        stride, texts = scoring.check_stride(stride, self.context), inputs.as_list(text)
+        shared = context is None or isinstance(context, str)
+        contexts: list[Any] = [context] * len(texts) if shared else inputs.as_list(context)
+        if len(contexts) != len(texts):
+            raise ModelError("Give one context, or as many as there are texts.")
+        prepared = [self._to_score(*pair) for pair in zip(texts, contexts)]
+        scores = [scoring.score(self.scheduler, ids, stride, *rest) for ids, *rest in prepared]
+        return scores[0] if isinstance(text, str) else scores
+
+    def _to_score(self, text: str, context: str | None) -> tuple[list[int], int, int]:
+        """The ids, how many of them are not scored, and the bytes that the others stand for."""
+        tokenizer, size = self.tokenizer, len(inputs.as_text(text, _MAX_SCORED_CHARACTERS).encode())
+        if context is None:
+            ids, given = self.encode(text), 1
+            if ids and not tokenizer.encode(""):  # the first token is part of the text
+                size -= len(tokenizer.decode(ids[:1]).replace("\ufffd", "?").encode())
+        else:
+            before, ids = self.prompt_ids(context), self.encode(context + text)
+            size += len(context) - len(context.rstrip(" ")) if tokenizer.spaces_lead else 0
+            if not (given := shared_prefix(before, ids)):
+                ids, given = [tokenizer.start_id, *ids], 1
+        if len(ids) <= given:
+            least = "two tokens" if context is None else "a token"
+            raise ModelError(f"The text is too short to score. Give one of {least} or more.")
+        if tokenizer.unknown_id is not None and (lost := ids[given:].count(tokenizer.unknown_id)):
+            report.notice(
+                f"The tokenizer has no token for {lost} parts of the text. They are scored as its "
+                "unknown token, so the score does not compare with another tokenizer's."
+            )
+        return ids, given, size
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
-        try:
-            tokens = list(map(operator.index, ids.tolist() if torch.is_tensor(ids) else ids))
-        except TypeError:
-            raise ModelError("Ids must be a list of whole numbers, as `encode` gives.") from None
+        tokens = inputs.as_ids(ids.tolist() if torch.is_tensor(ids) else ids)
         if not all(0 <= token < self.vocab for token in tokens):
             raise ModelError(f"Ids must lie between 0 and {self.vocab - 1} for this model.")
         return tokens
 
     def _checked_text(self, given: object, limit: int) -> str:
-        text = _as_text(given, limit)
+        text = inputs.as_text(given, limit)
         if unknown := sorted(self.tokenizer.unknown_characters(text)):
             raise ModelError(
                 f"The model knows only the {self.tokenizer.size} characters that it was trained "
@@ -100,22 +144,52 @@ class Model:
         self, prompts: Sequence[Any], settings: Settings, alternatives: int | None = None
     ) -> Iterator[Request]:
         """Sample i of a prompt has seed + i; a repeated prompt counts on from its last one."""
-        for prompt in prompts:  # every fault shows before the first token
-            if isinstance(prompt, list):
-                self.checked_ids(prompt)
-            else:
-                self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
+        for number, prompt in enumerate(prompts, 1):  # every fault shows before the first token
+            try:
+                if isinstance(prompt, list):
+                    self.checked_ids(prompt)
+                else:
+                    self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
+            except ModelError as error:
+                where = f"Prompt {number} of {len(prompts)}: " if len(prompts) > 1 else ""
+                raise SettingError(f"{where}{error}", "prompt") from None
+        if any(token >= self.vocab for token, _ in settings.logit_bias):
+            raise SettingError(f"The ids in logit_bias must be below {self.vocab}.", "logit_bias")
+        memory = self._checked_memory(settings.memory)
+        remembered = self.prompt_ids(memory) if memory else []
         seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         used: Counter[str] = Counter()
 
         def of(prompt: Prompt) -> Iterator[Request]:
-            text = prompt if isinstance(prompt, str) else self.decode(prompt).rstrip("\ufffd")
-            ids = self.prompt_ids(prompt) if isinstance(prompt, str) else prompt
+            if isinstance(prompt, str):
+                text, ids = prompt, self.prompt_ids(memory + prompt)
+            else:
+                text = self.decode(prompt).rstrip("\ufffd")
+                ids = remembered + prompt[shared_prefix(self.encode(""), remembered) :]
+            pinned = min(len(remembered), len(ids))
             for _ in range(settings.num_samples):
-                yield Request(text, ids, seed + used[text], settings, alternatives)
+                yield Request(text, ids, seed + used[text], settings, alternatives, pinned=pinned)
                 used[text] += 1
 
         return (request for prompt in prompts for request in of(prompt))
+
+    def _checked_memory(self, memory: str) -> str:
+        """With the line break that parts it from the prompt."""
+        if not memory.strip():
+            return ""
+        parted = memory[-1].isspace() or self.tokenizer.unknown_characters("\n")
+        memory += "" if parted else "\n"
+        try:
+            tokens = len(self.prompt_ids(memory))
+        except ModelError as error:
+            raise SettingError(str(error), "memory") from None
+        if tokens > self.context // 2:
+            raise SettingError(
+                f"The memory has {tokens} tokens, and may take {self.context // 2}: half of the "
+                "model's context. Shorten it.",
+                "memory",
+            )
+        return memory
 
     def follow(
         self,
@@ -124,9 +198,20 @@ class Model:
         priority: Priority = Priority.NORMAL,
     ) -> Iterator[Update | None]:
         """The requests' updates, and None whenever `scheduler.step()` must be called first."""
-        parts = self.tokenizer, self._never, self.vocab, self.context
-        sequences = (Writing(index, request, *parts) for index, request in enumerate(requests))
-        return self.scheduler.follow(Task(sequences, cancelled, priority))
+        requests = iter(requests)
+        if (first := next(requests, None)) is None:
+            return
+        requests, settings = chain([first], requests), first.settings
+        if settings.num_beams == 1:
+            parts = self._vocabulary, self.context
+            sequences = (Writing(index, request, *parts) for index, request in enumerate(requests))
+            yield from self.scheduler.follow(Task(sequences, cancelled, priority))
+            return
+        index, told = 0, set[str]()
+        while not cancelled() and (results := list(islice(requests, settings.num_samples))):
+            search = BeamSearch(results, self._vocabulary, self.scheduler, told)
+            yield from search.updates(index, cancelled, priority)
+            index += len(results)
 
     def run(
         self, requests: Iterable[Request], cancelled: Callable[[], bool] = never
@@ -141,17 +226,3 @@ def _texts(updates: Iterator[Update]) -> Iterator[str]:
             raise update.error
         if update.text:
             yield update.text
-
-
-def _as_text(text: object, limit: int) -> str:
-    if not isinstance(text, str):
-        raise ModelError(f"A prompt must be text, not {type(text).__name__}.")
-    if len(text) > limit:
-        raise ModelError(f"The text is past the limit of {limit:,} characters. Give a part of it.")
-    try:
-        text.encode("utf-8")
-    except UnicodeEncodeError:
-        raise ModelError(
-            "The text holds bytes that are not characters. Give it in a file saved as UTF-8."
-        ) from None
-    return text

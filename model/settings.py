@@ -1,19 +1,40 @@
 """Every setting of a request, once. Flags, widgets, the API and the docs derive from this."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from .errors import SettingError
+from .presets import PRESETS, STYLE
 
 DEFAULT_MODEL = "openai-community/gpt2"
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
 MAX_PROMPT_CHARACTERS = 2_000_000
+TEXT_LISTS = ("stop", "ban", "dry_sequence_breakers")
+_Text = Annotated[str, Field(min_length=1, max_length=1000)]
+_Bias = tuple[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
+_IN_TRANSFORMERS = {"num_return_sequences": "num_samples", "stop_strings": "stop"}
+_NEAREST = {  # to those of transformers' settings that mean something else
+    "max_length": "max_new_tokens, which does not count the prompt",
+    "min_length": "min_new_tokens, which does not count the prompt",
+    "bad_words_ids": "ban, which takes the words themselves",
+}
+
+
+class _Conflict(ValueError):
+    """A message, and the setting to change."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    preset: str | None = Field(
+        None, description=f"One of {', '.join(PRESETS)}; other settings go on top of it"
+    )
     max_new_tokens: int = Field(128, ge=0, le=1_000_000, description="Most tokens to write")
     min_new_tokens: int = Field(
         0, ge=0, le=1_000_000, description="Tokens to write before the end token is allowed"
@@ -28,6 +49,9 @@ class Settings(BaseModel):
     min_p: float = Field(
         0, ge=0, le=1, description="Drop tokens below this share of the likeliest one; 0 is off"
     )
+    typical_p: float = Field(
+        1, ge=0, le=1, description="Choose among the most typical tokens that sum to this; 1 is off"
+    )
     repetition_penalty: float = Field(
         1, ge=0.01, le=100, description="Scale down the logits of tokens in the text; 1 is off"
     )
@@ -40,8 +64,41 @@ class Settings(BaseModel):
     no_repeat_ngram_size: int = Field(
         6, ge=0, le=1000, description="Never repeat a run of this many tokens; 0 is off"
     )
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...] = Field(
-        (), max_length=64, description="End before this text"
+    dry_multiplier: float = Field(
+        0, ge=0, le=100, description="DRY: the penalty for going on with a repeated run; 0 is off"
+    )
+    dry_base: float = Field(
+        1.75, ge=1, le=100, description="DRY: how many times it grows with each further token"
+    )
+    dry_allowed_length: int = Field(
+        2, ge=1, le=1000, description="DRY: how many tokens may be repeated for free"
+    )
+    dry_penalty_last_n: int = Field(
+        -1, ge=-1, description="DRY: how many tokens to look back over; -1 is all, 0 is off"
+    )
+    dry_sequence_breakers: tuple[_Text, ...] = Field(
+        ("\n", ":", '"', "*", "«", "»", "—"),
+        max_length=64,
+        description="DRY: a repeated run ends at this text",
+    )
+    ban: tuple[_Text, ...] = Field(
+        (), max_length=1000, description="Never write this word or phrase; word* is any ending"
+    )
+    logit_bias: tuple[_Bias, ...] = Field(
+        (), max_length=100_000, description="By token id, what to add to its logit; -100 bans it"
+    )
+    stop: tuple[_Text, ...] = Field((), max_length=64, description="End before this text")
+    whole_sentences: bool = Field(
+        False, description="End at the last whole sentence within the length"
+    )
+    memory: str = Field(
+        "", max_length=100_000, description="Text that the model always sees first, unshown"
+    )
+    num_beams: int = Field(
+        1, ge=1, le=64, description="Search this many texts at once for the likeliest; 1 is off"
+    )
+    length_penalty: float = Field(
+        1, ge=-10, le=10, description="Beams: above 0 favours longer texts, below 0 shorter"
     )
     seed: int | None = Field(
         None, gt=-(2**63), lt=2**64, description="Makes a run repeatable; by default a new one"
@@ -56,20 +113,41 @@ class Settings(BaseModel):
         False, description="Close up the spaces that ruGPT2's tokenizer leaves in new text"
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _over_the_preset(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(name := values.get("preset"), str):
+            return values
+        name = name.strip().lower()
+        if name not in PRESETS:
+            raise _Conflict(
+                f"There is no preset {name[:60]!r}. The presets are: {', '.join(PRESETS)}", "preset"
+            )
+        return PRESETS[name] | values | {"preset": name}
+
     @field_validator("*", mode="before")
     @classmethod
     def _as_people_type_it(cls, value: Any, info: Any) -> Any:
-        if info.field_name == "stop":
+        if info.field_name in TEXT_LISTS:
             return () if value is None else (value,) if isinstance(value, str) else value
+        if info.field_name == "logit_bias" and isinstance(value, Mapping):
+            return tuple(value.items())
         if isinstance(value, str) and cls.model_fields[info.field_name].annotation is float:
             return value.replace(",", ".")
         return value
 
     @model_validator(mode="after")
-    def _lengths_agree(self) -> "Settings":
+    def _they_agree(self) -> "Settings":
         if self.min_new_tokens > self.max_new_tokens:
-            raise ValueError(
-                f"min_new_tokens is above max_new_tokens ({self.max_new_tokens}); raise the latter"
+            raise _Conflict(
+                f"min_new_tokens is above max_new_tokens ({self.max_new_tokens}); raise the latter",
+                "max_new_tokens",
+            )
+        if 1 < self.num_beams < self.num_samples:
+            raise _Conflict(
+                f"num_samples is above num_beams ({self.num_beams}), and each result is a beam; "
+                "raise the latter",
+                "num_beams",
             )
         return self
 
@@ -90,19 +168,37 @@ class Settings(BaseModel):
         return self.no_repeat_ngram_size
 
 
-def parse_settings(values: dict[str, Any]) -> Settings:
+def parse_settings(values: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Settings:
+    """`defaults` are those of an interface that has its own. A preset goes before them."""
+    values = _from_transformers(values)
+    if values.get("preset") is not None:
+        defaults = {name: value for name, value in defaults.items() if name not in STYLE}
     try:
-        return Settings(**values)
+        return Settings(**{**defaults, **values})
     except ValidationError as error:
         fault = error.errors()[0]
-        if not fault["loc"]:
-            message = f"{fault['msg'].removeprefix('Value error, ')}."
-            raise SettingError(message, "max_new_tokens") from None
+        if isinstance(conflict := fault.get("ctx", {}).get("error"), _Conflict):
+            raise SettingError(f"{conflict}.", conflict.args[1]) from None
         name = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
-            known = ", ".join(Settings.model_fields)
-            raise SettingError(
-                f"There is no setting {name!r}. The settings are: {known}."
-            ) from None
+            known = f"The settings are: {', '.join(Settings.model_fields)}"
+            step = f"Use {_NEAREST[name]}" if name in _NEAREST else known
+            raise SettingError(f"There is no setting {name!r}. {step}.") from None
         given = repr(fault["input"])[:60]
         raise SettingError(f"{name} cannot be {given}. {fault['msg']}.", name) from None
+
+
+def _from_transformers(given: dict[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for theirs, value in given.items():
+        name = _IN_TRANSFORMERS.get(theirs, theirs)
+        if theirs == "do_sample":
+            if value not in (True, False):
+                raise SettingError("do_sample must be True or False.", theirs)
+            name, value = "greedy", not value
+        if name in values and values[name] != value:
+            raise SettingError(
+                f"{name} is given twice, once by transformers' name. Give one.", name
+            )
+        values[name] = value
+    return values

@@ -100,6 +100,7 @@ def random_draw(rng, vocab):
         top_k=rng.choice((0, 0, 2, 50, 1500, vocab)),
         top_p=rng.choice((0, 0, 1e-50, 0.5, 0.95, 1)),
         min_p=rng.choice((0, 0, 0.05, 1)),
+        typical_p=rng.choice((1, 1, 1e-50, 0.3, 0.9)),
     )
     shifted = some_ids(unique=True)
     amounts = np.array([rng.uniform(-3, 3) for _ in shifted], np.float32)

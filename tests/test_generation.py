@@ -1,5 +1,7 @@
+import math
 import threading
 
+import pandas
 import pytest
 import torch
 
@@ -145,3 +147,36 @@ def test_scores_of_long_texts_count_every_token_once(rugpt2):
 def test_faults_in_the_input_raise_model_error(rugpt2, call):
     with pytest.raises(ModelError):
         call(rugpt2)
+
+
+def test_any_iterable_of_prompts_works(rugpt2):
+    table = pandas.DataFrame({"prompt": [PROMPT, "кот", None]}, index=[7, 5, 3])
+    column = table["prompt"].dropna()
+    wanted = [sample.text for sample in rugpt2.generate([PROMPT, "кот"], seed=1)]
+    for prompts in (column, column.to_numpy(str), iter(column)):
+        assert [sample.text for sample in rugpt2.generate(prompts, seed=1)] == wanted
+    for prompts, message in (
+        (table, "one column"),
+        (table["prompt"], "Prompt 3 of 3.*empty cells"),
+    ):
+        with pytest.raises(ModelError, match=message):
+            rugpt2.generate(prompts)
+
+
+@pytest.mark.parametrize("context", [PROMPT, PROMPT + " "])
+def test_a_continuation_is_scored_after_its_context(rugpt2, context):
+    whole = PROMPT + " жил рыжий кот"
+    ids, score = rugpt2.encode(whole), rugpt2.score(whole[len(context) :], context=context)
+    total = -rugpt2.logits(ids).log_softmax(-1)[range(2, 5), ids[3:]].sum().item()
+    assert (score.tokens, score.bytes) == (3, len(" жил рыжий кот".encode()))
+    assert score.loss == pytest.approx(total / 3, abs=1e-4)
+    assert score.bits_per_byte == pytest.approx(total / math.log(2) / score.bytes, abs=1e-4)
+
+
+def test_a_list_is_scored_text_by_text(rugpt2):
+    texts = [" жил рыжий кот", " считал лодки"]
+    assert rugpt2.score(texts) == [rugpt2.score(text) for text in texts]
+    likely, unlikely = rugpt2.score(texts, context=PROMPT)
+    assert likely.loss < unlikely.loss == rugpt2.score(texts, context=["кот", PROMPT])[1].loss
+    with pytest.raises(ModelError, match="as many as"):
+        rugpt2.score(texts, context=[PROMPT])

@@ -1,4 +1,5 @@
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ from hypothesis import strategies as st
 
 from model import ModelError, Settings
 from model.backends import sampling
+from model.backends.draws import NO_IDS
 from model.generation import penalties
+from model.generation.request import Request, Vocabulary
+from model.presets import PRESETS, STYLE
 from model.settings import parse_settings
 
 SEEDS = st.integers(0, 2**31)
@@ -19,6 +23,7 @@ SETTINGS = st.builds(
     top_k=st.sampled_from([0, 1, 2, 40, 10**6]),
     top_p=st.sampled_from([0, 0.001, 0.5, 0.9, 1]),
     min_p=st.sampled_from([0, 0.05, 1]),
+    typical_p=st.sampled_from([1, 1, 0.001, 0.4, 0.95]),
     repetition_penalty=st.sampled_from([1, 0.8, 1.3]),
     no_repeat_ngram_size=st.integers(0, 4),
     presence_penalty=st.sampled_from([0, 0.5]),
@@ -27,7 +32,8 @@ SETTINGS = st.builds(
 
 
 def edits_after(prompt, written, chosen, vocab=600):
-    history = penalties.Penalties(chosen, prompt, sampling.NO_IDS, (), vocab)
+    vocabulary = Vocabulary(SimpleNamespace(end_ids=()), vocab, NO_IDS)
+    history = penalties.Penalties(Request("", prompt, 0, chosen), vocabulary)
     for token in written:
         history.append(token)
     return history.edits(0)
@@ -63,6 +69,7 @@ def by_transformers(logits, text, chosen):
             (hf.TopKLogitsWarper, chosen.top_k),
         ]
         theirs += [(hf.TopPLogitsWarper, chosen.top_p), (hf.MinPLogitsWarper, chosen.min_p)]
+        theirs += [(hf.TypicalLogitsWarper, chosen.typical_p % 1)]
     wanted = logits[None].clone()
     for processor, value in theirs:
         wanted = processor(value)(torch.tensor([text]), wanted) if value else wanted
@@ -93,7 +100,7 @@ def test_the_index_of_runs_equals_a_search_of_the_window(steps, size):
         seen = ids[start:].tolist()
         runs = [seen[at : at + size] for at in range(len(seen) - size + 1)]
         wanted = [run[-1] for run in runs if run[:-1] == seen[len(seen) - size + 1 :]]
-        assert (index.repeating(ids, start) or []) == wanted
+        assert list(index.repeating(ids, start) or ()) == wanted
 
 
 def test_penalties_look_back_no_further_than_their_window(monkeypatch):
@@ -153,9 +160,27 @@ def test_settings_behave_the_same_once_saved_and_loaded(values):
         {"colour": 1},
         {"min_new_tokens": 999},
         {"top_k": "many"},
+        {"preset": "sad"},
+        {"ban": [""]},
+        {"logit_bias": {1: 101}},
+        {"max_length": 50},
     ],
 )
 def test_a_bad_setting_is_named(values):
     with pytest.raises(ModelError, match=next(iter(values))) as caught:
         parse_settings(values)
-    assert caught.value.setting in (*values, "max_new_tokens") or "colour" in values
+    assert caught.value.setting in (*values, "max_new_tokens", None)
+
+
+def test_a_preset_lies_under_what_is_given_and_over_an_interfaces_defaults():
+    defaults = {"top_k": 0, "max_new_tokens": 16}
+    chosen = parse_settings({"preset": "Careful", "temperature": 0.3}, defaults)
+    assert (chosen.temperature, chosen.top_k, chosen.max_new_tokens) == (0.3, 20, 16)
+    assert all(set(values) <= set(STYLE) for values in PRESETS.values())
+
+
+def test_transformers_names_mean_the_same():
+    theirs = {"do_sample": False, "num_return_sequences": 2, "stop_strings": ["."]}
+    assert parse_settings(theirs) == Settings(greedy=True, num_samples=2, stop=["."])
+    with pytest.raises(ModelError, match="greedy is given twice"):
+        parse_settings({"do_sample": True, "greedy": True})

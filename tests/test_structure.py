@@ -13,8 +13,8 @@ import mpu_compat
 import solotron
 from app import api, options
 from model.engine import Model
+from model.generation.request import Sample
 from model.generation.scoring import Score
-from model.generation.writing import Sample
 from model.training.loop import Outcome
 from tests.support import ROOT, python
 
@@ -37,7 +37,7 @@ def test_imports_flow_one_way(package, barred):
 
 
 def test_no_part_of_model_imports_a_later_one_or_the_packages_own_name():
-    order = "names scratch errors quiet report paths encodings tables whole_files interrupts settings cards hub_cache networks checkpoints tokenization backends generation engine loading training __init__".split()  # noqa: SIM905
+    order = "names scratch errors quiet report paths encodings tables whole_files interrupts inputs presets settings cards hub_cache networks checkpoints tokenization backends generation engine loading training __init__".split()  # noqa: SIM905
     for path in (ROOT / "model").rglob("*.py"):
         parts = path.relative_to(ROOT / "model").with_suffix("").parts
         assert not re.search(
@@ -83,6 +83,7 @@ def public_surface():
     yield signature("model.finetune", model.finetune)
     for name in ("encode", "decode", "logits", "generate", "stream", "score"):
         yield signature(f"Model.{name}", getattr(Model, name))
+    yield signature("Model.score", Model.score, 3)
     for record in (Sample, Score, Outcome):
         yield from (f"{record.__name__}.{field.name}" for field in dataclasses.fields(record))
     yield from (

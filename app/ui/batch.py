@@ -16,7 +16,7 @@ from model.settings import Settings
 
 if TYPE_CHECKING:
     from model.engine import Model
-    from model.generation.writing import Update
+    from model.generation.request import Update
 
 MAX_SAMPLES = 100_000
 

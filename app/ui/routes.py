@@ -27,7 +27,7 @@ from model.report import WindowSlid
 
 if TYPE_CHECKING:
     from model.engine import Model
-    from model.generation.writing import Update
+    from model.generation.request import Update
 
 Body = Annotated[Any, Depends(json_body)]
 Form = TypeVar("Form", bound=BaseModel)

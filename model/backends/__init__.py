@@ -11,10 +11,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .sampling import Choice, Draw, choose
+from .draws import Choice, Draw
+from .sampling import choose
 
 CoresFor = Callable[[int], AbstractContextManager[object]]  # given the number of tokens
 _FULL_CHUNKS_UNTIL = 4096  # tokens into a text
@@ -105,6 +107,13 @@ class Backend(ABC):
 def chunks_for(device: torch.device) -> tuple[int, int]:
     """`Backend.chunk` and `Backend.shared_chunk` where torch does the arithmetic."""
     return (512, 64) if device.type == "cpu" else (1024, 256)
+
+
+def is_finite(logits: Tensor) -> bool:
+    """Of each row's likeliest token. On the CPU, torch would wake its threads for this."""
+    if logits.device.type == "cpu":
+        return bool(np.isfinite(logits.numpy().max(-1)).all())
+    return bool(logits.amax(-1).isfinite().all())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

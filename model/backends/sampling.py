@@ -1,58 +1,18 @@
 """Choosing the next token of each row, under that row's own settings.
 
-The torch functions are the definition, and run on a GPU with one transfer for the whole step. On
-the CPU, numpy does the same without sorting the vocabulary and without waking torch's threads,
-which would spin against the kernels'. Both walk the tokens in id order until the row's own random
-number is used up, so a row's choice does not depend on its neighbours.
+The torch functions are the definition, and run on a GPU with one transfer for the whole step.
+`host_sampling.py` does the same on the CPU. Both walk the tokens in id order until the row's own
+random number is used up, so a row's choice does not depend on its neighbours.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..settings import Settings
-
-Ids = NDArray[np.int64]
-Floats = NDArray[np.float32]
-NO_IDS: Ids = np.zeros(0, np.int64)
-NO_AMOUNTS: Floats = np.zeros(0, np.float32)
-LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow
-_NEGLIGIBLE = 1e-30  # of the likeliest token's share
-_BLOCK = 256  # tokens
-
-
-@dataclass(slots=True)
-class Edits:
-    """All that a row's history does to its logits, in the order of these fields."""
-
-    scaled: Ids  # divided by `factor`, or multiplied if negative; once, however often listed
-    factor: float
-    shifted: Ids  # each listed once
-    amounts: Floats  # added to those
-    banned: Ids
-
-
-@dataclass(slots=True)
-class Draw:
-    """What one row brings to a step."""
-
-    settings: Settings  # only the filters are read: the penalties are in `edits`
-    edits: Edits
-    uniform: float  # in [0, 1)
-    alternatives: int | None = None  # asks for log-probabilities, and this many likeliest tokens
-
-
-@dataclass(slots=True)
-class Choice:
-    """Log-probabilities are the model's own, before any setting; None when not asked for."""
-
-    token: int
-    logprob: float | None = None
-    alternatives: tuple[tuple[int, float], ...] = ()
+from .draws import LEAST_TEMPERATURE, Choice, Draw, Edits, Ids
+from .host_sampling import choose_on_host
 
 
 def choose(logits: Tensor, draws: list[Draw]) -> list[Choice | None]:
@@ -60,7 +20,7 @@ def choose(logits: Tensor, draws: list[Draw]) -> list[Choice | None]:
     if not draws:
         return []
     if logits.device.type == "cpu":
-        return [_choose_on_cpu(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
+        return [choose_on_host(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
     return unpack(choose_on_device(logits, draws).tolist(), draws)
 
 
@@ -112,6 +72,19 @@ def keep_min_p(scores: Tensor, ps: list[float]) -> Tensor:
     return scores.masked_fill((scores - scores.amax(-1, keepdim=True)).exp() < column, -torch.inf)
 
 
+def keep_typical(scores: Tensor, ps: list[float]) -> Tensor:
+    """The tokens whose surprise is nearest to the expected one."""
+    if not any(0 < p < 1 for p in ps):
+        return scores
+    column = _send([p if 0 < p < 1 else np.inf for p in ps], scores, torch.float64)[:, None]
+    logs = scores.log_softmax(-1, dtype=torch.float64)
+    distances = (logs - (logs * logs.exp()).nansum(-1, keepdim=True)).abs()
+    ordered = distances.sort()
+    short = (logs.exp().gather(-1, ordered.indices).cumsum(-1) < column).sum(-1, keepdim=True)
+    most = ordered.values.gather(-1, short.clamp(max=scores.shape[1] - 1))
+    return scores.masked_fill(distances > most, -torch.inf)
+
+
 def filtered(logits: Tensor, draws: list[Draw]) -> Tensor:
     """[rows, vocab] scores after the edits and filters, in transformers' order."""
     scores = edited(logits, [draw.edits for draw in draws])
@@ -122,7 +95,8 @@ def filtered(logits: Tensor, draws: list[Draw]) -> Tensor:
     scores = scores / _send(temperatures, scores, torch.float32)[:, None]
     scores = keep_top_k(scores, [row.top_k if row else 0 for row in rows])
     scores = keep_top_p(scores, [row.top_p if row else 0 for row in rows])
-    return keep_min_p(scores, [row.min_p if row else 0 for row in rows])
+    scores = keep_min_p(scores, [row.min_p if row else 0 for row in rows])
+    return keep_typical(scores, [row.typical_p if row else 1 for row in rows])
 
 
 def choose_on_device(logits: Tensor, draws: list[Draw]) -> Tensor:
@@ -157,77 +131,3 @@ def unpack(table: list[list[float]], draws: list[Draw]) -> list[Choice | None]:
             pairs = tuple(zip(map(int, best[: len(best) // 2]), best[len(best) // 2 :]))
             choices.append(Choice(int(token), logprob, pairs[: draw.alternatives]))
     return choices
-
-
-def _choose_on_cpu(logits: Floats, draw: Draw) -> Choice | None:
-    if not np.isfinite(logits.max()):
-        return None
-    token = _token_on_cpu(logits, draw)
-    if draw.alternatives is None:
-        return Choice(token)
-    return _with_logprobs(logits, token, min(draw.alternatives, len(logits)))
-
-
-def _token_on_cpu(logits: Floats, draw: Draw) -> int:
-    scores, edits, settings = logits.copy(), draw.edits, draw.settings
-    if len(edits.scaled):
-        old = scores[edits.scaled]
-        scores[edits.scaled] = np.where(old < 0, old * edits.factor, old / edits.factor)
-    if len(edits.shifted):
-        scores[edits.shifted] += edits.amounts
-    scores[edits.banned] = -np.inf
-    if settings.takes_likeliest:
-        return int(scores.argmax())
-
-    candidates = None
-    if 0 < settings.top_k < len(scores):
-        candidates = _largest(scores, settings.top_k)
-        scores = scores[candidates]
-    scores -= scores.max()
-    scores /= max(settings.temperature, LEAST_TEMPERATURE)
-    shares = np.exp(scores, out=scores)  # the likeliest has 1
-    least = max(settings.min_p, _NEGLIGIBLE)
-    if 0 < settings.top_p < 1:
-        total = float(shares.sum())
-        # All the tokens below this bound together weigh less than what top-p cuts off.
-        bound = max(least, (1 - settings.top_p) * total / len(shares))
-        ordered = np.sort(shares[shares >= np.float32(bound)])[::-1]
-        enough = np.searchsorted(np.cumsum(ordered, dtype=np.float64), settings.top_p * total)
-        least = ordered[min(int(enough), len(ordered) - 1)]
-    if least > _NEGLIGIBLE:
-        pick = _pick(shares, np.flatnonzero(shares >= np.float32(least)), draw.uniform)[0]
-    else:  # adding up a whole vocabulary in order is slow, so first pick a block of it
-        sums = np.add.reduceat(shares, np.arange(0, len(shares), _BLOCK), dtype=np.float64)
-        block, uniform = _pick(sums, np.flatnonzero(sums), draw.uniform)
-        shares = shares[block * _BLOCK : (block + 1) * _BLOCK]
-        pick = block * _BLOCK + _pick(shares, np.flatnonzero(shares), uniform)[0]
-    return int(pick if candidates is None else candidates[pick])
-
-
-def _pick(shares: NDArray[Any], kept: NDArray[np.intp], uniform: float) -> tuple[int, float]:
-    """Which of `kept` the random number falls in, and how far into its share."""
-    running = np.cumsum(shares[kept], dtype=np.float64)
-    target = uniform * running[-1]
-    at = min(int(np.searchsorted(running, target, "right")), len(kept) - 1)
-    return int(kept[at]), float(1 - (running[at] - target) / shares[kept[at]])
-
-
-def _largest(scores: Floats, k: int) -> NDArray[np.intp]:
-    """The ids of the k largest scores and of their equals, in id order."""
-    ids = None
-    if len(scores) >= 256 * k:  # k of the maxima of any 4k groups reach this, so the k best do too
-        maxima = scores[: len(scores) - len(scores) % (4 * k)].reshape(4 * k, -1).max(axis=1)
-        ids = np.flatnonzero(scores >= np.partition(maxima, -k)[-k])
-        scores = scores[ids]
-    kept = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
-    return kept if ids is None else ids[kept]
-
-
-def _with_logprobs(logits: Floats, token: int, top: int) -> Choice:
-    peak = logits.max()
-    shifted = logits - peak
-    total = float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
-    best = sorted(_largest(logits, top).tolist(), key=lambda i: -logits[i])[:top] if top else []
-    return Choice(
-        token, float(logits[token]) - total, tuple((i, float(logits[i]) - total) for i in best)
-    )

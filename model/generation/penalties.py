@@ -1,13 +1,19 @@
 """What a text's history does to its next token: worked out here, once, for every backend."""
 
 from array import array
+from copy import copy
+from typing import Self
 
 import numpy as np
 
-from ..backends.sampling import NO_AMOUNTS, NO_IDS, Edits, Ids
-from ..settings import Settings
+from ..backends.draws import NO_AMOUNTS, NO_IDS, Edits, Floats, Ids
+from ..errors import SettingError
+from .bans import phrases_of
+from .dry import Dry
+from .request import Request, Vocabulary
 
 PENALTY_WINDOW = 4096  # keeps a token's cost flat for networks with no context limit
+_BANNING_BIAS = -100
 
 
 class Ngrams:
@@ -15,17 +21,23 @@ class Ngrams:
 
     def __init__(self, size: int) -> None:
         self._lead = size - 1
-        self._endings: dict[bytes, list[int]] = {}  # oldest first
+        self._endings: dict[bytes, tuple[int, ...]] = {}  # oldest first
         self._first = self._next = 0  # the runs that begin from `_first` up to `_next` are held
 
-    def repeating(self, ids: "array[int]", start: int) -> list[int] | None:
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._endings = dict(self._endings)
+        return twin
+
+    def repeating(self, ids: "array[int]", start: int) -> tuple[int, ...] | None:
         """The tokens that would complete a run which `ids[start:]` has already."""
         lead, endings = self._lead, self._endings
         if start > self._first:
             self._forget_before(ids, start)
         at, last = self._next, len(ids) - lead
         while at < last:
-            endings.setdefault(ids[at : at + lead].tobytes(), []).append(ids[at + lead])
+            key = ids[at : at + lead].tobytes()
+            endings[key] = (*endings.get(key, ()), ids[at + lead])
             at += 1
         self._next = at
         return endings.get(ids[last:].tobytes()) if last >= start else None
@@ -33,31 +45,47 @@ class Ngrams:
     def _forget_before(self, ids: "array[int]", start: int) -> None:
         for at in range(self._first, min(start, self._next)):
             key = ids[at : at + self._lead].tobytes()
-            del self._endings[key][0]
-            if not self._endings[key]:
-                del self._endings[key]
+            if later := self._endings.pop(key)[1:]:
+                self._endings[key] = later
         self._first, self._next = start, max(start, self._next)
 
 
 class Penalties:
-    def __init__(
-        self,
-        settings: Settings,
-        prompt: list[int],
-        never: Ids,
-        end_ids: tuple[int, ...],
-        vocab: int,
-    ) -> None:
-        """`never` are the tokens that are banned throughout."""
-        self._settings, self._vocab = settings, vocab
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        settings, tokenizer = request.settings, vocabulary.tokenizer
+        prompt = request.ids or [tokenizer.start_id]
+        self._settings, self._rows = settings, vocabulary.rows
         self._ids, self._prompt_length = array("q", prompt), len(prompt)
-        self.append = self._ids.append
         self._may_end_from = len(prompt) + settings.min_new_tokens
+
+        self._biases = {token: bias for token, bias in settings.logit_bias if bias > _BANNING_BIAS}
+        refused = [token for token, _ in settings.logit_bias if token not in self._biases]
+        never = np.concatenate([vocabulary.never, np.array(refused, np.int64)])
         self.no_history = _bans(never)
-        self._too_early_to_end = _bans(np.concatenate([never, np.array(end_ids, np.int64)]))
+        self._too_early_to_end = _bans(
+            np.concatenate([never, np.array(tokenizer.end_ids, np.int64)])
+        )
+
         self._ngrams = Ngrams(settings.banned_run) if settings.banned_run else None
+        self._dry = Dry(settings, tokenizer) if settings.dry_multiplier else None
+        self._phrases = phrases_of(tokenizer, settings.ban) if settings.ban else []
+        spaced = request.prompt[-1:].isspace()
+        self._begun = [phrases.after_prompt(request.ids, spaced) for phrases in self._phrases]
+        self._counts = bool(settings.presence_penalty or settings.frequency_penalty)
         self._scales = settings.repetition_penalty != 1
-        self._shifts = bool(settings.presence_penalty or settings.frequency_penalty)
+        self._always_edits = bool(
+            self._scales or self._counts or self._dry or settings.ban or settings.logit_bias
+        )
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._ids, twin._ngrams = self._ids[:], self._ngrams and self._ngrams.fork()
+        return twin
+
+    def append(self, token: int) -> None:
+        self._ids.append(token)
+        if self._phrases:
+            self._begun = [p.after(state, token) for p, state in zip(self._phrases, self._begun)]
 
     def edits(self, start: int) -> Edits:
         """For the next token. The network sees the text from `start` on, which never goes back."""
@@ -66,25 +94,40 @@ class Penalties:
             start = len(ids) - PENALTY_WINDOW
         plain = self._too_early_to_end if len(ids) < self._may_end_from else self.no_history
         repeats = self._ngrams.repeating(ids, start) if self._ngrams else None
-        if not (repeats or self._scales or self._shifts):
+        if not (repeats or self._always_edits):
             return plain
 
-        edits, settings = _bans(plain.banned), self._settings
-        if repeats:
-            banned = np.concatenate([plain.banned, np.array(repeats, np.int64)])
-            if len(banned) < self._vocab or len(np.unique(banned)) < self._vocab:
-                edits.banned = banned  # otherwise nothing would be left to choose
+        edits = _bans(self._banned(plain.banned, repeats or ()))
         if self._scales:
-            edits.scaled, edits.factor = (
-                np.array(ids[start:], np.int64),
-                settings.repetition_penalty,
-            )
-        if self._shifts:
-            written = np.array(ids[max(start, self._prompt_length) :], np.int64)
-            edits.shifted, counts = np.unique(written, return_counts=True)
-            amounts = settings.presence_penalty + settings.frequency_penalty * counts
-            edits.amounts = -amounts.astype(np.float32)
+            edits.scaled = np.array(ids[start:], np.int64)
+            edits.factor = self._settings.repetition_penalty
+        if self._always_edits:
+            edits.shifted, edits.amounts = self._shifts(start)
         return edits
+
+    def _banned(self, plain: Ids, repeats: tuple[int, ...]) -> Ids:
+        words = (phrases.banned(state) for phrases, state in zip(self._phrases, self._begun))
+        required = np.concatenate([plain, *words])
+        for banned in (np.concatenate([required, np.array(repeats, np.int64)]), required):
+            if len(banned) < self._rows or len(np.unique(banned)) < self._rows:
+                return banned
+        raise SettingError("The bans leave no token to write. Ban less.", "ban")
+
+    def _shifts(self, start: int) -> tuple[Ids, Floats]:
+        settings, amounts = self._settings, dict(self._biases)
+        if self._dry:
+            window = np.array(self._ids[start:], np.int64)
+            for token, penalty in self._dry.penalties(window).items():
+                amounts[token] = amounts.get(token, 0) - penalty
+        tokens, values = np.fromiter(amounts, np.int64), np.fromiter(amounts.values(), np.float64)
+        if self._counts:
+            written = np.array(self._ids[max(start, self._prompt_length) :], np.int64)
+            seen, counts = np.unique(written, return_counts=True)
+            penalties = settings.presence_penalty + settings.frequency_penalty * counts
+            tokens, places = np.unique(np.concatenate([tokens, seen]), return_inverse=True)
+            sums = np.bincount(places, np.concatenate([values, -penalties]))
+            return tokens, sums.astype(np.float32)
+        return tokens, values.astype(np.float32)
 
 
 def _bans(banned: Ids) -> Edits:

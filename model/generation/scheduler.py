@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import report
-from ..backends import Backend, Feed, is_out_of_memory
+from ..backends import Backend, Feed, is_finite, is_out_of_memory
 from ..errors import NotFinite, OutOfMemory
 from .batch import Batch
 from .planning import StepPlan
@@ -125,11 +125,11 @@ class Scheduler:
             drawing = [sequence for sequence in writing if feeds[sequence].wanted]
             draws = [sequence.draw() for sequence in drawing]
             results += zip(drawing, self.backend.step([feeds[s] for s in writing], draws))
+        if scoring := {sequence: feed for sequence, feed in feeds.items() if not sequence.samples}:
+            logits = self.backend.forward(list(scoring.values()))
+            tables = logits.split([feed.wanted for feed in scoring.values()])
+            results += [(s, t if is_finite(t) else None) for s, t in zip(scoring, tables) if len(t)]
         for sequence, feed in feeds.items():
-            if not sequence.samples:
-                logits = self.backend.forward([feed])
-                if feed.wanted:
-                    results.append((sequence, logits if logits.amax(-1).isfinite().all() else None))
             sequence.slot.tokens += feed.tokens
         self._hand_out(results)
 

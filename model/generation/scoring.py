@@ -23,13 +23,15 @@ Table = tuple[int, Tensor]  # the index of a token, and a row for it and each of
 class Score:
     loss: float  # nats per scored token
     perplexity: float
-    tokens: int  # scored: all but the first
+    tokens: int  # scored: all but the first, or all that follow a context
     stride: int
+    bytes: int = 0  # of those tokens' text, in UTF-8
+    bits_per_byte: float = 0  # unlike the loss, it compares across tokenizers
 
     @classmethod
-    def of(cls, total_loss: float, tokens: int, stride: int) -> "Score":
-        loss = total_loss / tokens
-        return cls(loss, math.exp(min(loss, 700)), tokens, stride)
+    def of(cls, total_loss: float, tokens: int, stride: int, size: int) -> "Score":
+        loss, bits = total_loss / tokens, total_loss / math.log(2)
+        return cls(loss, math.exp(min(loss, 700)), tokens, stride, size, bits / max(1, size))
 
 
 class Scoring(Sequence):
@@ -68,20 +70,25 @@ def logit_tables(
 def check_stride(stride: int | None, context: int) -> int:
     if stride is None:
         return max(1, context // 2)
+    if isinstance(stride, str):
+        raise ModelError("To score a continuation, call score(continuation, context=...).")
     if not isinstance(stride, int) or not 1 <= stride <= context:
         raise ModelError(f"The stride must lie between 1 and the model's context of {context}.")
     return stride
 
 
 def logprob_tables(
-    scheduler: Scheduler, ids: list[int], stride: int, cancelled: Callable[[], bool] = never
+    scheduler: Scheduler,
+    ids: list[int],
+    stride: int,
+    cancelled: Callable[[], bool] = never,
+    done: int = 0,
 ) -> Iterator[Table | None]:
-    """Row j of (i, table) is the distribution that ids[i + j] was predicted from.
+    """Row j of (i, table) is the distribution that ids[i + j] was predicted from, from `done` on.
 
     Windows of the context's length begin every `stride` tokens, and each scores the tokens that no
     earlier one has. A window's first token has nothing before it, and is not scored by it.
     """
-    done = 0
     for begin in range(0, len(ids), stride):
         end, first = min(begin + scheduler.backend.context, len(ids)), max(done, begin + 1)
         if first < end:
@@ -89,17 +96,16 @@ def logprob_tables(
                 scheduler, ids[begin : end - 1], first - begin - 1, cancelled
             ):
                 yield table and (begin + table[0] + 1, table[1].log_softmax(-1))
-        if (done := end) == len(ids) or cancelled():
+        if (done := max(done, end)) == len(ids) or cancelled():
             return
 
 
-def score(scheduler: Scheduler, ids: list[int], stride: int) -> Score:
-    if len(ids) < 2:
-        raise ModelError("The text is too short to score. Give one of two tokens or more.")
+def score(scheduler: Scheduler, ids: list[int], stride: int, given: int, size: int) -> Score:
+    """Of the tokens after the first `given`, which stand for `size` bytes."""
     total, count = 0.0, 0
-    for first, table in scheduler.drive(logprob_tables(scheduler, ids, stride)):
+    for first, table in scheduler.drive(logprob_tables(scheduler, ids, stride, done=given)):
         targets = torch.tensor(ids[first : first + len(table)], device=table.device)
         total -= table.gather(1, targets[:, None]).sum(dtype=torch.float64).item()
         count += len(table)
         report.progress(report.Stage.SCORING, first + len(table), len(ids))
-    return Score.of(total, count, stride)
+    return Score.of(total, count, stride, size)

@@ -15,7 +15,7 @@ class Slot:
     tokens: list[int]  # what the backend holds
     start: int  # where those begin in their text
     prompt_length: int  # of the window that it was taken for
-    disposable: bool = False
+    disposable: bool = False  # nobody will ask for its text again
 
 
 def shared_prefix(a: list[int], b: list[int]) -> int:
@@ -97,7 +97,8 @@ class Slots:
         return same_text or only_place or not self._has_room([*self._busy, source], length)
 
     def _victim(self, spared: Slot | None) -> Slot | None:
-        return next((slot for slot in self._idle if slot is not spared), None)
+        others = (slot for slot in self._idle if slot is not spared)
+        return min(others, key=lambda slot: not slot.disposable, default=None)
 
     def _vacate(self, spared: Slot | None) -> int:
         """The number of a slot that may be overwritten."""

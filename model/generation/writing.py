@@ -3,60 +3,21 @@
 import random
 import time
 import zlib
-from dataclasses import dataclass
-from typing import Literal
+from collections import deque
+from collections.abc import Iterable
 
 import numpy as np
 
-from ..backends.sampling import Choice, Draw, Ids
+from ..backends.draws import Choice, Draw
 from ..report import WindowSlid
-from ..settings import Settings
-from ..tokenization.base import Tokenizer
 from ..tokenization.continuation import Continuation
 from .penalties import Penalties
+from .request import FinishReason, Request, Sample, Update, Vocabulary
+from .sentences import Sentences
 from .sequence import Sequence
 
-FinishReason = Literal["eos", "stop", "length", "cancelled"]
 END_PIECE = "<|endoftext|>"
-
-
-@dataclass(frozen=True)
-class Request:
-    """For one sample."""
-
-    prompt: str
-    ids: list[int]  # may be empty
-    seed: int
-    settings: Settings
-    alternatives: int | None = None  # asks for log-probabilities, and this many likeliest tokens
-    forced: tuple[int, ...] = ()  # tokens that the continuation must begin with
-
-
-@dataclass(frozen=True)
-class Sample:
-    prompt: str
-    text: str  # the continuation only
-    prompt_ids: list[int]
-    ids: list[int]  # an end token included
-    finish_reason: FinishReason
-    seed: int
-    tokens_per_second: float
-
-
-@dataclass(slots=True)
-class Update:
-    """One token of sample number `index`, or its end, or both."""
-
-    index: int
-    text: str
-    choice: Choice | None = None
-    pieces: tuple[str, ...] = ()  # with log-probabilities: the choice's, then each alternative's
-    sample: Sample | None = None
-    error: Exception | None = None  # it ends without a sample
-
-    @property
-    def ends(self) -> bool:
-        return self.sample is not None or self.error is not None
+_NO_SENTENCE = "No sentence ended in a sample, so it is left unfinished. Give it a greater length."
 
 
 def window_start(length: int, context: int) -> int:
@@ -65,47 +26,69 @@ def window_start(length: int, context: int) -> int:
     return max(0, -(-(length - context) // step) * step)
 
 
-def never_written(tokenizer: Tokenizer, vocab: int) -> Ids:
-    padding = set(range(tokenizer.size, vocab)) - set(tokenizer.end_ids)
-    return np.array([*padding, *tokenizer.banned_ids], np.int64)
+def random_stream(seed: int, prompt: list[int]) -> random.Random:
+    """With the prompt mixed in, different prompts under one seed get unrelated streams."""
+    return random.Random(f"{seed}/{zlib.crc32(np.array(prompt, '<i8').tobytes())}")
+
+
+class SentenceGate:
+    """Holds updates back until their sentence is whole. The first sentence is kept in any case."""
+
+    def __init__(self, prompt: str) -> None:
+        self.sentences, self._held = Sentences(prompt), deque[Update]()
+        self.characters = self.tokens = 0  # that have passed
+
+    def push(self, update: Update, final: bool) -> list[Update]:
+        self._held.append(update)
+        self.sentences.push(update.text, final)
+        end = self.sentences.end or self.sentences.undecided
+        passed = []
+        while self._held and (self.characters < end or (final and not self.sentences.end)):
+            passed.append(first := self._held.popleft())
+            first.text, rest = (
+                first.text[: end - self.characters],
+                first.text[end - self.characters :],
+            )
+            if rest:
+                self._held.appendleft(Update(first.index, rest))
+            self.characters += len(first.text)
+            self.tokens += first.choice is not None
+        return passed
 
 
 class Writing(Sequence):
     samples = True
 
-    def __init__(
-        self,
-        index: int,
-        request: Request,
-        tokenizer: Tokenizer,
-        never: Ids,
-        vocab: int,
-        context: int,
-    ) -> None:
-        super().__init__(list(request.ids or [tokenizer.start_id]))
-        settings = request.settings
+    def __init__(self, index: int, request: Request, vocabulary: Vocabulary, context: int) -> None:
+        settings, tokenizer = request.settings, vocabulary.tokenizer
+        self._prompt = request.ids or [tokenizer.start_id]
+        super().__init__(list(self._prompt))
         self._index, self._request, self._context = index, request, context
-        self._end_ids, self._prompt_length = tokenizer.end_ids, len(self.ids)
+        self._written: list[int] = []
+        self._end_ids = tokenizer.end_ids
         self._limit = len(self.ids) + len(request.forced) + settings.max_new_tokens
-        self._penalties = Penalties(settings, self.ids, never, tokenizer.end_ids, vocab)
+        self._penalties = Penalties(request, vocabulary)
         self._text = Continuation(
             tokenizer, request.prompt, request.ids, settings.stop, settings.tidy_spaces
         )
-        # With the prompt mixed in, different prompts under one seed get unrelated streams.
-        mark = zlib.crc32(np.array(self.ids, "<i8").tobytes())
-        self._random = random.Random(f"{request.seed}/{mark}").random
+        self._gate = SentenceGate(request.prompt) if settings.whole_sentences else None
+        self._random = random_stream(request.seed, self.ids).random
         self._draw = Draw(settings, self._penalties.no_history, 0, request.alternatives)
         self._began = time.perf_counter()
 
     def begin(self) -> None:
-        for token in self._request.forced:
-            if not self.done:
-                self._append(Choice(token))
-        self._draw.uniform = self._random()
+        self.take(map(Choice, self._request.forced))
         if not self.done and len(self.ids) == self._limit:
-            self.output.append(self._finish("length"))
+            self.finish("length")
         elif not self.done:
             self._slide()
+            self._draw.uniform = self._random()
+
+    def take(self, choices: Iterable[Choice]) -> None:
+        """Tokens that were chosen elsewhere."""
+        for choice in choices:
+            if not self.done:
+                self._append(choice)
 
     def reusable(self) -> int:
         return len(self.ids) - self.start - 1
@@ -126,42 +109,54 @@ class Writing(Sequence):
         token, text = choice.token, self._text
         others = self._previews(choice) if choice.alternatives else ()
         self.ids.append(token)
+        self._written.append(token)
         self._penalties.append(token)
         ended = token in self._end_ids
         update = Update(self._index, "" if ended else text.push(token), choice)
-        if ended or text.stopped or len(self.ids) == self._limit:
-            last = self._finish("eos" if ended else "length")
-            update.text, update.sample = update.text + last.text, last.sample
         if choice.logprob is not None:
-            update.pieces = (END_PIECE if ended else text.piece, *others)
-        self.output.append(update)
+            update.pieces = ("" if ended else text.piece, *others)
+        if ended or text.stopped or len(self.ids) == self._limit:
+            self.finish("eos" if ended else "length", update)
+        elif self._gate:
+            self.output.extend(self._gate.push(update, final=False))
+        else:
+            self.output.append(update)
 
     def _previews(self, choice: Choice) -> list[str]:
         tokens = (token for token, _ in choice.alternatives)
         return [END_PIECE if t in self._end_ids else self._text.preview(t) for t in tokens]
 
     def _slide(self) -> None:
+        """The memory takes the place of the window's first tokens."""
         if start := window_start(len(self.ids), self._context):
-            self.start = start
+            self.start, pinned = start, self._request.pinned
+            self.ids[start : start + pinned] = self._prompt[:pinned]
             self.notify(WindowSlid.at(self._context))
 
     def cancel(self) -> None:
-        self.output.append(self._finish("cancelled"))
+        self.finish("cancelled")
 
     def fail(self, error: Exception) -> None:
         self.done = True
         self.output.append(Update(self._index, "", error=error))
 
-    def _finish(self, reason: FinishReason) -> Update:
-        self.done, rest = True, self._text.finish()
-        ids = self.ids[self._prompt_length :]
-        sample = Sample(
+    def finish(self, reason: FinishReason, last: Update | None = None) -> None:
+        self.done, last = True, last or Update(self._index, "")
+        last.text += self._text.finish()
+        updates, text, ids = [last], self._text.text, self._written
+        if gate := self._gate:
+            updates = gate.push(last, final=True) or [Update(self._index, "")]
+            text, ids = text[: gate.characters], ids[: gate.tokens]
+            if reason == "length" and text and not gate.sentences.end:
+                self.notify(_NO_SENTENCE)
+        seconds = max(time.perf_counter() - self._began, 1e-6)
+        updates[-1].sample = Sample(
             prompt=self._request.prompt,
-            text=self._text.text,
-            prompt_ids=self.ids[: self._prompt_length],
+            text=text,
+            prompt_ids=list(self._prompt),
             ids=ids,
             finish_reason="stop" if self._text.stopped else reason,
             seed=self._request.seed,
-            tokens_per_second=round(len(ids) / max(time.perf_counter() - self._began, 1e-6), 2),
+            tokens_per_second=round(len(self._written) / seconds, 2),
         )
-        return Update(self._index, rest, sample=sample)
+        self.output.extend(updates)

@@ -1,7 +1,9 @@
 """What the rest of the package needs from a tokenizer."""
 
 import json
+import re
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ class Tokenizer(ABC):
     banned_ids: tuple[int, ...] = ()
     unknown_id: int | None = None  # stands for what it has no token for
     spaces_lead = True  # a word's token carries the space before it
+    spaces_trail = False  # a word's last token stands for the space after it
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -41,6 +44,33 @@ class Tokenizer(ABC):
     def fixed_piece(self, token: int) -> str | None:
         """What `token` adds to any settled text, leaving it settled; None if that may vary."""
         return None
+
+    def piece(self, token: int) -> bytes:
+        """What it usually adds to a text. That may be a part of a character."""
+        if token not in self._known_pieces:
+            self._known_pieces[token] = self._find_piece(token) if token < self.size else b""
+        return self._known_pieces[token]
+
+    @cached_property
+    def _known_pieces(self) -> dict[int, bytes]:
+        return {}
+
+    def _find_piece(self, token: int) -> bytes:
+        once, twice = self.decode([token]), self.decode([token, token])  # once, it loses its space
+        if "\ufffd" in once and (raw := self._raw_piece(token)):
+            return raw
+        return (
+            twice[: len(twice) - len(once)] if self.spaces_trail else twice[len(once) :]
+        ).encode()
+
+    def _raw_piece(self, token: int) -> bytes | None:
+        """The bytes of a token that does not hold whole characters."""
+        return None
+
+
+def fallback_byte(name: str) -> bytes | None:
+    """SentencePiece spells what it has no piece for as <0xD0> and the like."""
+    return bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else None
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,5 +1,7 @@
 """Tokens to the text that continues a prompt, released only once it can no longer change."""
 
+from copy import copy
+from typing import Self
 from weakref import WeakKeyDictionary
 
 from . import tidy
@@ -47,7 +49,8 @@ class Continuation:
         if not prompt.endswith(_BROKEN):
             self._known = self._known.rstrip(_BROKEN)
         # White space that the user typed and the network did not see is not written twice.
-        self._typed_spaces = len(prompt) - len(prompt.rstrip(" ")) if tokenizer.spaces_lead else 0
+        seen = self._known.endswith(" ") or not tokenizer.spaces_lead
+        self._typed_spaces = 0 if seen else len(prompt) - len(prompt.rstrip(" "))
         if prompt[-1:].isspace() and not self._known[-1:].isspace():
             self._typed_spaces = max(1, self._typed_spaces)
         self._pieces = _fixed_pieces.setdefault(tokenizer, {})
@@ -61,6 +64,11 @@ class Continuation:
     @property
     def text(self) -> str:
         return "".join(self._released)
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._window, twin._released = list(self._window), list(self._released)
+        return twin
 
     def _anchor(self, ids: list[int]) -> None:
         for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):  # begin on a whole character
@@ -117,10 +125,10 @@ class Continuation:
         settled = self._polish(settled)
         if fresh := beyond(self._known, settled):
             self._known = settled
-        self.piece += fresh
         while self._typed_spaces and fresh:
             self._typed_spaces = self._typed_spaces - 1 if fresh[0] == " " else 0
             fresh = fresh.removeprefix(" ")
+        self.piece += fresh
         return self._cut_at_stops(fresh, final)
 
     def _cut_at_stops(self, fresh: str, final: bool) -> str:

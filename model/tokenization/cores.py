@@ -1,6 +1,7 @@
 """The `tokenizers` library's objects, built from a vocabulary's own files and nothing else."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,15 @@ def as_byte_level(core: Any, add_prefix_space: bool) -> Any:
     core.normalizer, core.decoder = None, decoders.ByteLevel()
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
     return core
+
+
+@cache
+def byte_letters() -> dict[int, str]:
+    """The printable character that stands for each byte in a byte-level vocabulary."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    own = {ord(letter): letter for letter in alphabet if ord(letter) < 256}
+    others = [byte for byte in range(256) if byte not in own]
+    return own | dict(zip(others, alphabet[len(own) :]))
 
 
 def from_word_pieces(path: Path, settings: Options) -> Any:

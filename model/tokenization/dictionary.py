@@ -22,6 +22,7 @@ def _lines(path: Path) -> list[str]:
 class Dictionary(Tokenizer):
     end_ids = (_EOS,)
     unknown_id = _UNK
+    spaces_trail = True
 
     def __init__(self, path: Path, start: int) -> None:
         self._symbols = ["<s>", "<pad>", "</s>", "<unk>"]

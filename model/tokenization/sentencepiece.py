@@ -9,7 +9,7 @@ from .. import report
 from ..checkpoints.options import read_bytes
 from ..checkpoints.record import TextHints
 from ..errors import ModelError
-from .base import Tokenizer, save_core
+from .base import Tokenizer, fallback_byte, save_core
 from .declarations import Declarations
 from .standard import set_prefix
 
@@ -86,6 +86,9 @@ class SentencePiece(Tokenizer):
         own = self._processor.id_to_piece
         pieces = [own(i) if i < self._own_size else self._added.get(i, "") for i in ids]
         return str(self._processor.decode_pieces([piece for piece in pieces if piece]))
+
+    def _raw_piece(self, token: int) -> bytes | None:
+        return fallback_byte(self._processor.id_to_piece(token)) if token < self._own_size else None
 
     def save(self, folder: Path) -> None:
         from .sentencepiece_export import as_core

@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import decoders, processors
 
 from ..checkpoints.record import TextHints
-from .base import Tokenizer, save_core, write_json
-from .cores import within_rows
+from .base import Tokenizer, fallback_byte, save_core, write_json
+from .cores import byte_letters, within_rows
 from .declarations import ROLES, Declarations
 
 END, _PADDING = "<|endoftext|>", "<|padding {}|>"
@@ -39,6 +39,7 @@ class StandardTokenizer(Tokenizer):
         self._roles = {r: p for r, p in declared.roles.items() if core.token_to_id(p) is not None}
         self._joins_pieces = _joins_pieces(core.decoder)
         self._spaces_characters = isinstance(core.decoder, decoders.WordPiece)
+        self.spaces_trail = isinstance(core.decoder, decoders.BPEDecoder)
         self.unknown_id = next(iter(self._ids([getattr(core.model, "unk_token", None)])), None)
         self._alphabet: set[str] | None = None  # of a table of characters, as we save one
         if isinstance(core.decoder, decoders.Fuse) and not (core.pre_tokenizer or core.normalizer):
@@ -79,6 +80,13 @@ class StandardTokenizer(Tokenizer):
         if not self._joins_pieces or "\ufffd" in (twice := self.decode([token, token])):
             return None
         return twice[len(self.decode([token])) :]  # the first may have lost a space
+
+    def _raw_piece(self, token: int) -> bytes | None:
+        name, values = self._core.id_to_token(token), {c: b for b, c in byte_letters().items()}
+        spelled = all(letter in values for letter in name)
+        return fallback_byte(name) or (
+            bytes(values[letter] for letter in name) if spelled else None
+        )
 
     def save(self, folder: Path) -> None:
         # Naming a piece makes transformers cut it out of text, so name only those that we cut out.

@@ -16,6 +16,7 @@ from mpu_compat.files.unpickle import Unpickler
 from ..checkpoints.options import MAX_TEXT_BYTES, as_options, read_json, read_text
 from ..errors import ModelError
 from .base import Tokenizer, save_core
+from .cores import byte_letters
 
 _END = "<|end of text|>"  # with a plain space, which no byte-level text can spell
 _MAX_CHARACTER_TABLE_BYTES = 4 << 20
@@ -135,10 +136,13 @@ class World(Tokenizer):
     def fixed_piece(self, token: int) -> str | None:
         return None if "\ufffd" in (piece := self.decode([token])) else piece
 
+    def _raw_piece(self, token: int) -> bytes | None:
+        return self._pieces.get(token)
+
     def save(self, folder: Path) -> None:
         """WordPiece takes the longest piece too. It is slow on long words, so the text is first
         cut before spaces and line breaks, wherever no piece could span the cut."""
-        letters = _byte_letters()
+        letters = byte_letters()
         ids = {"".join(letters[b] for b in piece): token for piece, token in self._ids.items()}
         model = models.WordPiece(
             {_END: 0} | ids,
@@ -177,11 +181,3 @@ def _world_entry(line: str, path: Path) -> tuple[int, bytes]:
     except (SyntaxError, ValueError):
         pass
     raise ModelError(f"{path} has a malformed line, {line[:40]!r}. Download it again.")
-
-
-def _byte_letters() -> dict[int, str]:
-    """The printable character that stands for each byte in a byte-level vocabulary."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    own = {ord(letter): letter for letter in alphabet if ord(letter) < 256}
-    others = [byte for byte in range(256) if byte not in own]
-    return own | dict(zip(others, alphabet[len(own) :]))

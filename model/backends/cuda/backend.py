@@ -14,7 +14,7 @@ from torch import Tensor
 from ...networks.config import PLANNED_TOKENS
 from ...networks.gpt import GPT
 from .. import Backend, Feed, Limits, chunks_for
-from ..sampling import Choice, Draw
+from ..draws import Choice, Draw
 from . import tuning
 from .attention import padded_size
 from .card import Card

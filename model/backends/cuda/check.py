@@ -9,13 +9,14 @@ from torch import Tensor
 from ...networks.gpt import GPT
 from ...settings import Settings
 from .. import Feed
-from ..sampling import Draw, Edits, choose
+from ..draws import Draw, Edits
+from ..sampling import choose
 from .backend import ROW_COUNTS, Fused
 
 _PROMPT = 20  # tokens: more than a graph takes
 # Of the logits' error to their spread. A wrong kernel gives about 1.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
-_SETTINGS = Settings(top_k=7, top_p=0.9, min_p=0.01)
+_SETTINGS = Settings(top_k=7, top_p=0.9, min_p=0.01, typical_p=0.9)
 
 
 @torch.inference_mode()

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..sampling import LEAST_TEMPERATURE, Choice, Draw, unpack
+from ..draws import LEAST_TEMPERATURE, Choice, Draw
+from ..sampling import unpack
 from .card import Card
 from .kernels import Source
 
@@ -15,7 +16,7 @@ Place = tuple[int, int, int]  # a cache's address, its capacity, and a position 
 NOWHERE: Place = (0, 0, 0)
 SOURCE = Source("sample")
 MOST_ALTERNATIVES = 20
-_DRAW = struct.Struct("<4q d 4i 4f 6i")
+_DRAW = struct.Struct("<4q d 4i 5f 5i")
 _THREADS = 1024
 
 
@@ -53,7 +54,7 @@ class Sampler:
                 if len(part):
                     lists.append(part)
                 offsets.append(end := end + len(part))
-            table.append(_DRAW.pack(*place, 0, *self._options(draw), *offsets, 0))
+            table.append(_DRAW.pack(*place, 0, *self._options(draw), *offsets))
         if end > len(self._words):
             self._make_room(2 * end)
         packed = np.frombuffer(b"".join(table).ljust(self._rows * _DRAW.size, b"\0"), np.int32)
@@ -79,4 +80,5 @@ class Sampler:
             max(settings.temperature, LEAST_TEMPERATURE),
             max(settings.top_p, 1e-30) if 0 < settings.top_p < 1 else 0,
             settings.min_p,
+            max(settings.typical_p, 1e-30) if 0 < settings.typical_p < 1 else 0,
         )

@@ -10,8 +10,8 @@ struct Draw {
   Place next;  // where the chosen token goes in the next step
   double uniform;
   int active, likeliest, top_k, alternatives;  // no alternatives: -1
-  float factor, temperature, top_p, min_p;
-  int scaled, shifted, amounts, banned, end, unused;
+  float factor, temperature, top_p, min_p, typical_p;
+  int scaled, shifted, amounts, banned, end;
 };
 
 struct alignas(8) Candidate { float score; int token; };
@@ -97,6 +97,22 @@ INLINE void keep_top_p(Candidates& list, float p, int vocab) {
   }));
 }
 
+// Keeps the tokens whose surprise is nearest to the expected one. No share is 0 here.
+INLINE void keep_typical(Candidates& list, float p) {
+  const double total = over_block<Sum>(own_shares<double>(list, 0));
+  double own = 0;
+  FOR_OWN(i, list) own += list.items[i].score * logf(list.items[i].score);
+  const float expected = over_block<Sum>(own) / total;
+  const auto nearness = [&](int i) { return -fabsf(logf(list.items[i].score) - expected); };
+  const float least = threshold(32, [&](float bound) {
+    double sum = 0;
+    FOR_OWN(i, list) sum += nearness(i) >= bound ? list.items[i].score : 0;
+    return over_block<Sum>(sum) >= p * total;
+  });
+  FOR_OWN(i, list) if (nearness(i) < least) list.items[i].score = 0;
+  drop_below(list, 1e-30f);
+}
+
 // The sum of the values of this lane and those before it.
 INLINE double running_sum(double value) {
   double sum = value;
@@ -146,6 +162,7 @@ INLINE int choose(const Draw& draw, Candidates list, int vocab) {
   FOR_OWN(i, list) list.items[i].score = expf((list.items[i].score - peak) / draw.temperature);
   if (draw.top_p) keep_top_p(list, draw.top_p, vocab);
   drop_below(list, fmaxf(draw.min_p, 1e-30f));
+  if (draw.typical_p) keep_typical(list, draw.typical_p);
   return pick(list, draw.uniform);
 }
 

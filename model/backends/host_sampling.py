@@ -1,0 +1,135 @@
+"""`sampling.py`'s definition for one row, in numpy.
+
+It does without sorting the vocabulary, and without waking torch's threads, which would spin against
+the kernels'.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..settings import Settings
+from .draws import LEAST_TEMPERATURE, Choice, Draw, Edits, Floats
+
+Places = NDArray[np.intp]
+_NEGLIGIBLE = 1e-30  # of the likeliest token's share
+_BLOCK = 256  # tokens
+
+
+def choose_on_host(logits: Floats, draw: Draw) -> Choice | None:
+    if not np.isfinite(logits.max()):
+        return None
+    scores = logits.copy()
+    apply_edits(scores, draw.edits)
+    if draw.settings.takes_likeliest:
+        token = int(scores.argmax())
+    else:
+        token = _drawn(scores, draw.settings, draw.uniform)
+    if draw.alternatives is None:
+        return Choice(token)
+    return with_logprobs(logits, token, draw.alternatives)
+
+
+def apply_edits(scores: Floats, edits: Edits) -> None:
+    if len(edits.scaled):
+        old = scores[edits.scaled]
+        scores[edits.scaled] = np.where(old < 0, old * edits.factor, old / edits.factor)
+    if len(edits.shifted):
+        scores[edits.shifted] += edits.amounts
+    scores[edits.banned] = -np.inf
+
+
+def passing(scores: Floats, settings: Settings) -> Places:
+    """The ids that the filters leave."""
+    candidates, shares = _top_k_shares(scores.copy(), settings)
+    kept = _kept(shares, settings)
+    kept = np.flatnonzero(shares) if kept is None else kept
+    return kept if candidates is None else candidates[kept]
+
+
+def _drawn(scores: Floats, settings: Settings, uniform: float) -> int:
+    candidates, shares = _top_k_shares(scores, settings)
+    if (kept := _kept(shares, settings)) is not None:
+        pick = _pick(shares, kept, uniform)[0]
+    else:  # adding up a whole vocabulary in order is slow, so first pick a block of it
+        sums = np.add.reduceat(shares, np.arange(0, len(shares), _BLOCK), dtype=np.float64)
+        block, uniform = _pick(sums, np.flatnonzero(sums), uniform)
+        shares = shares[block * _BLOCK : (block + 1) * _BLOCK]
+        pick = block * _BLOCK + _pick(shares, np.flatnonzero(shares), uniform)[0]
+    return int(pick if candidates is None else candidates[pick])
+
+
+def _top_k_shares(scores: Floats, settings: Settings) -> tuple[Places | None, Floats]:
+    """The ids that top-k leaves, or None for all, and their shares. `scores` is used up."""
+    candidates = None
+    if 0 < settings.top_k < len(scores):
+        candidates = largest(scores, settings.top_k)
+        scores = scores[candidates]
+    scores -= scores.max()
+    scores /= max(settings.temperature, LEAST_TEMPERATURE)
+    return candidates, np.exp(scores, out=scores)  # the likeliest has 1
+
+
+def _kept(shares: Floats, settings: Settings) -> Places | None:
+    """By the other filters. None if they are off."""
+    least = max(settings.min_p, _NEGLIGIBLE)
+    if 0 < settings.top_p < 1:
+        total = float(shares.sum())
+        # All the tokens below this bound together weigh less than what top-p cuts off.
+        bound = max(least, (1 - settings.top_p) * total / len(shares))
+        ordered = np.sort(shares[shares >= np.float32(bound)])[::-1]
+        enough = np.searchsorted(np.cumsum(ordered, dtype=np.float64), settings.top_p * total)
+        least = ordered[min(int(enough), len(ordered) - 1)]
+    typical = 0 < settings.typical_p < 1
+    if least <= _NEGLIGIBLE and not typical:
+        return None
+    kept = np.flatnonzero(shares >= np.float32(least))
+    return kept[_typical(shares[kept], settings.typical_p)] if typical else kept
+
+
+def _typical(shares: Floats, p: float) -> NDArray[np.bool_]:
+    logs, total = np.log(shares), shares.sum(dtype=np.float64)
+    distances = np.abs(logs - np.float32((shares * logs).sum(dtype=np.float64) / total))
+    for reach in (2, 4, 6, 8, 12, np.inf):  # most tokens lie too far off to be worth sorting
+        near = np.flatnonzero(distances <= reach)
+        if shares[near].sum(dtype=np.float64) >= p * total:
+            break
+    near = near[distances[near].argsort()]
+    enough = np.searchsorted(np.cumsum(shares[near], dtype=np.float64), p * total)
+    kept: NDArray[np.bool_] = distances <= distances[near[min(int(enough), len(near) - 1)]]
+    return kept
+
+
+def _pick(shares: NDArray[Any], kept: Places, uniform: float) -> tuple[int, float]:
+    """Which of `kept` the random number falls in, and how far into its share."""
+    running = np.cumsum(shares[kept], dtype=np.float64)
+    target = uniform * running[-1]
+    at = min(int(np.searchsorted(running, target, "right")), len(kept) - 1)
+    return int(kept[at]), float(1 - (running[at] - target) / shares[kept[at]])
+
+
+def largest(scores: Floats, k: int) -> Places:
+    """The ids of the k largest scores and of their equals, in id order."""
+    ids = None
+    if len(scores) >= 256 * k:  # k of the maxima of any 4k groups reach this, so the k best do too
+        maxima = scores[: len(scores) - len(scores) % (4 * k)].reshape(4 * k, -1).max(axis=1)
+        ids = np.flatnonzero(scores >= np.partition(maxima, -k)[-k])
+        scores = scores[ids]
+    kept = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+    return kept if ids is None else ids[kept]
+
+
+def log_total(logits: Floats) -> float:
+    """What to subtract from logits to make them log-probabilities."""
+    peak = logits.max()
+    shifted = logits - peak
+    return float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
+
+
+def with_logprobs(logits: Floats, token: int, top: int) -> Choice:
+    total, top = log_total(logits), min(top, len(logits))
+    best = sorted(largest(logits, top).tolist(), key=lambda i: -logits[i])[:top] if top else []
+    return Choice(
+        token, float(logits[token]) - total, tuple((i, float(logits[i]) - total) for i in best)
+    )

@@ -1,0 +1,130 @@
+"""The tokens that would complete a banned word or phrase, however it is cut into tokens.
+
+Texts are compared in a plain form: in lower case, with a mark at the start of each word and no
+spaces. A token may not leave the text ending in a banned word, even if another could still lengthen
+that word: the model would have to, and would write nonsense.
+"""
+
+import codecs
+import re
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends.draws import Ids
+from ..tokenization.base import Tokenizer
+
+_WORD_START, _TOKEN_START = "\x01", "\x02"
+_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"  # of the scripts that space their words
+_BEFORE_WORD, _ENDS_IN_WORD = (
+    re.compile(f"(?<!{_LETTER})(?={_LETTER})"),
+    re.compile(f"{_LETTER}\\Z"),
+)
+_SPACES = {False: re.compile(r"\s+"), True: re.compile(r"[^\S\n]+")}
+_ALIKE = str.maketrans("ё’\x01\x02", "е'\ufffd\ufffd")
+_LOOK_BACK = 1000  # tokens of a prompt: no ban is longer
+
+
+def _plain(text: str, in_word: bool, line_breaks: bool) -> str:
+    """`in_word` is whether a letter comes just before the text."""
+    marked = _BEFORE_WORD.sub(_WORD_START, text.casefold().translate(_ALIKE))
+    return _SPACES[line_breaks].sub("", marked.removeprefix(_WORD_START) if in_word else marked)
+
+
+@lru_cache(8)
+def _vocabulary(tokenizer: Tokenizer, in_word: bool, line_breaks: bool) -> tuple[str, Ids]:
+    """All the pieces in one string, which is quick to search, and where each begins."""
+    texts = (tokenizer.piece(token).decode(errors="replace") for token in range(tokenizer.size))
+    pieces = [_TOKEN_START + _plain(text, in_word, line_breaks) for text in texts]
+    return "".join(pieces), np.cumsum([0, *map(len, pieces)])
+
+
+@lru_cache(2)
+def _second_halves(tokenizer: Tokenizer) -> list[int]:
+    """The tokens that begin inside a character."""
+    return [t for t in range(tokenizer.size) if b"\x80" <= tokenizer.piece(t)[:1] < b"\xc0"]
+
+
+class State(NamedTuple):
+    """All that matters of a text."""
+
+    begun: str = ""  # its longest end that a ban begins with, in the plain form
+    in_word: bool = False
+    half: bytes = b""  # of a character
+
+
+class Phrases:
+    """Either all of them hold line breaks, or none does and line breaks count as spaces."""
+
+    def __init__(self, tokenizer: Tokenizer, phrases: tuple[str, ...]) -> None:
+        self._tokenizer, self._line_breaks = tokenizer, "\n" in phrases[0]
+        self._rests: dict[str, list[str]] = defaultdict(list)  # patterns, by what is written
+        for phrase in phrases:
+            stem = re.sub(rf"^\*(?={_LETTER})|(?<={_LETTER})\*\Z", "", phrase.strip(" "))
+            any_start = phrase.strip(" ").startswith("*") and not stem.startswith("*")
+            whole = _ENDS_IN_WORD.search(phrase.strip(" "))
+            plain = _plain(stem, any_start, self._line_breaks)
+            for cut in range(len(plain)):
+                rest = re.escape(plain[cut:]) + (f"(?!{_LETTER})" if whole else "")
+                self._rests[plain[:cut]].append(rest)
+        self._longest = max(map(len, self._rests), default=0)
+        self._banned: dict[State, Ids] = {}
+        self._holding: dict[bool, list[int]] = {}  # tokens with a whole ban in them, by `in_word`
+
+    def after_prompt(self, ids: list[int], spaced: bool) -> State:
+        """`spaced` is whether it ends in white space, which its ids may lack."""
+        written = b"".join(map(self._tokenizer.piece, ids[-_LOOK_BACK:]))
+        return self._after(State(), written + b" " * spaced)
+
+    def after(self, state: State, token: int) -> State:
+        return self._after(state, self._tokenizer.piece(token))
+
+    def _after(self, state: State, piece: bytes) -> State:
+        text, used = codecs.utf_8_decode(state.half + piece, "replace")
+        plain = state.begun + _plain(text, state.in_word, self._line_breaks)
+        ends = (plain[at:] for at in range(max(0, len(plain) - self._longest), len(plain)))
+        begun = next((end for end in ends if end in self._rests), "")
+        in_word = bool(_ENDS_IN_WORD.search(text[-1:])) if text else state.in_word
+        return State(begun, in_word, (state.half + piece)[used:])
+
+    def banned(self, state: State) -> Ids:
+        if state not in self._banned:
+            tokens = self._after_half(state) if state.half else self._after_whole(state)
+            self._banned[state] = np.unique(np.array(tokens, np.int64))
+        return self._banned[state]
+
+    def _open_rests(self, begun: str) -> list[str]:
+        return [rest for at in range(len(begun)) for rest in self._rests.get(begun[at:], ())]
+
+    def _after_whole(self, state: State) -> list[int]:
+        pieces, starts = _vocabulary(self._tokenizer, state.in_word, self._line_breaks)
+
+        def tokens(pattern: str) -> list[int]:
+            places = [found.start() for found in re.finditer(pattern, pieces)]
+            return list(np.searchsorted(starts, places, "right") - 1)
+
+        if state.in_word not in self._holding:
+            self._holding[state.in_word] = [t for ban in self._rests[""] for t in tokens(ban)]
+        rests = "|".join(self._open_rests(state.begun))
+        return self._holding[state.in_word] + (
+            tokens(f"{_TOKEN_START}(?:{rests})") if rests else []
+        )
+
+    def _after_half(self, state: State) -> list[int]:
+        """Any token but a second half leaves a broken character, which ends a word."""
+        rests = [*(f"^{rest}" for rest in self._open_rests(state.begun)), *self._rests[""]]
+        completes, tokens = re.compile("|".join(rests) or "(?!)"), self.banned(State()).tolist()
+        for token in _second_halves(self._tokenizer):
+            text = (state.half + self._tokenizer.piece(token)).decode(errors="replace")
+            if completes.search(_plain(text, state.in_word, self._line_breaks)):
+                tokens.append(token)
+        return list(tokens)
+
+
+@lru_cache(8)
+def phrases_of(tokenizer: Tokenizer, bans: tuple[str, ...]) -> list[Phrases]:
+    """Shared by all the samples with these bans, as is what they have worked out."""
+    kinds = (tuple(ban for ban in bans if ("\n" in ban) == breaks) for breaks in (False, True))
+    return [Phrases(tokenizer, phrases) for phrases in kinds if phrases]

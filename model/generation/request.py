@@ -1,0 +1,65 @@
+"""What is asked of the model, and what comes back."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+
+from ..backends.draws import Choice, Ids
+from ..settings import Settings
+from ..tokenization.base import Tokenizer
+
+FinishReason = Literal["eos", "stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    rows: int  # of the embedding
+    never: Ids  # the tokens that are never written
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, rows: int) -> Self:
+        padding = set(range(tokenizer.size, rows)) - set(tokenizer.end_ids)
+        return cls(tokenizer, rows, np.array([*padding, *tokenizer.banned_ids], np.int64))
+
+
+@dataclass(frozen=True)
+class Request:
+    """For one sample."""
+
+    prompt: str
+    ids: list[int]  # may be empty
+    seed: int
+    settings: Settings
+    alternatives: int | None = None  # asks for log-probabilities, and this many likeliest tokens
+    forced: tuple[int, ...] = ()  # tokens that the continuation must begin with
+    pinned: int = 0  # how many of `ids` are the memory
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    text: str  # the continuation only
+    prompt_ids: list[int]
+    ids: list[int]  # an end token included
+    finish_reason: FinishReason
+    seed: int
+    tokens_per_second: float
+
+
+@dataclass(slots=True)
+class Update:
+    """One token of sample number `index`, or its end, or both."""
+
+    index: int
+    text: str
+    choice: Choice | None = None
+    pieces: tuple[str, ...] = ()  # with log-probabilities: the choice's, then each alternative's
+    sample: Sample | None = None
+    error: Exception | None = None  # it ends without a sample
+    score: float | None = None  # with the sample of a beam: what it was ranked by
+
+    @property
+    def ends(self) -> bool:
+        return self.sample is not None or self.error is not None

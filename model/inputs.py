@@ -1,0 +1,44 @@
+"""What Python callers give as texts and ids, checked."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+from .errors import ModelError
+
+MAX_TEXTS = 1_000_000
+
+
+def as_list(given: Any) -> list[Any]:
+    """One text, or any iterable of them."""
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        return [given]
+    if isinstance(given, Mapping) or hasattr(given, "columns"):  # these would give their keys
+        raise ModelError(f"Give one column of the {type(given).__name__}, as in table['prompt'].")
+    texts = list(given if isinstance(given, list | tuple) else islice(given, MAX_TEXTS + 1))
+    if len(texts) > MAX_TEXTS and not isinstance(given, list | tuple):
+        raise ModelError(f"There are more than {MAX_TEXTS:,} texts. Give a part of them at a time.")
+    return texts
+
+
+def as_text(text: object, limit: int) -> str:
+    if not isinstance(text, str):
+        step = " Drop the empty cells first." if isinstance(text, float) and text != text else ""
+        raise ModelError(f"A prompt must be text, not {type(text).__name__}.{step}")
+    if len(text) > limit:
+        raise ModelError(f"The text is past the limit of {limit:,} characters. Give a part of it.")
+    try:
+        text.encode("utf-8")
+    except UnicodeEncodeError:
+        raise ModelError(
+            "The text holds bytes that are not characters. Give it in a file saved as UTF-8."
+        ) from None
+    return text
+
+
+def as_ids(ids: Iterable[int]) -> list[int]:
+    try:
+        return list(map(operator.index, ids))
+    except TypeError:
+        raise ModelError("Ids must be a list of whole numbers, as `encode` gives.") from None
