@@ -1,36 +1,40 @@
-"""Prompt files in, result files out."""
+"""The user's text files, and results in the order of their prompts."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
 
 from model import ModelError
 from model.encodings import decode
-from model.whole_files import json_line
 
 if TYPE_CHECKING:
-    from model.generation.request import Sample, Update
+    from model.generation.request import Update
 
 MAX_FILE_BYTES = 32 << 20
-RESULT_FORMAT = 1
 UpdateOrWait = TypeVar("UpdateOrWait", bound="Update | None")
-SEPARATOR = "\n-----\n\n"
 
 
-def read_stream(stream: IO[bytes], name: str, encoding: str | None) -> str:
+def _within_limit(stream: IO[bytes], name: str) -> bytes:
     raw = stream.read(MAX_FILE_BYTES + 1)
     if len(raw) > MAX_FILE_BYTES:
         raise ModelError(f"{name} is past the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
-    return decode(raw, name, encoding)
+    return raw
+
+
+def read_stream(stream: IO[bytes], name: str, encoding: str | None) -> str:
+    return decode(_within_limit(stream, name), name, encoding)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return _within_limit(file, path.name)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
 def read_file(path: Path, encoding: str | None = None) -> str:
-    try:
-        with path.open("rb") as file:
-            return read_stream(file, path.name, encoding)
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    return decode(read_bytes(path), path.name, encoding)
 
 
 def prompt_lines(text: str, name: str) -> list[str]:
@@ -38,30 +42,6 @@ def prompt_lines(text: str, name: str) -> list[str]:
     if not prompts:
         raise ModelError(f"{name} holds no prompts. Write one on each line.")
     return prompts
-
-
-def check_output(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise ModelError(f"{path} is a folder. Give the name of a file.")
-    if not overwrite and path.is_file() and path.stat().st_size:
-        raise ModelError(f"{path} exists already. Give another --output-file, or add --overwrite.")
-
-
-def open_output(path: Path, overwrite: bool) -> IO[str]:
-    check_output(path, overwrite)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("w", encoding="utf-8", newline="\n")
-    except OSError as error:
-        raise ModelError(f"Cannot write {path}: {error.strerror}. Give another path.") from None
-
-
-def as_json(sample: "Sample", **more: object) -> str:
-    return json_line({**asdict(sample), **more, "version": RESULT_FORMAT})
-
-
-def as_text(sample: "Sample", index: int) -> str:
-    return f"{SEPARATOR if index else ''}{sample.prompt}{sample.text}\n"
 
 
 def in_order(

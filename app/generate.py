@@ -4,9 +4,13 @@ import argparse
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import IO, TYPE_CHECKING
+from itertools import islice
+from typing import TYPE_CHECKING
 
 from app import console, files
+from app.batches import forms, resume
+from app.batches.prompts import Prompts, read_prompt_file
+from app.batches.results import ResultFile, form_for
 from app.facts import headline
 from app.options import settings_of
 from model import ModelError, report
@@ -15,7 +19,7 @@ from model.settings import Settings
 
 if TYPE_CHECKING:
     from model.engine import Model
-    from model.generation.request import Sample
+    from model.generation.request import Sample, Update
 
 _REASONS = {
     "eos": "the model ended the text",
@@ -25,116 +29,151 @@ _REASONS = {
 }
 
 
-def read_prompts(args: argparse.Namespace) -> list[str] | None:
+def read_prompts(args: argparse.Namespace) -> Prompts | None:
     """None means that they will be typed one by one."""
     if sum(source is not None for source in (args.prompt, args.prompt_file, args.input_file)) > 1:
         raise ModelError("Give only one of --prompt, --prompt-file and --input-file.")
-    if args.prompt is not None:
-        return [args.prompt]
-    if args.prompt_file:
-        return [files.read_file(args.prompt_file, args.encoding).rstrip("\n")]
     if args.input_file:
-        text = files.read_file(args.input_file, args.encoding)
-        return files.prompt_lines(text, str(args.input_file))
+        return read_prompt_file(args.input_file, args.prompt_column, args.encoding)
+    if args.prompt_column:
+        raise ModelError("--prompt-column names a column of a table. Give that as --input-file.")
+    if args.prompt is not None:
+        return Prompts([args.prompt])
+    if args.prompt_file:
+        return Prompts([files.read_file(args.prompt_file, args.encoding).rstrip("\n")])
     if sys.stdin.isatty():
         return None
     if text := files.read_stream(sys.stdin.buffer, "the piped text", args.encoding).rstrip("\n"):
-        return [text]
+        return Prompts([text])
     raise ModelError(
         'There is no prompt. Give --prompt "some text", or --prompt "" to begin from nothing.'
     )
 
 
+def _result_file(
+    args: argparse.Namespace, prompts: Prompts | None, settings: Settings
+) -> ResultFile | None:
+    path = args.output_file
+    if args.resume and (args.overwrite or not path or not prompts):
+        raise ModelError(
+            "--resume needs the first run's prompts and --output-file, and no --overwrite."
+        )
+    if not path:
+        return None
+    sources = (source for source in (args.prompt_file, args.input_file) if source)
+    if path.exists() and any(path.samefile(source) for source in sources):
+        raise ModelError(f"{path} holds the prompts. Give another --output-file.")
+    if path.suffix.lower() in (".xls", ".ods"):
+        raise ModelError(f"{path.suffix} files are not written. Give an .xlsx as --output-file.")
+    kind = ".jsonl" if args.json and path.suffix.lower() != ".xlsx" else ""
+    results = ResultFile(path, prompts or Prompts([]), settings.num_samples, kind)
+    results.check_free(args.overwrite or args.resume)
+    return results
+
+
 def run(args: argparse.Namespace, load: Callable[[], "Model"]) -> int:
-    settings, prompts, path = settings_of(args), read_prompts(args), args.output_file
-    if path:
-        sources = (source for source in (args.prompt_file, args.input_file) if source)
-        if path.exists() and any(path.samefile(source) for source in sources):
-            raise ModelError(f"{path} holds the prompts. Give another --output-file.")
-        files.check_output(path, args.overwrite)
-        args.json = args.json or path.suffix == ".jsonl"
+    settings, prompts = settings_of(args), read_prompts(args)
+    results, texts = _result_file(args, prompts, settings), prompts.texts if prompts else []
     loaded = load()
     console.tell(headline(loaded.facts))
-    loaded.requests(prompts or [], settings)  # refuses bad prompts before a file is replaced
+    loaded.requests(texts, settings)  # refuses bad prompts before a file is replaced
+    start = resume.Resumed(settings)
+    if results and args.resume:
+        start = resume.find(results, loaded, texts, settings)
+        console.tell(f"Keeping {start.samples} samples of {results.path}.")
 
-    with files.open_output(path, args.overwrite) if path else nullcontext() as output:
-        if prompts is not None:
-            return 0 if _write(loaded, prompts, settings, args, output) else 130
+    with results.opened(start.content) if results else nullcontext():
+        if prompts:
+            return 0 if _Run(prompts, start, args, results).write(loaded) else 130
         console.tell("Type a text to continue. Ctrl-C stops a sample, or quits from here.")
         while True:
             print("\n> ", end="", file=sys.stderr, flush=True)
             try:
-                _write(loaded, [input()], settings, args, output)
+                _Run(Prompts([input()]), start, args, results).write(loaded)
             except EOFError:
                 return 0
             except ModelError as error:
                 console.tell(f"Error: {error}")
 
 
-def _summary(sample: "Sample") -> str:
+def _summary(sample: "Sample", row: int | None) -> str:
     return (
-        f"[seed {sample.seed}; {len(sample.ids)} tokens at {sample.tokens_per_second:.0f}/s; "
+        f"[{f'row {row}; ' if row else ''}seed {sample.seed}; {len(sample.ids)} tokens at "
+        f"{sample.tokens_per_second:.0f}/s; "
         f"stopped: {_REASONS[sample.finish_reason]} ({sample.finish_reason})]"
     )
 
 
-def _write(
-    loaded: "Model",
-    prompts: list[str],
-    settings: Settings,
-    args: argparse.Namespace,
-    output: IO[str] | None,
-) -> bool:
-    """False if it was interrupted. A failed sample is raised once the others have finished."""
-    failures: dict[int, Exception] = {}
-    total, finished, begun = len(prompts) * settings.num_samples, 0, -1
-    shown = output is None or args.echo
-    # On one terminal, a bar and streamed text would write over each other.
-    bar = total > 1 and not (shown and sys.stdout.isatty())
+class _Run:
+    """Writes the samples of some prompts to the screen or a file, in order."""
 
-    def count() -> None:
-        nonlocal finished
-        finished += 1
-        if bar:
-            report.progress("Samples", finished, total)
+    def __init__(
+        self,
+        prompts: Prompts,
+        start: resume.Resumed,
+        args: argparse.Namespace,
+        results: ResultFile | None,
+    ) -> None:
+        self._prompts, self._start, self._args, self._results = prompts, start, args, results
+        self._each = start.settings.num_samples
+        self._total, self._ended = len(prompts.texts) * self._each, start.samples
+        self._whole, self._begun = start.samples, start.samples - 1
+        on_screen = form_for(".jsonl" if args.json else ".txt", prompts, self._each)
+        self._form = results.form if results else on_screen
+        self._shown = results is None or args.echo
+        # On one terminal, a bar and streamed text would write over each other.
+        self._has_bar = self._total > 1 and not (self._shown and sys.stdout.isatty())
 
-    def emit(text: str) -> None:
-        if shown:
-            console.show(text)
-        if output:
-            output.write(text)
-            output.flush()
-
-    if bar:
-        report.progress("Samples", 0, total)
-    with gentle_interrupt() as interrupted:
-        updates = loaded.run(loaded.requests(prompts, settings), interrupted.is_set)
-        for update in files.in_order(updates, count):
-            sample = update.sample
-            if update.error:
-                failures[update.index + 1] = update.error
-                if update.index != begun:
-                    continue
-            if not args.json:
-                if update.index != begun:
-                    emit(
-                        files.SEPARATOR * (begun >= 0)
-                        + prompts[update.index // settings.num_samples]
-                    )
-                    begun = update.index
-                emit(update.text + ("\n" if update.ends else ""))
-            if sample and args.json:
-                old = {"length": len(sample.ids), "finished": sample.finish_reason == "eos"}
-                emit(files.as_json(sample, **(old if args.genfile else {})))
-            elif sample:
-                console.tell(_summary(sample))
-    if output:
-        console.tell(f"Wrote {finished} of {total} samples to {args.output_file}.")
-    if failures:
-        if total > 1:
-            numbers = ", ".join(map(str, list(failures)[:20])) + (
-                ", ..." if len(failures) > 20 else ""
+    def write(self, loaded: "Model") -> bool:
+        """False if it was interrupted. A failed sample is raised once the others have finished."""
+        failures: dict[int, Exception] = {}
+        settings, first, _ = self._start
+        self._count(0)
+        with gentle_interrupt() as interrupted:
+            requests = islice(loaded.requests(self._prompts.texts, settings), first, None)
+            for update in files.in_order(loaded.run(requests, interrupted.is_set), self._count):
+                index = first + update.index
+                if update.error:
+                    failures[index + 1] = update.error
+                if not update.error or index == self._begun:
+                    self._take(index, update)
+        if self._results:
+            more = " Add --resume to go on." * (interrupted.is_set() and self._whole < self._total)
+            console.tell(
+                f"Wrote {self._whole} of {self._total} samples to {self._results.path}.{more}"
             )
-            console.tell(f"{len(failures)} of {total} samples failed: number {numbers}.")
-        raise next(iter(failures.values()))
-    return not interrupted.is_set()
+        if failures and self._total > 1:
+            numbers = ", ".join(map(str, list(failures)[:20])) + ", ..." * (len(failures) > 20)
+            console.tell(f"{len(failures)} of {self._total} samples failed: number {numbers}.")
+        if failures:
+            raise next(iter(failures.values()))
+        return not interrupted.is_set()
+
+    def _count(self, ended: int = 1) -> None:
+        self._ended += ended
+        if self._has_bar:
+            report.progress("Samples", self._ended, self._total)
+
+    def _take(self, index: int, update: "Update") -> None:
+        form, sample, number = self._form, update.sample, index // self._each
+        carried = self._prompts.carried(number)
+        cut_off = not sample or sample.finish_reason == "cancelled"
+        self._whole += not cut_off
+        if isinstance(form, forms.Text):  # it comes token by token
+            if index != self._begun:
+                self._emit(form.opening(self._prompts.texts[number], first=self._begun < 0))
+                self._begun = index
+            ending = form.closing(cut_off and self._results is not None) if update.ends else ""
+            self._emit(update.text + ending)
+            if sample:
+                console.tell(_summary(sample, carried.get("row")))
+        elif sample:
+            old = {"length": len(sample.ids), "finished": sample.finish_reason == "eos"}
+            record = forms.record_of(sample, carried | (old if self._args.genfile else {}))
+            self._emit(form.line(record, first=not index))
+
+    def _emit(self, text: str) -> None:
+        if self._shown:
+            console.show(text)
+        if self._results:
+            self._results.write(text)

@@ -4,8 +4,11 @@ from typing import Any
 
 PRESETS: dict[str, dict[str, Any]] = {
     "story": {
-        "temperature": 0.8,
-        "dry_multiplier": 2,
+        "temperature": 0.85,
+        "top_p": 1,
+        "min_p": 0.05,
+        "presence_penalty": 0.3,
+        "dry_multiplier": 3,
         "whole_sentences": True,
     },
     "balanced": {},

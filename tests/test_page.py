@@ -6,12 +6,12 @@ import os
 import re
 import shutil
 
+import pandas
 import pytest
 
 import model
 from app.ui import controls, drafts, routes, storage, translations
 from app.ui.translations import RUSSIAN
-from model.settings import Settings
 from tests import tuning
 from tests.serving import TINY, in_process, in_thread, until
 from tests.support import DATA, PROMPT, RUGPT2, edit_json, expected, read_json, unavailable
@@ -42,7 +42,7 @@ def served():
 def visit(browser):
     contexts, faults = [], []
 
-    def open_page(url, **options):
+    def open_page(url, balanced=True, **options):
         context = browser.new_context(**{"locale": "en-US"} | options)
         contexts.append(context)
         own = (url, "data:", "blob:")
@@ -51,7 +51,10 @@ def visit(browser):
         context.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
         page = context.new_page()
         page.goto(url)
-        return ready(page)
+        ready(page)
+        if balanced:
+            page.locator("input[name=preset]").nth(1).check()
+        return page
 
     yield open_page
     for context in contexts:
@@ -196,6 +199,28 @@ def test_settings_follow_their_controls_and_a_fault_names_its_field(page):
     expect(page.locator("#message")).to_contain_text("Top-p: top_p cannot be 7")
 
 
+def test_new_drafts_are_stories_and_old_ones_keep_their_settings(visit, served, rugpt2):
+    page = visit(served.url, balanced=False)
+    expect(page.get_by_label("Story")).to_be_checked()
+    page.get_by_text("All settings").click()
+    page.get_by_label("Memory").fill("Утром кот считал лодки.")
+    page.get_by_label("Banned words").fill("рыж*\nчаек")
+    page.get_by_label("Seed").fill("5")
+    page.fill("#text", PROMPT)
+    chosen = {"memory": "Утром кот считал лодки.", "ban": ["рыж*", "чаек"], "max_new_tokens": 64}
+    [sample] = rugpt2.generate(PROMPT, preset="story", seed=5, **chosen)
+    assert press(page, "#generate") == PROMPT + sample.text
+
+    old = {"name": "Old", "text": "old", "settings": {"temperature": 0.8, "top_p": 0.95}}
+    drafts.save(drafts.Draft(**old, revision=0, writer="a", sequence=1))
+    page.reload()
+    ready(page).select_option("#draft-list", "Old")
+    expect(page.get_by_label("Balanced")).to_be_checked()
+    expect(page.get_by_label("Memory")).to_have_value("")
+    page.click("#new")
+    expect(page.get_by_label("Story")).to_be_checked()
+
+
 def test_a_setting_with_no_translation_still_has_a_control(monkeypatch):
     monkeypatch.delitem(translations._SETTINGS, "min_p")
     described = controls.describe("min_p", translations.Words("ru"))
@@ -278,6 +303,24 @@ def test_a_batch(page, tmp_path):
     assert [sample["prompt"] + sample["text"] for sample in samples] == [STORY] * 20
 
 
+def test_a_batch_from_a_workbook(page, tmp_path):
+    choose(page, max_new_tokens=9, temperature=0.01)
+    pandas.DataFrame({"id": ["a"], "Начало": [PROMPT]}).to_excel(tmp_path / "a.xlsx", index=False)
+    page.get_by_role("tab", name="Batch").click()
+    page.set_input_files("#prompt-file input[type=file]", tmp_path / "a.xlsx")
+    expect(page.locator("#prompt-file .file-preview")).to_be_visible()
+    page.get_by_role("button", name="Run").click()
+    expect(page.get_by_text("It has 'id', 'Начало'")).to_be_visible()
+    page.get_by_label("Prompt column").fill("начало")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("#batch-status")).to_contain_text("1 of 1 done")
+    for kind, read in (("xlsx", pandas.read_excel), ("csv", pandas.read_csv)):
+        with page.expect_download() as download:
+            page.get_by_role("link", name=kind).click()
+        [row] = read(download.value.path()).to_dict("records")
+        assert (row["row"], row["id"], row["prompt"] + row["text"]) == (1, "a", STORY)
+
+
 def test_training_from_texts_and_drafts_with_a_stop_a_reload_and_a_restart(visit, tmp_path):
     def on_tab(page):
         page.get_by_role("tab", name="Train").click()
@@ -334,7 +377,7 @@ def test_a_russian_phone(visit, served):
     assert write_story(page) == STORY
     expect(page.locator("#generate")).to_contain_text("Продолжить")
     page.locator("#settings").get_by_text(RUSSIAN["All settings"]).click()
-    for name in Settings.model_fields:
+    for name in controls.SHOWN:
         expect(page.locator(f"#setting-{name}")).to_contain_text(re.compile("[а-я]"))
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     page.get_by_role("link", name="English").click()

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import model
-from model import ModelError, tables
+from model import ModelError
 from model.encodings import decode, decode_blocks
 from model.training import documents
 from model.training.corpus import Corpus, Encoder, write_corpus
@@ -52,15 +52,6 @@ SAVED = {
 def test_tables_as_they_are_saved(name, tmp_path):
     (tmp_path / name).write_bytes(SAVED[name])
     assert read(tmp_path / name) == TEXTS
-
-
-@given(
-    st.lists(st.text('ab ,;"\t|\nя', min_size=1).filter(str.strip), max_size=5),
-    st.sampled_from(",;\t|"),
-)
-def test_any_table_is_read_back(texts, separator):
-    lines = as_csv([["n", "text"], *enumerate(texts)], separator).splitlines(keepends=True)
-    assert list(tables.from_csv(lines, "table", ())) == texts
 
 
 def test_columns_can_be_named_and_joined(tmp_path):

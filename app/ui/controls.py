@@ -4,8 +4,8 @@ from typing import Any
 
 from app.completion_request import MAX_TOKENS
 from app.ui.translations import Words
-from model import ModelError
-from model.settings import Settings, parse_settings
+from model import ModelError, presets
+from model.settings import TEXT_LISTS, Settings, parse_settings
 
 MAX_COMPARED = 8
 # Useful ranges, where those that `Settings` allows are too wide for a slider.
@@ -18,22 +18,24 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "no_repeat_ngram_size": (0, 12),
+    "typical_p": (0, 1),
+    "dry_multiplier": (0, 5),
+    "dry_base": (1, 4),
+    "dry_allowed_length": (1, 10),
+    "dry_penalty_last_n": (-1, 4096),
+    "num_beams": (1, 16),
+    "length_penalty": (-2, 2),
     "num_samples": (2, MAX_COMPARED),
 }
-ALWAYS_SHOWN = ("max_new_tokens", "temperature", "num_samples")
+_LINES = {"stop": 2, "ban": 2, "dry_sequence_breakers": 2, "memory": 2}
+ALWAYS_SHOWN = ("max_new_tokens", "temperature", "num_samples", "memory")
+SHOWN = [name for name in Settings.model_fields if name not in ("preset", "logit_bias")]
 DEFAULTS = Settings().model_dump() | {"max_new_tokens": 64, "num_samples": 3}
-_STYLE = ("temperature", "top_k", "top_p", "min_p", "no_repeat_ngram_size", "greedy")
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_CHANGES: dict[str, dict[str, Any]] = {
-    "Balanced": {},
-    "Careful": {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "no_repeat_ngram_size": 4},
-    "Adventurous": {"temperature": 1.1, "top_k": 0, "top_p": 1, "min_p": 0.02},
-    "Greedy": {"greedy": True, "no_repeat_ngram_size": 0},
-}
 PRESETS = {
-    name: {key: DEFAULTS[key] for key in (*_STYLE, *_PENALTIES)} | changes
-    for name, changes in _CHANGES.items()
+    name.capitalize(): {key: DEFAULTS[key] for key in presets.STYLE} | changes
+    for name, changes in presets.PRESETS.items()
 }
+FOR_NEW_DRAFTS = PRESETS["Story"] | {"memory": "", "ban": ""}
 
 
 def describe(name: str, say: Words) -> dict[str, Any]:
@@ -50,7 +52,9 @@ def describe(name: str, say: Words) -> dict[str, Any]:
     if annotation is bool:
         return common | {"kind": "switch"}
     if annotation not in (int, float):
-        return common | {"kind": "text", "value": value or "", "lines": 2 if name == "stop" else 1}
+        listed: Any = value if name in TEXT_LISTS else ()
+        text = "\n".join(one.replace("\n", "\\n") for one in listed)
+        return common | {"kind": "text", "value": text, "lines": _LINES.get(name, 1)}
     low, high = _RANGES.get(name, (0, max(1, 2 * value)))
     return common | {
         "kind": "number",
@@ -61,10 +65,11 @@ def describe(name: str, say: Words) -> dict[str, Any]:
 
 
 def settings_from(values: dict[str, Any]) -> Settings:
-    """From the controls' values: stop strings come one on each line, and no seed as a blank."""
+    """From the controls' values: a list has a text on each line, and no seed as a blank."""
     given = {name: value for name, value in values.items() if value is not None and value != ""}
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [line.replace("\\n", "\n") for line in given["stop"].split("\n") if line]
+    for name in TEXT_LISTS:
+        if isinstance(lines := values.get(name), str):
+            given[name] = [line.replace("\\n", "\n") for line in lines.split("\n") if line]
     settings = parse_settings(given)
     if settings.max_new_tokens > MAX_TOKENS:
         raise ModelError(f"The page writes {MAX_TOKENS} tokens at a time at most.")

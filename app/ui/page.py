@@ -14,6 +14,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app import files
+from app.batches.prompts import read_prompt_file
 from app.ui import controls, routes, storage, train_tab
 from app.ui.batch import Batch
 from app.ui.early_script import EarlyScript
@@ -21,8 +22,8 @@ from app.ui.parts import PRIVATE, pane, refusal, slot
 from app.ui.training import Trainer
 from app.ui.translations import EXAMPLES, Words, preferred
 from app.worker import ModelChoice, Worker
-from model import ModelError
-from model.settings import DEFAULT_MODEL, PRECISIONS, Settings
+from model import ModelError, report
+from model.settings import DEFAULT_MODEL, PRECISIONS
 
 STATIC = Path(__file__).with_name("static")
 SUGGESTED = (
@@ -105,8 +106,9 @@ def _write_tab(say: Words) -> None:
     setup = {
         "words": say.table,
         "examples": EXAMPLES,
-        "fields": [controls.describe(name, say) for name in Settings.model_fields],
+        "fields": [controls.describe(name, say) for name in controls.SHOWN],
         "presets": controls.PRESETS,
+        "fresh": controls.FOR_NEW_DRAFTS,
     }
     pane("editor", markup, setup)
 
@@ -174,7 +176,12 @@ def _batch_tab(say: Words, worker: Worker, batches: list[Batch]) -> None:
     with gr.Row():
         with gr.Column():
             upload = gr.File(
-                label=say("Prompt file, one on each line"), height=170, elem_id="prompt-file"
+                label=say("Prompts: one on each line, or a table"),
+                height=170,
+                elem_id="prompt-file",
+            )
+            column = gr.Textbox(
+                label=say("Prompt column"), placeholder=say("Found by itself"), max_lines=1
             )
             hint = say("The other settings are those on the Write tab")
             samples = gr.Slider(1, 16, 1, step=1, label=say("Samples for each prompt"), info=hint)
@@ -186,21 +193,24 @@ def _batch_tab(say: Words, worker: Worker, batches: list[Batch]) -> None:
         with gr.Column():
             slot("batch-status")
 
-    def run(path: str | None, count: int, chosen: str) -> None:
+    def run(path: str | None, named: str | None, count: int, chosen: str) -> None:
         if path is None:
             raise refusal(say("Choose a file first."))
         if batches and batches[0].running:
             raise refusal(say("A batch is running. Stop it first."))
         try:
             settings = controls.settings_from(json.loads(chosen) | {"num_samples": count})
-            prompts = files.prompt_lines(files.read_file(Path(path)), Path(path).name)
-            batches[:] = [Batch(worker, prompts, settings)]
+            with report.held_back() as notices:
+                field = f"«{say('Prompt column')}»"
+                prompts = read_prompt_file(Path(path), (named or "").strip(), flag=field)
+            batches[:] = [Batch(worker, prompts, settings, list(notices))]
         except ModelError as error:
             raise refusal(error) from None
 
-    with_settings = """async (file, count) => {
+    with_settings = """async (file, column, count) => {
         const { settings } = await import("/ui/static/settings.js");
-        return [file, count, JSON.stringify(settings)];
+        return [file, column, count, JSON.stringify(settings)];
     }"""
-    start.click(run, [upload, samples, gr.Textbox(visible=False)], js=with_settings, **PRIVATE)
+    inputs = [upload, column, samples, gr.Textbox(visible=False)]
+    start.click(run, inputs, js=with_settings, **PRIVATE)
     stop.click(lambda: batches[0].stop() if batches else None, **PRIVATE)

@@ -101,16 +101,18 @@ def _write(
     yield from ({"notice": notice} for notice in job.notices if not isinstance(notice, WindowSlid))
 
 
-def _usage(loaded: "Model", text: str) -> dict[str, int]:
+def _usage(loaded: "Model", text: str, memory: str) -> dict[str, int]:
     """How much of the text the model sees. `cut` is where that begins, in a browser's units."""
     from model.generation.writing import window_start
 
-    tokens = len(loaded.prompt_ids(text))
+    remembered = len(loaded.prompt_ids(memory + "\n")) if memory.strip() else 0
+    own = len(loaded.prompt_ids(text))
+    tokens = own + min(remembered, loaded.context // 2)
     slid = window_start(tokens, loaded.context)
     cut = 0
     if slid:
         first = max(0, len(text) - 50 * loaded.context)
-        fits = lambda at: len(loaded.prompt_ids(text[at:])) <= tokens - slid  # noqa: E731
+        fits = lambda at: len(loaded.prompt_ids(text[at:])) <= own - slid  # noqa: E731
         cut = bisect_left(range(len(text)), True, lo=first, key=fits)
     return {"tokens": tokens, "slid": slid, "cut": len(text[:cut].encode("utf-16-le")) // 2}
 
@@ -154,7 +156,8 @@ def routes(worker: Worker, batches: list[Batch], trainer: Trainer) -> APIRouter:
     @router.post("/usage")
     def usage(body: Body) -> Response:
         loaded = worker.model  # only its tokenizer is used, which any thread may do
-        return _json(loaded and _usage(loaded, _checked(Writing, body).text))
+        asked = _checked(Writing, body)
+        return _json(loaded and _usage(loaded, asked.text, str(asked.settings.get("memory", ""))))
 
     @router.post("/decode")
     async def decode(request: Request) -> Response:
@@ -178,16 +181,15 @@ def routes(worker: Worker, batches: list[Batch], trainer: Trainer) -> APIRouter:
         return _json(None)
 
     @router.get("/results.{kind}")
-    def results(kind: Literal["txt", "jsonl"]) -> Response:
-        if not batches or not batches[0].path(kind).is_file():
+    def results(kind: Literal["txt", "jsonl", "csv", "xlsx"]) -> Response:
+        if not batches or (content := batches[0].results(kind)) is None:
             raise ModelError("There are no results yet. Run a batch first.")
         headers = {
             "Content-Disposition": f'attachment; filename="results.{kind}"',
             "Cache-Control": "no-store",
         }
-        return Response(
-            batches[0].path(kind).read_bytes(), media_type="text/plain", headers=headers
-        )
+        media_type = "application/octet-stream" if kind == "xlsx" else "text/plain"
+        return Response(content, media_type=media_type, headers=headers)
 
     @router.get("/training")
     def training(name: str = "") -> Response:

@@ -24,6 +24,49 @@ _SETTINGS = {  # English label, Russian label, Russian description
     "top_k": ("Top-k", "Top-k", "Выбирать из стольких самых вероятных токенов; 0 — выкл."),
     "top_p": ("Top-p", "Top-p", "Выбирать из самых вероятных токенов с такой суммой; 0 — выкл."),
     "min_p": ("Min-p", "Min-p", "Отбрасывать токены слабее этой доли от лучшего; 0 — выкл."),
+    "typical_p": (
+        "Typical-p",
+        "Typical-p",
+        "Выбирать из самых типичных токенов с такой суммой; 1 — выкл.",
+    ),
+    "dry_multiplier": (
+        "DRY penalty",
+        "Штраф DRY",
+        "За продолжение цепочки, которая уже была; 0 — выкл.",
+    ),
+    "dry_base": ("DRY growth", "Рост DRY", "Во сколько раз штраф растёт с каждым токеном"),
+    "dry_allowed_length": (
+        "DRY free length",
+        "Длина без штрафа DRY",
+        "Сколько токенов можно повторить",
+    ),
+    "dry_penalty_last_n": (
+        "DRY range",
+        "Окно DRY",
+        "На сколько токенов смотреть назад; -1 — на все",
+    ),
+    "dry_sequence_breakers": (
+        "DRY breakers",
+        "Разделители DRY",
+        "На них повтор обрывается; по одному в строке",
+    ),
+    "ban": (
+        "Banned words",
+        "Запрещённые слова",
+        "По слову или фразе в строке; кот* — с любым окончанием",
+    ),
+    "whole_sentences": (
+        "Whole sentences",
+        "Целые предложения",
+        "Заканчивать на последнем целом предложении",
+    ),
+    "memory": ("Memory", "Памятка", "Модель всегда видит её в начале, как бы ни рос текст"),
+    "num_beams": ("Beams", "Лучи", "Искать самый вероятный из стольких текстов сразу; 1 — выкл."),
+    "length_penalty": (
+        "Length bonus",
+        "Бонус за длину",
+        "Для лучей: выше 0 — длиннее, ниже 0 — короче",
+    ),
     "repetition_penalty": (
         "Repetition penalty",
         "Штраф за повтор",
@@ -60,6 +103,9 @@ _SETTINGS = {  # English label, Russian label, Russian description
 }
 _ON_THE_PAGE = {  # where a flag's description does not fit its control
     "stop": "One on each line; write a line break as \\n",
+    "ban": "A word or phrase on each line; word* is any ending",
+    "dry_sequence_breakers": "A repeated run ends at these; one on each line",
+    "memory": "The model always sees this first, however long the text grows",
     "num_samples": "Written at once, each with its own seed",
     "greedy": "Always take the likeliest token",
 }
@@ -106,6 +152,7 @@ RUSSIAN = {
     "Stopped": "Остановлено",
     "Waiting for the model…": "Ожидание модели…",
     "Preset": "Стиль",
+    "Story": "Проза",
     "Balanced": "Обычный",
     "Careful": "Осторожный",
     "Adventurous": "Смелый",
@@ -141,7 +188,8 @@ RUSSIAN = {
     "Files": "Файлы",
     "Pickle imports": "Импорты в pickle",
     "Note": "Примечание",
-    "Prompt file, one on each line": "Файл с началами текстов, по одному в строке",
+    "Prompts: one on each line, or a table": "Начала текстов: по одному в строке или таблица",
+    "Prompt column": "Столбец с текстами",
     "Samples for each prompt": "Продолжений на каждую строку",
     "The other settings are those on the Write tab": "Остальные настройки берутся с вкладки «Текст»",
     "Run": "Запустить",

@@ -43,6 +43,7 @@ class Feed(NamedTuple):
 class Backend(ABC):
     name: str
     arithmetic = torch.float32
+    repeats_exactly = False  # a row's logits are the same bits in any batch
     chunk: int  # the most prompt tokens to read in one step
     shared_chunk: int  # the same, while someone else waits for each step's token
 

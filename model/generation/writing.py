@@ -34,21 +34,22 @@ def random_stream(seed: int, prompt: list[int]) -> random.Random:
 class SentenceGate:
     """Holds updates back until their sentence is whole. The first sentence is kept in any case."""
 
-    def __init__(self, prompt: str) -> None:
+    def __init__(self, prompt: str, forced: int) -> None:
         self.sentences, self._held = Sentences(prompt), deque[Update]()
+        self._forced = forced  # tokens still to come that the text may not be cut before
         self.characters = self.tokens = 0  # that have passed
 
     def push(self, update: Update, final: bool) -> list[Update]:
         self._held.append(update)
         self.sentences.push(update.text, final)
+        if self._forced:
+            self._forced, self.sentences.end = self._forced - 1, 0
         end = self.sentences.end or self.sentences.undecided
         passed = []
         while self._held and (self.characters < end or (final and not self.sentences.end)):
             passed.append(first := self._held.popleft())
-            first.text, rest = (
-                first.text[: end - self.characters],
-                first.text[end - self.characters :],
-            )
+            room = end - self.characters
+            first.text, rest = first.text[:room], first.text[room:]
             if rest:
                 self._held.appendleft(Update(first.index, rest))
             self.characters += len(first.text)
@@ -71,7 +72,9 @@ class Writing(Sequence):
         self._text = Continuation(
             tokenizer, request.prompt, request.ids, settings.stop, settings.tidy_spaces
         )
-        self._gate = SentenceGate(request.prompt) if settings.whole_sentences else None
+        self._gate: SentenceGate | None = None
+        if settings.whole_sentences:
+            self._gate = SentenceGate(request.prompt, len(request.forced))
         self._random = random_stream(request.seed, self.ids).random
         self._draw = Draw(settings, self._penalties.no_history, 0, request.alternatives)
         self._began = time.perf_counter()

@@ -6,16 +6,18 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .. import report, tables
+from .. import report
 from ..checkpoints.record import some
 from ..encodings import decode_blocks
 from ..errors import ModelError
 from ..paths import as_path
+from ..tables import columns, delimited, json_lines
 from .options import Options
 
 Document = Iterable[str]  # its text, in parts
 _JSON_LINES, _TABLES, TOKEN_IDS = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), ".npy"
 _IN_FOLDERS = (".txt", ".text", ".md", "", ".jsonl", ".ndjson", *_TABLES)
+_TEXT_NAMES = ("text", "текст", "content")
 _LITTER = ("thumbs.db", "desktop.ini")
 _FIRST_BLOCK, _BLOCK = 32 << 20, 4 << 20  # the first is as long as a prompt file may be
 _PART = 1 << 16  # characters
@@ -80,8 +82,9 @@ class Reader:
         """Each must be read to its end before the next is asked for. Some may be empty."""
         text, kind = self._text(path), path.suffix.lower()
         if kind in (*_JSON_LINES, *_TABLES):
-            read = tables.from_csv if kind in _TABLES else tables.from_json_lines
-            texts = read(_lines(text, path), path.name, self._options.text_column)
+            read = delimited.read if kind in _TABLES else json_lines.read
+            wanted = columns.Wanted(self._options.text_column, _TEXT_NAMES, "--text-column")
+            texts: Iterator[str] = (row.text for row in read(_lines(text, path), path.name, wanted))
         elif self._by_line:
             texts = _lines(text, path)
         else:
@@ -114,10 +117,10 @@ def _lines(parts: Iterable[str], path: Path) -> Iterator[str]:
             yield "".join([*begun, line, "\n"])
             begun.clear()
         begun.append(rest)
-        if len(begun) * _PART > tables.MAX_ROW_CHARACTERS:
+        if len(begun) * _PART > columns.MAX_ROW_CHARACTERS:
             raise ModelError(
                 f"A line of {path.name} is past the limit of "
-                f"{tables.MAX_ROW_CHARACTERS:,} characters. Split it."
+                f"{columns.MAX_ROW_CHARACTERS:,} characters. Split it."
             )
     yield "".join(begun)
 

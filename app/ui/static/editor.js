@@ -2,7 +2,7 @@
 
 import * as drafts from "./drafts.js";
 import { History, plain } from "./history.js";
-import { mountSettings, restoreSettings, settings, whenSettingsChange } from "./settings.js";
+import { adoptSettings, mountSettings, settings, whenSettingsChange } from "./settings.js";
 import { byId, get, make, say, tell, useWords } from "./shared.js";
 import { server } from "./status.js";
 import { joined, Writer } from "./streaming.js";
@@ -108,7 +108,7 @@ async function branch(token, alternative) {
 
 function adopt(draft) {
   history.begin(plain(draft?.text ?? ""));
-  if (draft?.settings) restoreSettings(draft.settings);
+  adoptSettings(draft?.settings);
   view.drawOutcome(null);
   view.clearCards();
   view.draw();
@@ -177,10 +177,10 @@ function pressed(event) {
   byId(id).click();
 }
 
-export async function mount(element, { words, examples, fields, presets }) {
+export async function mount(element, { words, examples, fields, presets, fresh }) {
   useWords(words);
-  mountSettings(byId("settings"), fields, presets);
-  whenSettingsChange(save);
+  mountSettings(byId("settings"), fields, presets, fresh);
+  whenSettingsChange((name) => (save(), name === "memory" && view.draw()));
   whenBranched(branch);
   for (const text of examples) {
     const onclick = () => (history.push(plain(text)), changed());

@@ -4,13 +4,18 @@ import { make, say } from "./shared.js";
 
 export const settings = {};
 const controls = new Map(); // by name: {label, show(value)}
+const defaults = {};
 let presets = [];
+let forNewDrafts = {};
 let onChange = () => {};
 
 export const whenSettingsChange = (handler) => (onChange = handler);
 export const labelOf = (name) => controls.get(name)?.label;
 
-export function restoreSettings(stored) {
+/** A draft from before a setting existed was written with its default. */
+export const adoptSettings = (stored) => restoreSettings(stored ? { ...defaults, ...stored } : forNewDrafts);
+
+function restoreSettings(stored) {
   for (const name in settings) settings[name] = stored[name] ?? settings[name];
   for (const [name, control] of controls) control.show(settings[name]);
   showPreset();
@@ -25,7 +30,7 @@ function showPreset() {
 function set(name, value) {
   settings[name] = value;
   showPreset();
-  onChange();
+  onChange(name);
 }
 
 function numberInputs({ name, label, min, max, step }) {
@@ -54,7 +59,7 @@ const INPUTS = { number: numberInputs, switch: switchInputs, text: textInputs };
 function controlOf(field) {
   const { beside, below, show } = INPUTS[field.kind](field);
   controls.set(field.name, { label: field.label, show });
-  settings[field.name] = field.value;
+  settings[field.name] = defaults[field.name] = field.value;
   const title = make("label", { className: "bar" }, make("span", { className: "spacer" }, field.label), ...beside);
   const info = make("p", { className: "quiet" }, field.info);
   return make("div", { id: `setting-${field.name}`, className: "setting" }, title, info, ...below);
@@ -65,7 +70,8 @@ function presetOf([name, values]) {
   return { name, values, radio: make("input", { type: "radio", name: "preset", oninput }) };
 }
 
-export function mountSettings(element, fields, presetValues) {
+export function mountSettings(element, fields, presetValues, fresh) {
+  forNewDrafts = fresh;
   presets = Object.entries(presetValues).map(presetOf);
   const choices = presets.map(({ name, radio }) => make("label", { className: "choice" }, radio, say(name)));
   const rest = fields.filter((field) => !field.alwaysShown);
@@ -74,5 +80,5 @@ export function mountSettings(element, fields, presetValues) {
     ...fields.filter((field) => field.alwaysShown).map(controlOf),
     make("details", {}, make("summary", {}, say("All settings")), ...rest.map(controlOf)),
   );
-  restoreSettings({});
+  restoreSettings(fresh);
 }

@@ -24,13 +24,14 @@ function modelStatus({ state, wanted, stage, error, notices, facts }) {
 
 function batchStatus(batch) {
   if (!batch) return [make("p", { className: "quiet" }, say("Progress and results will appear here."))];
-  const link = (kind) =>
-    make("a", { href: `/ui/results.${kind}`, download: "" }, `${say("Download results")} (.${kind})`);
+  const link = (kind) => make("a", { href: `/ui/results.${kind}`, download: "" }, `.${kind}`);
+  const downloads = [`${say("Download results")}:`, ...["xlsx", "csv", "jsonl", "txt"].map(link)];
   return [
     ...alertOf(batch.error),
+    ...batch.notices.map((note) => make("p", { className: "note" }, note)),
     make("p", {}, say("{finished} of {total} done", batch)),
     make("progress", { value: batch.finished, max: batch.total }),
-    make("p", { className: "bar" }, ...(batch.finished ? [link("txt"), link("jsonl")] : [])),
+    make("p", { className: "bar" }, ...(batch.finished ? downloads : [])),
     make("p", { className: "prose" }, batch.latest),
   ];
 }

@@ -1,5 +1,6 @@
 // Drawing the editor. Nothing here changes the text.
 
+import { settings } from "./settings.js";
 import { byId, make, post, say } from "./shared.js";
 import { server } from "./status.js";
 import { drawTokens } from "./tokens.js";
@@ -64,7 +65,7 @@ export class View {
 
   async measure() {
     const { state } = this.#history;
-    const usage = await post("usage", { text: state.text }).catch(() => null);
+    const usage = await post("usage", { text: state.text, settings }).catch(() => null);
     if (!usage || state !== this.#history.state || this.#writer.running) return;
     this.drawUsage(usage.tokens, usage.slid);
     if (usage.cut) drawTokens(state, usage.cut);

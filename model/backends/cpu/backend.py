@@ -27,6 +27,7 @@ _TORCH_GRAIN = 32768  # from this many numbers on, torch wakes its threads
 
 class Kernels(Backend):
     name = "CPU kernels"
+    repeats_exactly = True
 
     def __init__(self, network: GPT, limits: Limits) -> None:
         self.network, config = network, network.config

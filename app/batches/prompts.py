@@ -1,0 +1,82 @@
+"""The prompts of a file: one on each line, or a column of a table."""
+
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from app import files
+from model import ModelError, report
+from model.encodings import decode
+from model.settings import MAX_PROMPT_CHARACTERS
+from model.tables import delimited, json_lines
+from model.tables.columns import Row, Wanted
+
+_USUAL = ("prompt", "text", "промпт", "промт", "текст", "запрос", "затравка", "подсказка")
+_NO_VALUES = (
+    "#N/A",
+    "#REF!",
+    "#VALUE!",
+    "#NAME?",
+    "#DIV/0!",
+    "#Н/Д",
+    "#ССЫЛКА!",
+    "#ЗНАЧ!",
+    "#ИМЯ?",
+)
+
+
+@dataclass
+class Prompts:
+    texts: list[str]
+    rows: list[dict[str, Any]] = field(default_factory=list)  # from a table: what results carry
+
+    def carried(self, number: int) -> dict[str, Any]:
+        return self.rows[number] if self.rows else {}
+
+
+def read_prompt_file(
+    path: Path,
+    column: str | None = None,
+    encoding: str | None = None,
+    flag: str = "--prompt-column",
+) -> Prompts:
+    wanted = Wanted([column] if column else [], _USUAL, flag)
+    raw, name, kind = files.read_bytes(path), path.name, path.suffix.lower()
+    if kind in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise ModelError(f"{name} is in a format that is not read. Save it as .xlsx or .csv.")
+    if kind in (".xlsx", ".xlsm"):
+        from model.tables import workbook  # openpyxl is slow to import
+
+        return _from_rows(workbook.read(raw, name, wanted), name, workbook.UNCALCULATED)
+    text = decode(raw, name, encoding)
+    lines = io.StringIO(text).readlines()
+    if kind in (".jsonl", ".ndjson", ".json") or json_lines.looks_like_one(lines, wanted):
+        return _from_rows(json_lines.read(lines, name, wanted), name)
+    if kind in (".csv", ".tsv") or column or delimited.looks_like_one(lines, wanted):
+        return _from_rows(delimited.read(lines, name, wanted), name)
+    return Prompts(files.prompt_lines(text, name))
+
+
+def _from_rows(rows: Iterable[Row], name: str, *no_values: str) -> Prompts:
+    prompts, empty = Prompts([]), []
+    for number, (where, text, others) in enumerate(rows, 1):
+        if text in (*_NO_VALUES, *no_values):
+            raise ModelError(
+                f"{where} has {text} for its prompt: a formula without a result. Open the table "
+                "in Excel, mend the cell if need be, and save it."
+            )
+        if len(text) > MAX_PROMPT_CHARACTERS:
+            raise ModelError(f"{where} is past {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+        if text:
+            prompts.texts.append(text)
+            prompts.rows.append({"row": number, "columns": others})
+        else:
+            empty.append(where)
+    if not prompts.texts:
+        raise ModelError(f"{name} holds no prompts. Write one in each row, under the header.")
+    if empty:
+        more = f", as are {len(empty) - 1} more" if empty[1:] else ""
+        report.notice(f"{empty[0]} has no prompt and is left out{more}.")
+    return prompts

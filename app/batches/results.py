@@ -1,0 +1,124 @@
+"""A file of results, which is on disk as far as the run has come."""
+
+import codecs
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from app.batches.forms import Columns, Delimited, Foreign, Form, JsonLines, Text
+from app.batches.prompts import Prompts
+from model import ModelError
+from model.whole_files import json_line, put_in_place
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_AS_FOUND = "surrogateescape"
+
+
+def form_for(kind: str, prompts: Prompts, samples_each: int) -> Form:
+    """A workbook cannot be added to, so its rows are kept as JSON lines until the end."""
+    if kind in _SEPARATORS:
+        return Delimited(prompts, _SEPARATORS[kind])
+    return JsonLines() if kind in (".jsonl", ".ndjson", ".xlsx") else Text(prompts, samples_each)
+
+
+class ResultFile:
+    def __init__(self, path: Path, prompts: Prompts, samples_each: int, kind: str = "") -> None:
+        """`kind` is the suffix to go by, if not the path's own."""
+        self.path, kind = path, kind or path.suffix.lower()
+        self.form = form_for(kind, prompts, samples_each)
+        self._workbook = Columns(prompts) if kind == ".xlsx" else None
+        self._growing = path.with_name(f"{path.name}.jsonl") if self._workbook else path
+        self._file: IO[bytes] | None = None
+        if self._workbook:
+            from model.tables.workbook import MAX_ROWS
+
+            if len(prompts.texts) * samples_each >= MAX_ROWS:
+                raise ModelError(f"A sheet holds {MAX_ROWS - 1:,} results. Write a .csv file.")
+
+    def check_free(self, may_replace: bool) -> None:
+        if self.path.is_dir():
+            raise ModelError(f"{self.path} is a folder. Give the name of a file.")
+        for path in (self.path, self._growing):
+            if not may_replace and path.is_file() and path.stat().st_size:
+                raise ModelError(
+                    f"{path} exists already. Give another --output-file, or add --overwrite, or "
+                    "--resume to finish it."
+                )
+
+    def content(self) -> str:
+        """What an earlier run left, in this file's form."""
+        with self._faults():
+            if self._growing.is_file():
+                raw = self._growing.read_bytes().rstrip(b"\0")  # a power cut leaves zeros
+                return codecs.utf_8_decode(raw, _AS_FOUND)[0]  # less a character torn in two
+            return self._from_workbook(self._workbook) if self._workbook else ""
+
+    def _from_workbook(self, columns: Columns) -> str:
+        from model.tables.workbook import sheets
+
+        raw = self.path.read_bytes() if self.path.is_file() else b""
+        if b"PK".startswith(raw[:2]) and not zipfile.is_zipfile(self.path):
+            return ""  # nothing can be had from a torn one
+        try:
+            [[names, *rows]] = sheets(raw, self.path.name).values()
+            if names == columns.names:
+                return "".join(json_line(columns.record(cells)) for cells in rows if any(cells))
+        except ValueError:
+            pass
+        raise Foreign
+
+    @contextmanager
+    def opened(self, kept: str = "") -> Iterator[None]:
+        """`kept` is the beginning of `content()` to go on from."""
+        with self._faults():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            in_place = bool(kept) and self._growing.is_file()
+            self._file = file = self._growing.open("r+b" if in_place else "wb", buffering=0)
+        with file:
+            if in_place:
+                file.truncate(file.seek(len(kept.encode("utf-8", _AS_FOUND))))
+            else:
+                self.write(kept or self.form.head)
+            try:
+                yield
+            finally:
+                file.close()
+                if self._workbook:
+                    self._finish_workbook(self._workbook)
+
+    def write(self, text: str) -> None:
+        assert self._file
+        rest = memoryview(text.encode("utf-8"))
+        with self._faults():
+            while rest:
+                rest = rest[self._file.write(rest) :]
+
+    def _finish_workbook(self, columns: Columns) -> None:
+        fresh = self.path.with_name(f"{self.path.name}.new")
+        with self._faults():
+            try:
+                with self._growing.open("rb") as lines:
+                    whole = (json.loads(line) for line in lines if line.endswith(b"\n"))
+                    fresh.write_bytes(columns.workbook(whole))
+                put_in_place(fresh, self.path)
+            finally:
+                with suppress(OSError):
+                    fresh.unlink()
+            self._growing.unlink()
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            step = (
+                "Make room, or close the program that has it open, and add --resume."
+                if self._file or self.path.is_file()
+                else "Give another path."
+            )
+            raise ModelError(f"Cannot write {self.path}: {error.strerror}. {step}") from None
