@@ -1,13 +1,16 @@
 """The server: the API and the page on one port."""
 
 import argparse
+import asyncio
 import errno
+import logging
 import os
 import secrets
 import signal
 import socket
 import threading
 import webbrowser
+from collections.abc import Collection
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -18,7 +21,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from app import api, console
-from app.access import Guard, is_loopback
+from app.access import Guard, is_loopback, origin_of
+from app.api import errors
 from app.ui import page, storage
 from app.worker import ModelChoice, Worker
 from model import ModelError
@@ -27,20 +31,20 @@ DEFAULT_PORT = 7860
 _PORTS_TRIED = 50
 
 
-def build(worker: Worker, key: str | None) -> ASGIApp:
+def build(worker: Worker, key: str | None, origins: Collection[str] = ()) -> ASGIApp:
     application = FastAPI(openapi_url=None)
 
     @application.exception_handler(ModelError)
     async def refuse(request: Request, error: ModelError) -> Response:
-        return api.error_response(api.status_of(error), str(error))
+        return errors.refusal(error)
 
     @application.exception_handler(HTTPException)
     async def refuse_http(request: Request, error: HTTPException) -> Response:
-        return api.error_response(error.status_code, error.detail)
+        return errors.error_response(error.status_code, error.detail)
 
     application.include_router(api.routes(worker))  # before the page, which takes all the rest
     page.mount(application, worker)
-    return Guard(application, key)
+    return Guard(application, key, origins)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -61,9 +65,16 @@ def listen(host: str, port: int) -> socket.socket:
     raise ModelError(f"Port {port} and those after it are taken. Give another --port.")
 
 
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """Not a stream that was dropped for going unread, or cut off by Ctrl-C."""
+    cut_off = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
+    return not cut_off and "without completing response" not in str(record.msg)
+
+
 def serve(args: argparse.Namespace) -> int:
     if args.api_key and not (args.api_key.isascii() and args.api_key.isprintable()):
         raise ModelError("The key must fit in an HTTP header. Use Latin letters and digits.")
+    origins = list(map(origin_of, args.allow_origin))
     listener = listen(args.host, DEFAULT_PORT if args.port is None else args.port)
     address, port = listener.getsockname()[:2]
     key = args.api_key or (None if is_loopback(address) else secrets.token_urlsafe(18))
@@ -71,10 +82,17 @@ def serve(args: argparse.Namespace) -> int:
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
     link = f"{url}?key={quote(key)}" if key else url
 
+    if "*" in origins and not key:
+        listener.close()
+        raise ModelError("--allow-origin * lets every site in. Name the site, or add --api-key.")
+    if "null" in origins and not key:
+        console.tell("Note: Any site can pass itself off as null. To keep them out, add --api-key.")
+
     worker = Worker(storage.remember_model)
     config = uvicorn.Config(
-        build(worker, key), log_level="error", timeout_graceful_shutdown=2, ws="none"
+        build(worker, key, origins), log_level="error", timeout_graceful_shutdown=2, ws="none"
     )
+    logging.getLogger("uvicorn.error").addFilter(_is_a_fault)
     worker.load(
         ModelChoice(
             args.model,

@@ -21,6 +21,7 @@ from .generation.task import Priority, Task, never
 from .generation.writing import Writing
 from .settings import MAX_PROMPT_CHARACTERS, Settings, parse_settings
 from .tokenization.base import Tokenizer
+from .tokenization.chat_template import ChatTemplate
 
 Prompt = str | list[int]
 Texts = str | Iterable[str]
@@ -29,11 +30,16 @@ _MAX_SCORED_CHARACTERS = 32 << 20
 
 class Model:
     def __init__(
-        self, backend: Backend, tokenizer: Tokenizer, vocab: int, facts: dict[str, Any]
+        self,
+        backend: Backend,
+        tokenizer: Tokenizer,
+        vocab: int,
+        facts: dict[str, Any],
+        chat_template: ChatTemplate | None = None,
     ) -> None:
         self.scheduler, self.tokenizer = Scheduler(backend), tokenizer
         self.context, self.vocab, self.facts = backend.context, vocab, facts
-        self._vocabulary = Vocabulary.of(tokenizer, vocab)
+        self.chat_template, self._vocabulary = chat_template, Vocabulary.of(tokenizer, vocab)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(self._checked_text(text, _MAX_SCORED_CHARACTERS))

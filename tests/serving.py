@@ -31,11 +31,11 @@ def client(url):
 
 
 @contextmanager
-def in_thread(choice=TINY, key=None, on_loaded=lambda choice: None):
+def in_thread(choice=TINY, key=None, on_loaded=lambda choice: None, origins=()):
     worker, listener = Worker(on_loaded), server.listen("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     config = uvicorn.Config(
-        server.build(worker, key), log_level="error", timeout_graceful_shutdown=1
+        server.build(worker, key, origins), log_level="error", timeout_graceful_shutdown=1
     )
     running = uvicorn.Server(config)
     thread = threading.Thread(target=running.run, args=([listener],), daemon=True)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from app.access import MAX_BODY_BYTES
+from app.access import MAX_BODY_BYTES, origin_of
 from app.worker import ModelChoice
 from tests.serving import client, in_process, in_thread
 from tests.support import CONTINUATION, PROMPT, ROOT, RUGPT2
@@ -36,6 +36,39 @@ def test_a_page_of_another_site_cannot_drive_it(http, headers):
     for path in ("/v1/completions", "/ui/draft", "/gradio_api/queue/join"):
         assert http.post(path, json=ASKED, headers=headers).status_code == 403
     assert http.get("/ui/drafts", headers=headers).status_code == 403
+
+
+def test_a_named_site_gets_the_api_and_nothing_else():
+    site, bearer = "https://writer.example", {"Authorization": "Bearer s3cret"}
+    guest = {"Origin": site, "Sec-Fetch-Site": "cross-site"}
+    with in_thread(
+        key="s3cret", origins=[origin_of("HTTPS://Writer.example:443/a.html")]
+    ) as running:
+        http, asks = running.http, {"Access-Control-Request-Method": "POST"}
+        asks |= {"Access-Control-Request-Headers": "authorization,content-type"}
+        http.get("/?key=s3cret")  # the cookie is of no use to a guest
+        for reply, status in (
+            (http.options("/v1/completions", headers=guest | asks), 200),
+            (http.post("/v1/completions", json=ASKED, headers=guest | bearer), 200),
+            (http.post("/v1/completions", json=[], headers=guest | bearer), 400),
+            (http.post("/tokenize", json={"content": ""}, headers=guest), 401),
+        ):
+            assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (
+                status,
+                site,
+            )
+        for reply in (
+            http.get("/ui/drafts", headers=guest | bearer),
+            http.options("/ui/draft", headers=guest | asks),
+            http.get("/v1/models", headers={"Origin": f"{site}.org"} | bearer),
+        ):
+            assert reply.status_code == 403 and "access-control-allow-origin" not in reply.headers
+
+
+@pytest.mark.parametrize(("site", "advice"), [("*", "--api-key"), ("localhost:80", "http://")])
+def test_a_site_must_be_named(cli, site, advice):
+    done = cli("--allow-origin", site, "--port", 0)
+    assert done.code == 2 and advice in done.err
 
 
 def test_its_own_page_and_a_link_to_it_get_in(http):

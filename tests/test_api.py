@@ -10,7 +10,8 @@ import openai
 import pytest
 import torch
 
-from app import completions, worker
+from app import worker
+from app.api import completions, transport
 from app.job import Job
 from app.worker import ModelChoice
 from tests.serving import TINY, held, in_thread, until
@@ -41,9 +42,20 @@ def complete(client):
     )
 
 
+def connected(served, asked):
+    body = httpx.Request("POST", "/", json=asked).content
+    connection = socket.create_connection(("127.0.0.1", served.http.base_url.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    connection.sendall(head.encode() + b"\r\n\r\n" + body)
+    return connection
+
+
 def test_health_and_the_list_of_models(served, client):
     assert served.http.get("/health").json() == {"status": "ok", "model": "ready"}
     assert [entry.id for entry in client.models.list()] == [TINY.model]
+    assert client.models.retrieve(TINY.model).id == TINY.model
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("another/model")
 
 
 @pytest.mark.windows
@@ -111,20 +123,23 @@ def test_logprobs_with_echo_are_the_networks_own(complete, rugpt2, new):
     ("asked", "message"),
     [
         ({"max_tokens": 4097}, "limit of 4096"),
-        ({"max_tokens": -1}, "max_tokens cannot be"),
+        ({"max_tokens": -2}, "max_tokens cannot be"),
         ({"n": 129}, "limit of 128"),
         ({"prompt": "a" * 200_001}, "limit of 200,000"),
         ({"prompt": [999]}, "between 0 and 383"),
         ({"prompt": []}, "prompt must be"),
         ({"logprobs": 21}, "0 to 20"),
         ({"suffix": "end"}, "not supported"),
-        ({"extra_body": {"colour": 1}}, "no setting 'colour'"),
+        ({"logit_bias": {"999": 1}}, "below 384"),
+        ({"logprobs": 20, "n": 64, "echo": True, "prompt": "кот " * 1250}, "1,000,000 log-prob"),
     ],
 )
 def test_refusals_have_openais_shape(complete, asked, message, stream):
     with pytest.raises(openai.BadRequestError, match=message) as caught:
         complete(**asked, stream=stream)
-    assert caught.value.type == "invalid_request_error"
+    error = caught.value
+    assert (error.type, error.code) == ("invalid_request_error", "invalid_value")
+    assert error.param == next(iter(asked))
 
 
 @pytest.mark.parametrize(
@@ -136,8 +151,73 @@ def test_a_malformed_body_is_a_400(served, body):
 
 
 def test_chat_is_pointed_to_completions(client):
-    with pytest.raises(openai.NotFoundError, match="/v1/completions"):
-        client.chat.completions.create(model="any", messages=[])
+    with pytest.raises(openai.BadRequestError, match=r"base model.*/v1/completions"):
+        client.chat.completions.create(model="any", messages=[{"role": "user", "content": "кот"}])
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, "1 + 1 = ", " На  старом\nМАЯКЕ 😀  ", ""])
+@pytest.mark.parametrize(
+    "asked", [{}, {"stop": ["т с", "ж"]}, {"whole_sentences": True}, {"num_beams": 4}], ids=str
+)
+def test_tokens_join_up_to_the_text_and_each_is_among_its_alternatives(complete, prompt, asked):
+    options = {"seed": 2, "n": 4, "temperature": 2, "max_tokens": 24, "extra_body": asked}
+    plain = complete(prompt, **options).choices
+    for choice, wanted in zip(complete(prompt, echo=True, logprobs=0, **options).choices, plain):
+        found = choice.logprobs
+        assert "".join(found.tokens) == choice.text == prompt + wanted.text
+        assert found.text_offset == [
+            len("".join(found.tokens[:n])) for n in range(len(found.tokens))
+        ]
+        for token, own, top in zip(found.tokens, found.token_logprobs, found.top_logprobs):
+            assert top == (None if own is None else {token: own})
+
+
+def test_spaces_at_a_prompts_end_are_scored_and_not_lost():
+    with in_thread(ModelChoice(str(DATA / "rugpt3"), None, 4, "cpu")) as running:
+        loaded, post = running.worker.model, running.http.post
+        ids = loaded.encode("1 + 1 = ")
+        asked = {"prompt": "1 + 1 = ", "echo": True, "logprobs": 1, "max_tokens": 0}
+        [choice] = post("/v1/completions", json=asked).json()["choices"]
+        assert len(choice["logprobs"]["tokens"]) == len(ids)
+        asked = {"prompt": ids, "max_tokens": 3, "logit_bias": {ids[-1]: 100}, "temperature": 0}
+        assert post("/v1/completions", json=asked).json()["choices"][0]["text"] == "   "
+
+
+def test_other_servers_ways_to_say_off(served, rugpt2):
+    asked = {"prompt": None, "stop": "", "top_k": -1, "max_tokens": -1, "seed": 4, "colour": 1}
+    reply = served.http.post("/v1/completions", json=asked).json()
+    [sample] = rugpt2.generate("", seed=4, temperature=1, max_new_tokens=4096, **PLAIN)
+    assert (reply["choices"][0]["text"], reply["ignored"]) == (sample.text, ["colour"])
+    assert reply["usage"]["completion_tokens"] > 16
+
+
+def test_a_prompt_that_is_cut_is_told(complete):
+    reply = complete("кот " * 70, max_tokens=1)
+    assert reply.choices[0].prompt_tokens_left_out == 16 and "context of 64" in reply.notices[0]
+
+
+def test_a_client_that_never_reads_is_dropped(served, complete, monkeypatch):
+    monkeypatch.setattr(transport, "UNREAD_SECONDS", 0.5)
+    asked = {"max_tokens": 4096, "ignore_eos": True, "n": 128, "logprobs": 20, "stream": True}
+    with connected(served, asked):
+        until(lambda: served.worker._open)
+        assert complete(temperature=0, max_tokens=5).choices[0].text == CONTINUATION
+        until(lambda: not served.worker._open, 120)
+
+
+@pytest.mark.parametrize("more", [{}, {"echo": True, "logprobs": 0}])
+def test_a_disconnect_ends_the_reading_of_long_prompts(served, monkeypatch, more):
+    backend, steps = served.worker.model.scheduler.backend, []
+
+    def forward(feeds, original=backend.forward):
+        steps.append(next(iter(served.worker._active)).cancelled.wait(60))
+        return original(feeds)
+
+    monkeypatch.setattr(backend, "forward", forward)
+    with connected(served, {"prompt": [f"кот {n} " * 500 for n in range(100)], **more}):
+        until(lambda: served.worker._active)
+    until(lambda: not served.worker._open)
+    assert len(steps) <= 1 and all(steps)
 
 
 def test_a_full_queue_is_refused_at_once(served, complete, monkeypatch):
@@ -160,10 +240,7 @@ def test_a_client_that_disconnects_cancels_its_work(served, monkeypatch, stream)
 
     monkeypatch.setattr(completions, "chunks", slowly)
     asked = {"prompt": PROMPT, "max_tokens": 4096, "min_tokens": 4096, "stream": stream}
-    body = httpx.Request("POST", "/", json=asked).content
-    with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-        connection.sendall(head.encode() + b"\r\n\r\n" + body)
+    with connected(served, asked):
         until(lambda: seen)
     until(lambda: not served.worker._open)
     assert len(seen) == 2 and seen[1].completion_tokens == 1

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from app.completion_request import MAX_TOKENS
+from app.api.fields import MAX_TOKENS
 from app.ui.translations import Words
 from model import ModelError, presets
 from model.settings import TEXT_LISTS, Settings, parse_settings

@@ -6,15 +6,15 @@ import math
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field, ValidationError
 from starlette.responses import Response
 
 from app import facts, files
-from app.api import JobStream, json_body
-from app.completion_request import MAX_TOKENS
+from app.api.fields import MAX_TOKENS
+from app.api.transport import Body, JobStream
 from app.job import Job
 from app.ui import drafts
 from app.ui.batch import Batch
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from model.engine import Model
     from model.generation.request import Update
 
-Body = Annotated[Any, Depends(json_body)]
 Form = TypeVar("Form", bound=BaseModel)
 _ALTERNATIVES = 8
 _PAUSE = 0.15  # between updates: the browser's drawing competes with the model for the cores

@@ -21,7 +21,7 @@ VOCABULARY = re.compile(
 )
 _SETTINGS = re.compile(
     r"(.*config|special_tokens_map|added_tokens|hparams|metadata)\.json|.*codes|.*\.ya?ml"
-    r"|latest.*\.txt|latest|checkpoint|common\.pt"
+    r"|latest.*\.txt|latest|checkpoint|common\.pt|chat_template\.jinja"
 )
 _SIDE_FOLDERS = re.compile(r"configs|context|nemo_tokenizer|tokenizer|data-bin|data(/[^/]+)?")
 

@@ -71,6 +71,9 @@ def prepare(
         facts = describe(opened.source, opened.files, checkpoint, opened.vocabulary)
         running = {"device": str(plan.device), "precision": plan.format.name}
         facts |= {"model": os.fspath(name), "running": running | {"backend": backend.name}}
-        return Model(backend, opened.vocabulary.tokenizer, checkpoint.config.vocab, facts)
+        found = opened.vocabulary
+        return Model(
+            backend, found.tokenizer, checkpoint.config.vocab, facts, found.chat_template()
+        )
 
     return finish

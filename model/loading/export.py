@@ -72,6 +72,8 @@ def _write(opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder
     tokenizer, rows = opened.vocabulary.tokenizer, opened.checkpoint.config.vocab
     settings, weights = form
     write_tokenizer(tokenizer, rows, folder)
+    if template := opened.vocabulary.chat_template():
+        template.save(folder)
     write_config(settings, tokenizer, dtype, folder)
     if settings["model_type"] == "qwen2" and not opened.checkpoint.text.model_type:
         report.notice(

@@ -14,6 +14,7 @@ from ..errors import ModelError
 from ..networks.config import GPTConfig
 from ..scratch import as_packed
 from .base import Tokenizer
+from .chat_template import ChatTemplate
 from .kinds import Candidates, from_file, in_folder
 
 _PUBLISHED = {  # by embedding rows
@@ -31,6 +32,13 @@ _PUBLISHED = {  # by embedding rows
 class Found:
     tokenizer: Tokenizer
     path: Path
+
+    def chat_template(self) -> ChatTemplate | None:
+        try:
+            return ChatTemplate.beside(self.path)
+        except (ModelError, OSError) as error:  # the model can still continue text
+            report.notice(f"Going on without a chat template. {error}")
+            return None
 
 
 def find_tokenizer(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..checkpoints import state
 from ..checkpoints.locate import resolve
-from ..checkpoints.options import as_options, text_of
+from ..checkpoints.options import as_options
 from ..checkpoints.record import Checkpoint, TextHints
 from ..errors import ModelError, SettingError
 from ..loading.assemble import Opened, open_model
@@ -18,7 +18,6 @@ from ..scratch import Scratch
 from ..settings import DEFAULT_MODEL
 from ..tokenization import Found, open_tokenizer
 from ..tokenization.base import Tokenizer
-from ..tokenization.declarations import Declarations
 from . import new_models, new_tokenizers
 from .fairseq_form import FairseqFile
 from .options import Options, flag
@@ -141,8 +140,5 @@ def save_tokenizer(found: Found, rows: int, folder: Path) -> None:
         write_tokenizer(found.tokenizer, rows, folder)
     except ModelError:  # it has no Hugging Face form, so only Solotron will read it
         shutil.copy(source, folder)
-    template = source.with_name("chat_template.jinja")
-    if template.is_file():
-        shutil.copyfile(template, folder / template.name)
-    elif text := text_of(Declarations.read(source.parent).settings, "chat_template"):
-        (folder / template.name).write_text(text, encoding="utf-8", newline="\n")
+    if template := found.chat_template():
+        template.save(folder)

@@ -1,0 +1,108 @@
+"""A completion's chunks, made on the model's thread. None means that a step is needed first."""
+
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from app.api.logprobs import Aligned, Entry, as_typed, of_prompt
+from app.api.request import Completion
+from model.errors import SettingError
+
+if TYPE_CHECKING:
+    from model.engine import Model
+    from model.generation.request import Request
+
+MAX_LOGPROBS_IN_REPLY = 1_000_000
+
+
+@dataclass
+class Chunk:
+    index: int
+    text: str
+    logprobs: list[Entry] = field(default_factory=list)
+    finish_reason: str | None = None  # this and the rest come with a sample's last chunk
+    seed: int | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    stopped: bool = False  # at a stop string
+    left_out: int = 0  # of the prompt's tokens
+
+
+def check_reply_size(asked: Completion, prompt_tokens: int = 0) -> None:
+    """A stream's new tokens do not count, since they wait for its reader."""
+    new = 0 if asked.stream else len(asked.prompts) * asked.settings.max_new_tokens
+    count = (prompt_tokens + new) * asked.settings.num_samples * ((asked.logprobs or 0) + 1)
+    if count > MAX_LOGPROBS_IN_REPLY:
+        raise SettingError(
+            f"The reply would be past the limit of {MAX_LOGPROBS_IN_REPLY:,} log-probabilities. "
+            "Ask for fewer logprobs, samples or tokens at a time.",
+            "logprobs",
+        )
+
+
+def chunks(
+    loaded: "Model", asked: Completion, cancelled: Callable[[], bool]
+) -> Iterator[Chunk | None]:
+    requests: Iterable[Request] = loaded.requests(asked.prompts, asked.settings, asked.logprobs)
+    check_reply_size(asked)
+    if asked.echo:
+        requests = yield from _echoes(loaded, asked, requests, cancelled)
+    yield from written(loaded, asked, requests, cancelled)
+
+
+def _echoes(
+    loaded: "Model", asked: Completion, requests: Iterable["Request"], cancelled: Callable[[], bool]
+) -> Generator[Chunk | None, None, list["Request"]]:
+    """Returns the requests, having used them up."""
+    scored: list[list[int]] = []  # unlike a request's ids, these have a prompt's last spaces
+    for prompt in asked.prompts if asked.logprobs is not None else ():
+        scored.append(loaded.encode(prompt) if isinstance(prompt, str) else prompt)
+        check_reply_size(asked, sum(map(len, scored)))
+        yield None  # others go on between the encoding of long prompts
+        if cancelled():
+            return []
+    listed: list[Request] = []
+    entries: list[Entry] = []
+    for index, request in enumerate(requests):
+        number, sample = divmod(index, asked.settings.num_samples)
+        if not sample:
+            yield None
+        if scored and not sample:
+            entries = yield from of_prompt(loaded, scored[number], asked.logprobs, cancelled)
+            entries = as_typed(entries, request.prompt)
+        if cancelled():
+            return []
+        listed.append(request)
+        yield Chunk(index, request.prompt, entries)
+    return listed
+
+
+def written(
+    loaded: "Model", asked: Completion, requests: Iterable["Request"], cancelled: Callable[[], bool]
+) -> Iterator[Chunk | None]:
+    from model.generation.writing import window_start
+
+    failure, aligned = None, defaultdict[int, Aligned](Aligned)
+    for update in loaded.follow(requests, cancelled):
+        if update is None:
+            yield None
+            continue
+        failure = failure or update.error
+        chunk = Chunk(update.index, update.text)
+        if asked.logprobs is not None:
+            chunk.text, chunk.logprobs = aligned[update.index].push(update)
+        if sample := update.sample:
+            chunk.finish_reason = "length" if sample.finish_reason == "length" else "stop"
+            chunk.seed, chunk.completion_tokens = sample.seed, len(sample.ids)
+            chunk.stopped = sample.finish_reason == "stop"
+            chunk.left_out = window_start(len(sample.prompt_ids), loaded.context)
+            if update.index % asked.settings.num_samples == 0:
+                chunk.prompt_tokens = len(sample.prompt_ids)
+        if len(chunk.logprobs) > 1:  # clients take a chunk for one token
+            *earlier, last = chunk.logprobs
+            yield from (Chunk(update.index, entry.text, [entry]) for entry in earlier)
+            chunk.text, chunk.logprobs = last.text, [last]
+        yield chunk
+    if failure:  # only now, so that a stream has the other samples whole
+        raise failure

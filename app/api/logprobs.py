@@ -1,0 +1,96 @@
+"""Log-probabilities token by token, with texts that join up to the reply's."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from model.engine import Model
+    from model.generation.request import Update
+
+_SPACES = re.compile(r"\s*")
+_MOST_SKIPPED = 40  # characters that a tokenizer may have dropped before a piece
+
+
+class Entry(NamedTuple):
+    text: str
+    token: int
+    logprob: float | None = None  # nothing comes before a prompt's first token
+    alternatives: tuple["Entry", ...] = ()
+
+    def named_alternatives(self) -> dict[str, float | None]:
+        """With the token itself. One that has no text of its own goes by its id."""
+        named: dict[str, float | None] = {}
+        for text, token, logprob, _ in self.alternatives:
+            if token == self.token:
+                text = self.text
+            elif not text or "\ufffd" in text or text in named or text == self.text:
+                text = f"token_id:{token}"
+            named[text] = logprob
+        return named | {self.text: self.logprob}
+
+
+class Aligned:
+    """Pairs a sample's tokens with its text, which is held back, and cut, at a stop string."""
+
+    def __init__(self) -> None:
+        self._waiting, self._text = deque[Entry](), ""
+
+    def push(self, update: "Update") -> tuple[str, list[Entry]]:
+        if choice := update.choice:
+            own, *pieces = update.pieces
+            others = (Entry(piece, *other) for piece, other in zip(pieces, choice.alternatives))
+            self._waiting.append(Entry(own, choice.token, choice.logprob, tuple(others)))
+        text, at, ready = self._text + update.text, 0, []
+        while self._waiting and (update.ends or at + len(self._waiting[0].text) <= len(text)):
+            entry = self._waiting.popleft()
+            end = len(text) if update.ends and not self._waiting else at + len(entry.text)
+            ready.append(entry._replace(text=text[at:end]))
+            at = end
+        at = len(text) if update.ends else at
+        self._text = text[at:]
+        return text[:at], ready
+
+
+def as_typed(entries: list[Entry], typed: str) -> list[Entry]:
+    """With the prompt's own characters, where the tokenizer changed its case or its spaces."""
+    at, aligned = 0, []
+    for entry in entries:
+        end = at
+        if typed.startswith(entry.text, at):
+            end += len(entry.text)
+        elif word := entry.text.strip().lower():
+            start = next(_SPACES.finditer(typed, at)).end()
+            found = typed[start : start + _MOST_SKIPPED + len(word)].lower().find(word)
+            end = at if found < 0 else start + found + len(word)
+        aligned.append(entry._replace(text=typed[at:end]))
+        at = end
+    if aligned:
+        aligned[-1] = aligned[-1]._replace(text=aligned[-1].text + typed[at:])
+    return aligned
+
+
+def of_prompt(
+    loaded: "Model", ids: list[int], top: int | None, cancelled: Callable[[], bool]
+) -> Generator[None, None, list[Entry]]:
+    """With no `top`, only the texts. It yields whenever a step is needed."""
+    from model.generation.scoring import check_stride, logprob_tables
+    from model.tokenization.continuation import Continuation
+
+    text = Continuation(loaded.tokenizer, "", [])
+    entries = [Entry(text.push(token), token) for token in (ids if top is None else ids[:1])]
+    if top is None:
+        return entries
+    stride = check_stride(None, loaded.context)
+    for scored in logprob_tables(loaded.scheduler, ids, stride, cancelled):
+        if scored is None:
+            yield None
+            continue
+        first, table = scored
+        for token, row in zip(ids[first : first + len(table)], table.cpu()):
+            best = row.topk(min(top, len(row)))
+            pairs = zip(best.indices.tolist(), best.values.tolist())
+            others = tuple(Entry(text.preview(other), other, logprob) for other, logprob in pairs)
+            entries.append(Entry(text.push(token), token, row[token].item(), others))
+    return entries
