@@ -9,6 +9,7 @@ import pytest
 
 from app import job as jobs
 from app import worker as workers
+from app.batches.prompts import Prompts
 from app.ui.batch import Batch
 from model import Settings
 from tests.serving import TINY, held, in_thread, until
@@ -66,7 +67,7 @@ def test_an_unread_stream_pauses_while_others_go_on_and_resumes_when_read(served
 
 
 def test_the_page_and_the_api_are_served_in_the_middle_of_a_batch(served):
-    batch = Batch(served.worker, [PROMPT] * 20, ENDLESS)
+    batch = Batch(served.worker, Prompts([PROMPT] * 20), ENDLESS, [])
     until(lambda: served.worker._active)
     asked = {"text": PROMPT, "settings": {"greedy": True, "max_new_tokens": 5}}
     events = [
@@ -91,7 +92,7 @@ def test_a_load_waits_for_requests_but_not_for_a_batch_or_a_dead_stream(served, 
         yield worker.model is loaded
 
     batch, dead, live = (
-        Batch(worker, [PROMPT], ENDLESS),
+        Batch(worker, Prompts([PROMPT]), ENDLESS, []),
         endless_job(worker),
         worker.submit(patient),
     )
@@ -113,7 +114,10 @@ def test_a_text_with_nan_fails_alone(served, tmp_path):
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == CONTINUATION
         assert "NaN" in last["error"]["message"]
         batch = Batch(
-            served.worker, [PROMPT, POISONED, PROMPT], Settings(greedy=True, max_new_tokens=5)
+            served.worker,
+            Prompts([PROMPT, POISONED, PROMPT]),
+            Settings(greedy=True, max_new_tokens=5),
+            [],
         )
         until(lambda: not batch.running)
         assert batch.finished == 2 and batch.status()["error"].startswith("Sample 2 failed")
