@@ -23,7 +23,8 @@ def test_links_lead_somewhere_and_commands_parse(page):
         target = page.parent / (path or page.name)
         assert target.exists()
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower()
+            headings = re.findall(r"(?m)^#+ (.+)$", target.read_text(encoding="utf-8").lower())
+            assert anchor in [heading.replace(" ", "-") for heading in headings]
     for start, rest in re.findall(
         r"(?m)^(python start\.py(?! test)|solotron|generate)(.*)", text.replace("\\\n", "")
     ):
