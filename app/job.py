@@ -15,6 +15,10 @@ MAX_UNREAD = 1024  # results; past this the work pauses
 _log = logging.getLogger("solotron")
 
 
+class Failed(RuntimeError):
+    """A fault of ours in a job, already logged."""
+
+
 class Job:
     """Its work yields results, and None whenever it must wait for a step of the model."""
 
@@ -71,7 +75,7 @@ class Job:
             error.__traceback__ = error.__context__ = error.__cause__ = None
         elif error:
             _log.error("A job failed", exc_info=error)
-            error = RuntimeError(f"Something went wrong ({type(error).__name__}: {error}).")
+            error = Failed(f"Something went wrong ({type(error).__name__}: {error}).")
         self._begun, self.error = None, error
         self.done.set()
         self.signal()

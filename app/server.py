@@ -23,6 +23,7 @@ from starlette.types import ASGIApp
 from app import api, console
 from app.access import Guard, is_loopback, origin_of
 from app.api import errors
+from app.job import Failed
 from app.ui import page, storage
 from app.worker import ModelChoice, Worker
 from model import ModelError
@@ -35,7 +36,8 @@ def build(worker: Worker, key: str | None, origins: Collection[str] = ()) -> ASG
     application = FastAPI(openapi_url=None)
 
     @application.exception_handler(ModelError)
-    async def refuse(request: Request, error: ModelError) -> Response:
+    @application.exception_handler(Failed)
+    async def refuse(request: Request, error: Exception) -> Response:
         return errors.refusal(error)
 
     @application.exception_handler(HTTPException)

@@ -220,6 +220,21 @@ def test_a_disconnect_ends_the_reading_of_long_prompts(served, monkeypatch, more
     assert len(steps) <= 1 and all(steps)
 
 
+@pytest.mark.parametrize(
+    "method, path, body",
+    [
+        ("POST", "/v1/completions", {"prompt": PROMPT}),
+        ("POST", "/v1/completions", {"prompt": PROMPT, "stream": True}),
+        ("PUT", "/api", {"prompts": [PROMPT]}),
+    ],
+)
+def test_a_fault_of_ours_is_a_500_that_names_it(served, monkeypatch, method, path, body):
+    monkeypatch.setattr(served.worker.model, "requests", lambda *_: 1 / 0)
+    reply = served.http.request(method, path, json=body)
+    assert reply.status_code == 500
+    assert "ZeroDivisionError" in reply.json()["error"]["message"]
+
+
 def test_a_full_queue_is_refused_at_once(served, complete, monkeypatch):
     monkeypatch.setattr(worker, "MAX_QUEUE", 1)
     with held(served.worker), pytest.raises(openai.RateLimitError, match="waiting"):

@@ -34,7 +34,9 @@ def settings_of(fields: dict[str, Any], length: int) -> tuple[Settings, list[str
                     del ignored[name]
     if values.get("top_p") == 0:  # here it means the likeliest token alone, not "off"
         values["top_k"] = 1
-    if values.get("seed") == -1 and ignored:  # a client that was written for llama.cpp's server
+    # To OpenAI's clients, -1 is a seed like any other. To those of llama.cpp's server, which show
+    # themselves by fields that we ignore, it asks for a new one.
+    if values.get("seed") == -1 and ignored:
         del values["seed"]
     if values.pop("ignore_eos", False):
         values["min_new_tokens"] = values.get("max_new_tokens", length)

@@ -10,7 +10,7 @@ from app.api import completions
 from app.api.completions import Chunk
 from app.api.fields import MAX_TOKENS, UNFILTERED, names_of
 from app.api.logprobs import as_typed, of_prompt
-from app.api.replies import by_sample
+from app.api.replies import by_sample, remarks
 from app.api.request import MAX_SAMPLES, Completion, Form, Switch, checked
 from model.errors import SettingError
 from model.settings import parse_settings
@@ -95,5 +95,4 @@ class Generation:
             reply["logprobs"] = logprobs if self._form.logprobs else None
         else:
             reply["scores"] = scores
-        extras = {"ignored": names_of(self._form.model_extra or {}), "notices": notices}
-        return reply | {name: values for name, values in extras.items() if values}
+        return reply | remarks(names_of(self._form.model_extra or {}), notices)

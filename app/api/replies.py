@@ -32,6 +32,11 @@ def by_sample(chunks: list[Chunk]) -> list[list[Chunk]]:
     return [samples[index] for index in sorted(samples)]
 
 
+def remarks(ignored: list[str], notices: list[str]) -> dict[str, list[str]]:
+    """Our own keys of a reply, each only if it has something to say."""
+    return {key: said for key, said in {"ignored": ignored, "notices": notices}.items() if said}
+
+
 async def all_chunks(job: Job, receive: Receive) -> tuple[list[Chunk], int]:
     """And about how many tokens they hold."""
     with cancelled_on_disconnect(receive, job):
@@ -54,16 +59,13 @@ class Reply:
         self._usage: Counter[str] = Counter(prompt_tokens=0, completion_tokens=0)
 
     async def response(self, receive: Receive) -> Response:
-        try:
-            if not self._asked.stream:
-                chunks, size = await all_chunks(self._job, receive)
-                return await json_reply(lambda: self._body(by_sample(chunks), usage=True), size)
-            batches = self._job.follow(_PAUSE)
-            with cancelled_on_disconnect(receive, self._job):
-                first: list[Chunk] = await anext(batches, [])  # a bad prompt gets its own status
-            return JobStream(self._job, self._events(first, batches), "text/event-stream")
-        except RuntimeError as error:
-            return errors.refusal(error)
+        if not self._asked.stream:
+            chunks, size = await all_chunks(self._job, receive)
+            return await json_reply(lambda: self._body(by_sample(chunks), usage=True), size)
+        batches = self._job.follow(_PAUSE)
+        with cancelled_on_disconnect(receive, self._job):
+            first: list[Chunk] = await anext(batches, [])  # a bad prompt gets its own status
+        return JobStream(self._job, self._events(first, batches), "text/event-stream")
 
     async def _events(
         self, first: list[Chunk], rest: AsyncIterator[list[Chunk]]
@@ -88,10 +90,9 @@ class Reply:
         """The ignored fields and each notice are given once."""
         choices = list(map(self._choice, samples))
         counts = {**self._usage, "total_tokens": self._usage.total()}
-        extras = {"ignored": self._ignored, "notices": self._job.notices[self._notices_given :]}
-        self._ignored, self._notices_given = [], self._notices_given + len(extras["notices"])
-        body = self._head | {"choices": choices, "usage": counts if usage else None}
-        return body | {name: values for name, values in extras.items() if values}
+        extras = remarks(self._ignored, notices := self._job.notices[self._notices_given :])
+        self._ignored, self._notices_given = [], self._notices_given + len(notices)
+        return self._head | {"choices": choices, "usage": counts if usage else None} | extras
 
     def _choice(self, chunks: list[Chunk]) -> dict[str, Any]:
         """Consecutive chunks of one sample, as one."""

@@ -80,10 +80,7 @@ def routes(worker: Worker) -> APIRouter:
     async def generate(request: Request) -> Response:
         asked = megatron.Generation(await json_body(request))
         job = worker.submit(lambda loaded, job: asked.chunks(loaded, job.cancelled.is_set))
-        try:
-            chunks, size = await all_chunks(job, request.receive)
-        except RuntimeError as error:
-            return errors.refusal(error)
+        chunks, size = await all_chunks(job, request.receive)
         return await json_reply(lambda: asked.reply(chunks, job.notices), size)
 
     @router.post("/tokenize")

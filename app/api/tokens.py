@@ -12,7 +12,7 @@ from model.settings import MAX_PROMPT_CHARACTERS
 if TYPE_CHECKING:
     from model.engine import Model
 
-_END = "<|endoftext|>"
+_END = "<|endoftext|>"  # stands for an end token that has no text
 _Text = Annotated[
     str | None,
     Field(
@@ -36,12 +36,12 @@ class _Detokenize(Form):
     )
 
 
-def _end(loaded: "Model") -> tuple[str, int]:
-    """The end token and a text for it, which ruGPT2's and fairseq's do not have themselves."""
+def _end(loaded: "Model") -> tuple[str | None, int]:
+    """The end token's text and id. ruGPT2's and fairseq's have no text that spells them."""
     tokenizer = loaded.tokenizer
     token = (*tokenizer.end_ids, tokenizer.start_id)[0]
     name = tokenizer.decode([token])
-    return name if name and _plain_ids(loaded, name) == [token] else _END, token
+    return name if name and _plain_ids(loaded, name) == [token] else None, token
 
 
 def _plain_ids(loaded: "Model", text: str) -> list[int]:
@@ -51,9 +51,9 @@ def _plain_ids(loaded: "Model", text: str) -> list[int]:
 def ids_of(loaded: "Model", text: str) -> list[int]:
     """With no start token but those that the text spells out."""
     name, token = _end(loaded)
-    if name == loaded.tokenizer.decode([token]) and _plain_ids(loaded, name) == [token]:
+    if name:
         return _plain_ids(loaded, text)
-    return [i for part in text.split(name) for i in (token, *_plain_ids(loaded, part))][1:]
+    return [i for part in text.split(_END) for i in (token, *_plain_ids(loaded, part))][1:]
 
 
 def tokenize(loaded: "Model", body: Any) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def detokenize(loaded: "Model", body: Any) -> dict[str, str]:
 def describe(loaded: "Model") -> dict[str, Any]:
     start = loaded.tokenizer.decode(prefix := loaded.encode(""))
     return {
-        "eos_token": _end(loaded)[0],
+        "eos_token": _end(loaded)[0] or _END,
         "bos_token": start if len(prefix) == 1 and ids_of(loaded, start) == prefix else None,
         "pad_token": None,
         "model_max_length": loaded.context,
