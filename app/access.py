@@ -6,6 +6,7 @@ import ipaddress
 import re
 from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -27,12 +28,7 @@ _GRADIO_NEEDS = re.compile(
     r"queue/(join|data)|upload|upload_progress|heartbeat/[\w-]+|info/?|app_id"
 )
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
-_SIGN_IN = """<!doctype html><meta charset="utf-8"><title>Solotron</title>
-<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
-<form action="/" style="font: 16px/2 system-ui; max-width: 24em; margin: 20vh auto; padding: 1em">
-<label>Enter the key that Solotron printed at its start.<br>
-Введите ключ, который Solotron вывел при запуске.<br>
-<input name="key" type="password" autofocus></label> <button>OK</button></form>"""
+_SIGN_IN = Path(__file__).with_name("ui") / "static" / "sign_in.html"
 
 
 def is_loopback(host: str) -> bool:
@@ -132,14 +128,16 @@ class Guard:
         if self._key is not None and path != "/health":
             cookie = f"solotron_{self._pass[:6]}"  # cookies are shared by every port of a host
             if opens_page and _same(request.query_params.get("key", ""), self._key):
-                response = RedirectResponse(path, 303)
-                response.set_cookie(cookie, self._pass, max_age=30 * 86400, httponly=True)
-                return response
+                return self._signed_in(RedirectResponse(path, 303), cookie)
             bearer = re.sub("(?i)^bearer +", "", headers.get("authorization", ""))
+            if path == "/ui/key" and _same(bearer, self._key):
+                return self._signed_in(Response(status_code=204), cookie)
             signed_in = not guest and _same(request.cookies.get(cookie, ""), self._pass)
+            if opens_page and signed_in and "key" in request.query_params:
+                return RedirectResponse(path, 303)
             if not (_same(bearer, self._key) or signed_in):
                 if opens_page:
-                    return HTMLResponse(_SIGN_IN, 401)
+                    return HTMLResponse(_SIGN_IN.read_bytes(), 401)
                 advice = "Send the key printed at start, as `Authorization: Bearer KEY`."
                 return error_response(401, advice)
 
@@ -149,6 +147,10 @@ class Guard:
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return error_response(413, _TOO_LARGE)
         return None
+
+    def _signed_in(self, response: Response, cookie: str) -> Response:
+        response.set_cookie(cookie, self._pass, max_age=30 * 86400, httponly=True)
+        return response
 
     def _tell_of(self, origin: str) -> None:
         """A browser does not show its user why it was refused."""

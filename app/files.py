@@ -14,7 +14,7 @@ MAX_FILE_BYTES = 32 << 20
 UpdateOrWait = TypeVar("UpdateOrWait", bound="Update | None")
 
 
-def _within_limit(stream: IO[bytes], name: str) -> bytes:
+def within_limit(stream: IO[bytes], name: str) -> bytes:
     raw = stream.read(MAX_FILE_BYTES + 1)
     if len(raw) > MAX_FILE_BYTES:
         raise ModelError(f"{name} is past the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
@@ -22,13 +22,13 @@ def _within_limit(stream: IO[bytes], name: str) -> bytes:
 
 
 def read_stream(stream: IO[bytes], name: str, encoding: str | None) -> str:
-    return decode(_within_limit(stream, name), name, encoding)
+    return decode(within_limit(stream, name), name, encoding)
 
 
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return _within_limit(file, path.name)
+            return within_limit(file, path.name)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 

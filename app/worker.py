@@ -6,7 +6,9 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,10 @@ _GIVEN_UP_SECONDS = 10  # a load does not wait for a stream that has gone unread
 
 
 class Busy(ModelError):
+    pass
+
+
+class ModelChanged(ModelError):
     pass
 
 
@@ -45,6 +51,17 @@ class _Load(Job):
     """It waits for the jobs before it, and those after it wait for it."""
 
 
+class _GivenUp(BaseException):
+    """Like Ctrl-C, it passes the handlers that fall back to another way of loading."""
+
+
+class _Swap(_Load):
+    def progress(self, label: str, done: int, total: int) -> None:
+        if self.cancelled.is_set() and report.current() is self:  # not in a downloader's thread
+            raise _GivenUp
+        super().progress(label, done, total)
+
+
 class Worker:
     def __init__(self, on_loaded: Callable[[ModelChoice], None] = lambda choice: None) -> None:
         self.model: Model | None = None
@@ -53,7 +70,8 @@ class Worker:
         self.loading: Job | None = None  # the latest load, finished or not
         self.training: Job | None = None  # likewise
         self._closing = False
-        self.loads = 0  # token ids mean something only while this stays the same
+        self.loads = 0
+        self._openers: list[threading.Thread] = []
         self._on_loaded = on_loaded
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._open: set[Job] = set()
@@ -78,16 +96,18 @@ class Worker:
 
         def with_model(job: Job) -> Iterable[Any]:
             if self.model is None:
-                cause = f": {self.loading.error}" if self.loading and self.loading.error else "."
-                raise NoModel(f"No model is loaded{cause} Load one on the page's Model tab.")
+                cause = f" {self.loading.error}" if self.loading and self.loading.error else ""
+                raise NoModel(f"No model is loaded.{cause} Load one on the page's Model tab.")
             return work(self.model, job)
 
         self.refuse_if_training()
         return self._enqueue(Job(with_model, background))
 
     def load(self, choice: ModelChoice) -> Job:
-        self.refuse_if_training()
-        self.loading = job = self._enqueue(_Load(lambda job: self._swap(choice, job)))
+        """Cancelling the job leaves the old model."""
+        if not (self.training and self.training.cancelled.is_set()):
+            self.refuse_if_training()
+        self.loading = job = self._enqueue(_Swap(lambda job: self._swap(choice, job)))
         self.wanted = choice
         return job
 
@@ -113,7 +133,7 @@ class Worker:
         while training and self._thread.is_alive():  # on Windows, Ctrl-C cannot end a long wait
             self._thread.join(0.2)
         self._thread.join(3)
-        return not self._thread.is_alive()
+        return not any(thread.is_alive() for thread in (self._thread, *self._openers))
 
     def _enqueue(self, job: Job) -> Job:
         with self._lock:
@@ -156,7 +176,9 @@ class Worker:
         return any(needed)
 
     def _may_start(self, job: Job) -> bool:
-        return not isinstance(job, _Load) or all(
+        if job.cancelled.is_set() or not isinstance(job, _Load):
+            return True
+        return all(
             other.done.is_set() or other.background or other.paused_seconds > _GIVEN_UP_SECONDS
             for other in self._active
         )
@@ -169,23 +191,44 @@ class Worker:
     def _swap(self, choice: ModelChoice, job: Job) -> Iterable[Any]:
         """The old model goes before the new one's weights are read, and returns if that fails."""
         _need_torch()
-        from model.loading.assemble import prepare
-
         previous = self.choice
         try:
-            finish = prepare(*astuple(choice))
+            finish = self._open_aside(choice, job)
             self._drop()
             self.model, self.choice = finish(), choice
+        except _GivenUp:
+            return ()
         except ModelError as error:
             console.tell(f"Error: {error}")
             raise
         finally:
-            self._bring_back(previous)
+            self._bring_back(None if self._closing else previous)
+        job.cancelled.clear()  # it came too late
         self.loads += 1
         for line in (*(f"Note: {notice}" for notice in job.notices), headline(self.model.facts)):
             console.tell(line)
         self._on_loaded(choice)
         return ()
+
+    def _open_aside(self, choice: ModelChoice, job: Job) -> "Callable[[], Model]":
+        """In a thread of its own, so that a download that hangs can be left behind."""
+        from model.loading.assemble import prepare
+
+        opened: Future[Callable[[], Model]] = Future()
+
+        def open_it() -> None:
+            try:
+                opened.set_result(prepare(*astuple(choice)))
+            except BaseException as error:
+                opened.set_exception(error)
+
+        opener = threading.Thread(target=copy_context().run, args=(open_it,), daemon=True)
+        self._openers = [*filter(threading.Thread.is_alive, self._openers), opener]
+        opener.start()
+        while not job.cancelled.is_set():
+            if wait([opened], _POLL_SECONDS).done:
+                return opened.result()
+        raise _GivenUp
 
     def _lend_device(self, work: Callable[[Callable[[], bool]], object], job: Job) -> Iterable[Any]:
         _need_torch()
@@ -199,19 +242,18 @@ class Worker:
             raise
         finally:
             _free_memory()
-            with report.held_back():
-                self._bring_back(None if self._closing else previous)
+            self._bring_back(None if self._closing else previous)
         return ()
 
     def _bring_back(self, previous: ModelChoice | None) -> None:
         from model.loading.assemble import prepare
 
         if self.model is None and previous:
-            with suppress(ModelError):
+            with suppress(ModelError), report.held_back():
                 self.model, self.choice = prepare(*astuple(previous))(), previous
 
     def _drop(self) -> None:
-        self._end_active(ModelError("The model was changed, so the work has stopped."))
+        self._end_active(ModelChanged("The model was changed, so the work has stopped."))
         self.model = self.choice = None
         _free_memory()
 

@@ -75,7 +75,7 @@ def _guess(raw: bytes, name: str) -> str:
             f"{name} is not UTF-8, and its encoding is not clear. "
             f"Save it as UTF-8, or name the encoding, as in --encoding {best}."
         )
-    report.notice(f"Reading {name} as {best}. If that is wrong, give --encoding.")
+    report.notice(report.ReadAs.of(name, best))
     return best
 
 

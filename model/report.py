@@ -25,6 +25,18 @@ class WindowSlid(Notice):
         return notice
 
 
+class ReadAs(Notice):
+    """A file was not Unicode."""
+
+    encoding: str
+
+    @classmethod
+    def of(cls, name: str, encoding: str) -> "ReadAs":
+        notice = cls(f"Reading {name} as {encoding}. If that is wrong, give --encoding.")
+        notice.encoding = encoding
+        return notice
+
+
 class Logged(Notice):
     """It puts in words what a training run's log holds too."""
 

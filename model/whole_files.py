@@ -21,13 +21,17 @@ def put_in_place(fresh: Path, path: Path) -> None:
     fresh.replace(path)
 
 
-def save_json(path: Path, value: Any) -> None:
+def save_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    """Without `indent` it is many times faster."""
     path.parent.mkdir(parents=True, exist_ok=True)
     fresh = path.with_suffix(".new")
-    # Half a surrogate pair, which a browser can send, comes out as its JSON escape.
-    with fresh.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        json.dump(value, file, ensure_ascii=False, indent=1)
-    put_in_place(fresh, path)
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    try:
+        # Half a surrogate pair, which a browser can send, comes out as its JSON escape.
+        fresh.write_bytes(text.encode("utf-8", "backslashreplace"))
+        put_in_place(fresh, path)
+    finally:
+        fresh.unlink(missing_ok=True)  # or it would keep a full disk full
 
 
 def json_line(value: Any) -> str:

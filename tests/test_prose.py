@@ -1,7 +1,6 @@
 """DRY, bans, whole sentences and the memory."""
 
 import re
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -165,13 +164,6 @@ def test_whole_sentences_are_the_beginning_of_the_same_text(rugpt2, seed):
     assert whole.ids == plain.ids[: len(whole.ids)]
     assert rugpt2.decode(whole.prompt_ids + whole.ids) == PROMPT + whole.text
     assert "".join(rugpt2.stream(PROMPT, whole_sentences=True, **options)) == whole.text
-
-
-def test_a_forced_token_is_never_cut_off(rugpt2):
-    forced = tuple(rugpt2.encode("жил рыжий кот. Утром кот"))
-    [request] = rugpt2.requests([PROMPT], Settings(whole_sentences=True, max_new_tokens=1, top_k=1))
-    *_, last = rugpt2.run([replace(request, forced=forced)])
-    assert last.sample.text == " жил рыжий кот. Утром кот считал"
 
 
 def test_a_text_too_short_for_a_sentence_is_kept_with_a_notice(rugpt2, notices):

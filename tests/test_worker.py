@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+from app.ui.batch import Batch
 
 from app import job as jobs
 from app import worker as workers
 from app.batches.prompts import Prompts
-from app.ui.batch import Batch
 from model import Settings
 from tests.serving import TINY, held, in_thread, until
 from tests.support import CONTINUATION, POISONED, PROMPT, poisoned_checkpoint

@@ -36,14 +36,13 @@ class Prompts:
         return self.rows[number] if self.rows else {}
 
 
-def read_prompt_file(
-    path: Path,
-    column: str | None = None,
-    encoding: str | None = None,
-    flag: str = "--prompt-column",
-) -> Prompts:
-    wanted = Wanted([column] if column else [], _USUAL, flag)
-    raw, name, kind = files.read_bytes(path), path.name, path.suffix.lower()
+def read_prompt_file(path: Path, column: str | None = None, encoding: str | None = None) -> Prompts:
+    return parse_prompts(files.read_bytes(path), path.name, column, encoding)
+
+
+def parse_prompts(raw: bytes, name: str, column: str | None, encoding: str | None) -> Prompts:
+    wanted = Wanted([column] if column else [], _USUAL, "--prompt-column")
+    kind = Path(name).suffix.lower()
     if kind in (".xls", ".xlsb", ".ods", ".numbers"):
         raise ModelError(f"{name} is in a format that is not read. Save it as .xlsx or .csv.")
     if kind in (".xlsx", ".xlsm"):

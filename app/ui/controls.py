@@ -4,7 +4,8 @@ from typing import Any
 
 from app.api.fields import MAX_TOKENS
 from app.ui.translations import Words
-from model import ModelError, presets
+from model import presets
+from model.errors import SettingError
 from model.settings import TEXT_LISTS, Settings, parse_settings
 
 MAX_COMPARED = 8
@@ -27,14 +28,23 @@ _RANGES = {
     "length_penalty": (-2, 2),
     "num_samples": (2, MAX_COMPARED),
 }
-_LINES = {"stop": 2, "ban": 2, "dry_sequence_breakers": 2, "memory": 2}
-ALWAYS_SHOWN = ("max_new_tokens", "temperature", "num_samples", "memory")
-SHOWN = [name for name in Settings.model_fields if name not in ("preset", "logit_bias")]
+_LINES = {"stop": 2, "ban": 2, "dry_sequence_breakers": 2, "memory": 3}
+ALWAYS_SHOWN = ("max_new_tokens", "temperature", "memory", "ban", "num_samples")
+_LEFT_OUT = ("preset", "logit_bias", "greedy")  # the last would overrule Temperature unseen
+SHOWN = [
+    name for name in dict.fromkeys([*ALWAYS_SHOWN, *Settings.model_fields]) if name not in _LEFT_OUT
+]
 DEFAULTS = Settings().model_dump() | {"max_new_tokens": 64, "num_samples": 3}
-PRESETS = {
-    name.capitalize(): {key: DEFAULTS[key] for key in presets.STYLE} | changes
-    for name, changes in presets.PRESETS.items()
-}
+
+
+def _preset(changes: dict[str, Any]) -> dict[str, Any]:
+    values = {key: DEFAULTS[key] for key in presets.STYLE} | changes
+    if values.pop("greedy"):
+        values["temperature"] = 0
+    return values
+
+
+PRESETS = {name.capitalize(): _preset(changes) for name, changes in presets.PRESETS.items()}
 FOR_NEW_DRAFTS = PRESETS["Story"] | {"memory": "", "ban": ""}
 
 
@@ -72,5 +82,6 @@ def settings_from(values: dict[str, Any]) -> Settings:
             given[name] = [line.replace("\\n", "\n") for line in lines.split("\n") if line]
     settings = parse_settings(given)
     if settings.max_new_tokens > MAX_TOKENS:
-        raise ModelError(f"The page writes {MAX_TOKENS} tokens at a time at most.")
+        message = f"The page writes {MAX_TOKENS} tokens at a time at most. Lower max_new_tokens."
+        raise SettingError(message, "max_new_tokens")
     return settings

@@ -1,33 +1,58 @@
-"""Named drafts, one JSON file each. A save never replaces text that its writer has not seen."""
+"""Drafts, one JSON file each. A draft's id is its file's stem, and stays when its name changes.
+
+Nothing here replaces, renames or deletes text that the asker has not seen.
+"""
 
 import hashlib
 import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 from pydantic import BaseModel, Field, SkipValidation
 
 from app.ui.storage import home
 from model import ModelError
-from model.whole_files import save_json
+from model.whole_files import put_in_place, save_json
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks the caret, the passages and the places
 MAX_CHARACTERS = 5_000_000
+MAX_NAME = 200
+_NEW_ID = re.compile(r"[\w-]{0,60}[0-9a-f]{10}")
+
+
+class Behind(ModelError):
+    def __init__(self) -> None:
+        super().__init__("Another tab has changed this draft. Look at it, and try again.")
 
 
 class Draft(BaseModel):
-    name: str = Field(min_length=1, max_length=200)
+    id: str = ""  # a save of format 1 has none, and goes by its name
+    name: str = Field(min_length=1, max_length=MAX_NAME)
     text: SkipValidation[str]  # pydantic would refuse half a surrogate pair, and lose the rest
     settings: dict[str, Any] = {}
-    revision: int = 0  # in a save: the one that the writer opened, or 0 for a new draft
+    caret: int | None = None
+    passages: list[Any] = []  # these two are described in static/passages.js
+    places: dict[str, Any] = {}
+    revision: int = 0  # in a save: the one that the writer has seen, or 0 for a new draft
     writer: str = Field("", max_length=64)  # one opening of the draft in one tab
-    sequence: int = 0  # counts that writer's saves, which may arrive out of order
+    sequence: int = 0  # counts that writer's saves, which may arrive twice or out of order
+
+
+class Entry(NamedTuple):
+    """A draft in a list."""
+
+    id: str
+    name: str
+    revision: int = 0
+    beginning: str = ""
+    unreadable: bool = False
 
 
 @contextmanager
@@ -39,13 +64,24 @@ def _folder() -> Iterator[Path]:
         with FileLock(folder / ".lock", timeout=10):
             yield folder
     except OSError as error:
-        raise ModelError(f"Cannot use {folder}: {error}. Download the text to keep it.") from None
+        cause = error.strerror or error
+        raise ModelError(f"Cannot use {folder}: {cause}. Download the text to keep it.") from None
 
 
-def _path(folder: Path, name: str) -> Path:
+def _files(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in folder.glob("*.json")}
+
+
+def _existing(folder: Path, draft_id: str) -> Path:
+    if not (path := _files(folder).get(draft_id)):
+        raise ModelError("That draft is no longer there. Another tab may have moved it.")
+    return path
+
+
+def _derived_id(name: str, key: str) -> str:
     """The digest keeps apart names that Windows would take for one, or for a device."""
     readable = re.sub(r"\W+", "-", name).strip("-")[:40]
-    return folder / f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:10]}.json"
+    return f"{readable}-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:10]}"
 
 
 def _read(path: Path) -> Draft:
@@ -55,64 +91,135 @@ def _read(path: Path) -> Draft:
             raise ModelError(f"{path.name} was saved by a newer Solotron. Update to open it.")
         if not isinstance(stored["text"], str):
             raise TypeError
-        return Draft(**stored)
-    except (ValueError, TypeError, KeyError):
+        return Draft(**stored | {"id": path.stem})
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise ModelError(f"{path} is damaged. It is left as it is; open it in an editor.") from None
 
 
-def names() -> list[str]:
+def _write(path: Path, draft: Draft) -> None:
+    fields = {name: value for name, value in draft if name != "id"}
+    save_json(path, {"format": FORMAT, **fields}, indent=None)
+
+
+@lru_cache(maxsize=4096)
+def _entry(path: Path, changed: tuple[int, ...]) -> Entry:
+    try:
+        draft = _read(path)
+    except ModelError:
+        return Entry(path.stem, path.name, unreadable=True)
+    return Entry(draft.id, draft.name, draft.revision, draft.text[:80])
+
+
+def _entries(folder: Path) -> list[Entry]:
+    stamps = {path: path.stat() for path in folder.glob("*.json") if path.is_file()}
+    latest_first = sorted(stamps.items(), key=lambda item: -item[1].st_mtime_ns)
+    return [_entry(path, (s.st_mtime_ns, s.st_size, s.st_ino)) for path, s in latest_first]
+
+
+def _free_name(folder: Path, name: str) -> str:
+    taken = {entry.name for entry in _entries(folder)}
+    numbered = (f"{name[: MAX_NAME - 10]} ({number})" for number in count(2))
+    return next(other for other in numbered if other not in taken) if name in taken else name
+
+
+def listed() -> list[Entry]:
     """The latest first."""
-    found = []
     with _folder() as folder:
-        for path in sorted(folder.glob("*.json"), key=lambda path: -path.stat().st_mtime_ns):
-            with suppress(ValueError, TypeError, KeyError):
-                found.append(str(json.loads(path.read_bytes())["name"]))
-    return list(dict.fromkeys(found))
+        return _entries(folder)
 
 
-def load(name: str) -> Draft:
+def deleted() -> list[Entry]:
+    """The one deleted last comes first."""
     with _folder() as folder:
-        if not (path := _path(folder, name)).is_file():
-            raise ModelError(f"There is no draft called {name!r}.")
-        return _read(path)
+        entries = _entries(folder / "deleted")
+    return sorted(entries, key=lambda entry: entry.id.rpartition("-")[2], reverse=True)
+
+
+def load(draft_id: str) -> Draft:
+    with _folder() as folder:
+        return _read(_existing(folder, draft_id))
+
+
+def check_length(text: str) -> None:
+    if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
+        raise ModelError(f"A draft holds {MAX_CHARACTERS:,} characters at most. Split the text.")
 
 
 def save(draft: Draft) -> Draft:
-    """Returns the draft as stored: under a numbered name, if another writer got there first."""
-    if not isinstance(draft.text, str) or len(draft.text) > MAX_CHARACTERS:
-        raise ModelError(f"A draft holds {MAX_CHARACTERS:,} characters at most. Download this one.")
-    stem = re.sub(r" \(\d+\)$", "", draft.name)[:190]
+    """Returns the draft as stored: as a new one, if another writer got there first."""
+    check_length(draft.text)
+    draft_id = draft.id or _derived_id(draft.name, draft.name)
     with _folder() as folder:
-        for number in count(1):
-            name = draft.name if number == 1 else f"{stem} ({number})"
-            path, revision = _path(folder, name), 0
-            if path.exists():
-                try:
-                    old = _read(path)
-                except ModelError:
-                    continue
-                own = old.writer == draft.writer
-                if own and old.sequence >= draft.sequence:
-                    return old
-                seen = (
-                    number == 1
-                    and draft.revision
-                    and (old.revision == draft.revision or old.text == draft.text)
-                )
-                if not (own or seen):
-                    continue
-                revision = old.revision
-            # From the clock, so that a draft deleted and made again cannot pass for the old one.
-            revision = max(revision + 1, time.time_ns() // 1_000_000)
-            stored = draft.model_copy(update={"name": name, "revision": revision})
-            save_json(path, {"format": FORMAT, **dict(stored)})
-            return stored
-    raise AssertionError
+        files = _files(folder)
+        while draft_id in files:
+            if (old := _replaceable(files[draft_id], draft)) is None:
+                # The same writer finds the same copy again, though it never got the answer.
+                draft_id = _derived_id(draft.name, f"{draft_id} {draft.writer}")
+            elif old.writer == draft.writer and old.sequence >= draft.sequence:
+                return old
+            else:
+                return _store(files[draft_id], draft, old.name, old.revision)
+        if not _NEW_ID.fullmatch(draft_id):
+            draft_id = _derived_id(draft.name, draft_id)
+            if draft_id in files:
+                draft_id = _derived_id(draft.name, str(time.time_ns()))
+        return _store(folder / f"{draft_id}.json", draft, _free_name(folder, draft.name), 0)
 
 
-def discard(name: str) -> None:
-    """Into a folder of its own, from where it can be fetched back by hand."""
+def _replaceable(path: Path, draft: Draft) -> Draft | None:
+    """The stored draft, if the writer of `draft` has seen all that it holds."""
+    try:
+        old = _read(path)
+    except ModelError:
+        return None
+    same = (old.text, old.places) == (draft.text, draft.places)
+    seen = draft.revision and (old.revision == draft.revision or same)
+    return old if seen or old.writer == draft.writer else None
+
+
+def _store(path: Path, draft: Draft, name: str, last_revision: int) -> Draft:
+    # From the clock, so that a draft deleted and made again cannot pass for the old one.
+    revision = max(last_revision + 1, time.time_ns() // 1_000_000)
+    stored = draft.model_copy(update={"id": path.stem, "name": name, "revision": revision})
+    _write(path, stored)
+    return stored
+
+
+def _as_seen(path: Path, revision: int) -> Draft:
+    if (draft := _read(path)).revision != revision:
+        raise Behind
+    return draft
+
+
+def rename(draft_id: str, revision: int, name: str) -> Draft:
+    """The revision stays, so a tab that is writing in the draft goes on undisturbed."""
     with _folder() as folder:
-        if (path := _path(folder, name)).exists():
-            (folder / "deleted").mkdir(exist_ok=True)
-            path.replace(folder / "deleted" / f"{path.stem}-{time.time_ns()}.json")
+        draft = _as_seen(path := _existing(folder, draft_id), revision)
+        if name != draft.name:
+            if _free_name(folder, name) != name:
+                raise ModelError(f"There is a draft called {name!r} already. Choose another name.")
+            draft.name = name
+            _write(path, draft)
+        return draft
+
+
+def delete(draft_id: str, revision: int) -> str:
+    """Returns the id to restore it by."""
+    with _folder() as folder:
+        _as_seen(path := _existing(folder, draft_id), revision)
+        (folder / "deleted").mkdir(exist_ok=True)
+        put_in_place(path, kept := folder / "deleted" / f"{path.stem}-{time.time_ns()}.json")
+        return kept.stem
+
+
+def restore(deleted_id: str, revision: int) -> Draft:
+    """Under its old id and name, unless those have been taken since."""
+    with _folder() as folder:
+        draft = _as_seen(kept := _existing(folder / "deleted", deleted_id), revision)
+        draft.id = deleted_id.rpartition("-")[0]
+        if not draft.id or draft.id in _files(folder):
+            draft.id = _derived_id(draft.name, f"{deleted_id} {time.time_ns()}")
+        draft.name = _free_name(folder, draft.name)
+        _write(folder / f"{draft.id}.json", draft)
+        kept.unlink()
+        return draft

@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from app.worker import ModelChoice
+from model.paths import as_path
 from model.whole_files import save_json
 
 RECENT_FORMAT = 1
@@ -29,11 +30,17 @@ def recent_models() -> list[ModelChoice]:
         return []
 
 
-def remember_model(choice: ModelChoice) -> None:
+def absolute(choice: ModelChoice) -> ModelChoice:
+    """The next start may be from another folder."""
     entry = asdict(choice)
-    for key in ("model", "tokenizer", "base"):  # the next start may be from another folder
-        if entry[key] and os.path.exists(entry[key]):
-            entry[key] = os.path.abspath(entry[key])
+    for key in ("model", "tokenizer", "base"):
+        if entry[key] and os.path.exists(path := as_path(entry[key])):
+            entry[key] = os.path.abspath(path)
+    return ModelChoice(**entry)
+
+
+def remember_model(choice: ModelChoice) -> None:
+    entry = asdict(absolute(choice))
     others = [asdict(other) for other in recent_models() if other.model != entry["model"]]
     with suppress(OSError):
         save_json(

@@ -1,14 +1,17 @@
 """The Train tab's form. Its script draws the run beside it."""
 
+import html
 from typing import Any
 
 import gradio as gr
 
 from app.ui import drafts
-from app.ui.parts import PRIVATE, pane, refusal
+from app.ui.parts import encodings, pane
 from app.ui.training import Trainer
 from app.ui.translations import Words
 from model import ModelError
+
+_PRIVATE: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden"}
 
 
 def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
@@ -46,7 +49,12 @@ def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
                     fields["learning_rate"] = typed("Learning rate")
                 with gr.Row():
                     fields["text_column"] = typed("A table's column", "Found by itself")
-                    fields["encoding"] = typed("Encoding", "Found by itself")
+                    fields["encoding"] = gr.Dropdown(
+                        [(say("Found by itself"), ""), *encodings(say)],
+                        value="",
+                        label=say("Encoding"),
+                        min_width=120,
+                    )
             start = gr.Button(say("Start training"), variant="primary")
             about = (
                 "It trains a copy of the model that is loaded. "
@@ -54,20 +62,25 @@ def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
             )
             gr.Markdown(say(about))
         with gr.Column(scale=3):
-            pane("training", '<div id="training"></div>')
+            pane("training", say)
 
-    def begin(
-        files: list[str] | None, names: list[str] | None, path: str | None, *rest: Any
-    ) -> None:
+    def begin(files: list[str] | None, ids: list[str] | None, path: str | None, *rest: Any) -> None:
         paths = [*(files or []), *filter(None, [(path or "").strip()])]
-        if not (paths or names):
-            raise refusal(say("Choose texts or drafts first."))
         stripped = (value.strip() if isinstance(value, str) else value for value in rest)
         values = {name: value for name, value in zip(fields, stripped) if value}
         try:
-            trainer.start(paths, {name: drafts.load(name).text for name in names or []}, values)
+            if not (paths or ids):
+                raise ModelError("Choose texts or drafts first.")
+            texts = {draft.name: draft.text for draft in map(drafts.load, ids or [])}
+            trainer.start(paths, texts, values)
         except ModelError as error:
-            raise refusal(error) from None
+            message = html.escape(say.message(str(error)))  # Gradio shows it as HTML
+            raise gr.Error(message, title=say("Train"), print_exception=False) from None
 
-    gr.on([tab.select], lambda: gr.update(choices=drafts.names()), None, picked, **PRIVATE)
-    start.click(begin, [uploads, picked, folder, *fields.values()], **PRIVATE)
+    def offer_drafts() -> Any:
+        return gr.update(
+            choices=[(one.name, one.id) for one in drafts.listed() if not one.unreadable]
+        )
+
+    gr.on([tab.select], offer_drafts, None, picked, **_PRIVATE)
+    start.click(begin, [uploads, picked, folder, *fields.values()], **_PRIVATE)

@@ -9,7 +9,7 @@ from typing import Any
 
 from app.job import Job
 from app.ui.storage import home
-from app.worker import ModelChoice, Worker
+from app.worker import Worker
 from model import ModelError
 from model.report import Logged
 from model.scratch import Scratch
@@ -96,12 +96,8 @@ class Trainer:
         self._job, self._name = self._worker.train(train), name
 
     def stop(self) -> None:
-        if self._job:
+        if self._job and not self._job.done.is_set():
             self._job.cancelled.set()
-
-    def write_with(self, name: str) -> None:
-        now = self._worker.choice or ModelChoice("")
-        self._worker.load(ModelChoice(str(_path(name)), device=now.device, precision=now.precision))
 
     def status(self, wanted: str) -> dict[str, Any]:
         """Of the running one; else of the wanted one, the one last started, or the latest."""

@@ -77,16 +77,12 @@ class BeamSearch:
         tokenizer, settings = vocabulary.tokenizer, self._settings
         self._prompt = self._request.ids or [tokenizer.start_id]
         self._width = settings.num_beams * max(2, 1 + len(tokenizer.end_ids))  # of the candidates
-        self._limit = len(self._request.forced) + settings.max_new_tokens
+        self._limit = settings.max_new_tokens
         self._noise = np.random.default_rng(
             random_stream(self._request.seed, self._prompt).getrandbits(64)
         )
-        text = Continuation(
-            tokenizer, self._request.prompt, self._request.ids, settings.stop, settings.tidy_spaces
-        )
-        root = Beam([], 0, Penalties(self._request, vocabulary), text if settings.stop else None)
-        for token in self._request.forced:
-            root = root.with_token(Choice(token), 0)
+        text = self._request.continuation(tokenizer) if settings.stop else None
+        root = Beam([], 0, Penalties(self._request, vocabulary), text)
         self._running: list[Beam] = [] if self._has_ended(root) else [root]
         self._finished: list[Beam] = [] if self._running else [root]
 
@@ -209,5 +205,5 @@ class BeamSearch:
         )
 
     def _ranked_by(self, beam: Beam) -> float:
-        length = max(1, len(beam.choices) - len(self._request.forced))
+        length = max(1, len(beam.choices))
         return float(beam.score / length**self._settings.length_penalty)

@@ -56,6 +56,7 @@ class Penalties:
         prompt = request.ids or [tokenizer.start_id]
         self._settings, self._rows = settings, vocabulary.rows
         self._ids, self._prompt_length = array("q", prompt), len(prompt)
+        self._not_first = request.not_first
         self._may_end_from = len(prompt) + settings.min_new_tokens
 
         self._biases = {token: bias for token, bias in settings.logit_bias if bias > _BANNING_BIAS}
@@ -94,6 +95,8 @@ class Penalties:
             start = len(ids) - PENALTY_WINDOW
         plain = self._too_early_to_end if len(ids) < self._may_end_from else self.no_history
         repeats = self._ngrams.repeating(ids, start) if self._ngrams else None
+        if self._not_first and len(ids) == self._prompt_length:
+            repeats = (*(repeats or ()), *self._not_first)
         if not (repeats or self._always_edits):
             return plain
 

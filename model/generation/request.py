@@ -8,6 +8,7 @@ import numpy as np
 from ..backends.draws import Choice, Ids
 from ..settings import Settings
 from ..tokenization.base import Tokenizer
+from ..tokenization.continuation import Continuation
 
 FinishReason = Literal["eos", "stop", "length", "cancelled"]
 
@@ -33,8 +34,15 @@ class Request:
     seed: int
     settings: Settings
     alternatives: int | None = None  # asks for log-probabilities, and this many likeliest tokens
-    forced: tuple[int, ...] = ()  # tokens that the continuation must begin with
     pinned: int = 0  # how many of `ids` are the memory
+    not_first: tuple[int, ...] = ()  # tokens that the sample may not begin with
+    begun: Continuation | None = None  # if the last of `ids` are an earlier sample's
+
+    def continuation(self, tokenizer: Tokenizer) -> Continuation:
+        if self.begun:
+            return self.begun.fork()
+        stops, tidied = self.settings.stop, self.settings.tidy_spaces
+        return Continuation(tokenizer, self.prompt, self.ids, stops, tidied)
 
 
 @dataclass(frozen=True)

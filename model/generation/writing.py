@@ -10,7 +10,6 @@ import numpy as np
 
 from ..backends.draws import Choice, Draw
 from ..report import WindowSlid
-from ..tokenization.continuation import Continuation
 from .penalties import Penalties
 from .request import FinishReason, Request, Sample, Update, Vocabulary
 from .sentences import Sentences
@@ -34,16 +33,13 @@ def random_stream(seed: int, prompt: list[int]) -> random.Random:
 class SentenceGate:
     """Holds updates back until their sentence is whole. The first sentence is kept in any case."""
 
-    def __init__(self, prompt: str, forced: int) -> None:
+    def __init__(self, prompt: str) -> None:
         self.sentences, self._held = Sentences(prompt), deque[Update]()
-        self._forced = forced  # tokens still to come that the text may not be cut before
         self.characters = self.tokens = 0  # that have passed
 
     def push(self, update: Update, final: bool) -> list[Update]:
         self._held.append(update)
         self.sentences.push(update.text, final)
-        if self._forced:
-            self._forced, self.sentences.end = self._forced - 1, 0
         end = self.sentences.end or self.sentences.undecided
         passed = []
         while self._held and (self.characters < end or (final and not self.sentences.end)):
@@ -67,23 +63,18 @@ class Writing(Sequence):
         self._index, self._request, self._context = index, request, context
         self._written: list[int] = []
         self._end_ids = tokenizer.end_ids
-        self._limit = len(self.ids) + len(request.forced) + settings.max_new_tokens
+        self._limit = len(self.ids) + settings.max_new_tokens
         self._penalties = Penalties(request, vocabulary)
-        self._text = Continuation(
-            tokenizer, request.prompt, request.ids, settings.stop, settings.tidy_spaces
-        )
-        self._gate: SentenceGate | None = None
-        if settings.whole_sentences:
-            self._gate = SentenceGate(request.prompt, len(request.forced))
+        self._text = request.continuation(tokenizer)
+        self._gate = SentenceGate(request.prompt) if settings.whole_sentences else None
         self._random = random_stream(request.seed, self.ids).random
         self._draw = Draw(settings, self._penalties.no_history, 0, request.alternatives)
         self._began = time.perf_counter()
 
     def begin(self) -> None:
-        self.take(map(Choice, self._request.forced))
-        if not self.done and len(self.ids) == self._limit:
+        if len(self.ids) == self._limit:
             self.finish("length")
-        elif not self.done:
+        else:
             self._slide()
             self._draw.uniform = self._random()
 
@@ -145,7 +136,7 @@ class Writing(Sequence):
 
     def finish(self, reason: FinishReason, last: Update | None = None) -> None:
         self.done, last = True, last or Update(self._index, "")
-        last.text += self._text.finish()
+        last.text += self._text.finish() if reason == "eos" else self._text.break_off()
         updates, text, ids = [last], self._text.text, self._written
         if gate := self._gate:
             updates = gate.push(last, final=True) or [Update(self._index, "")]

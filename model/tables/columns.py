@@ -18,6 +18,12 @@ class Row(NamedTuple):
     others: dict[str, Any]
 
 
+class UnclearColumn(ModelError):
+    def __init__(self, message: str, names: Sequence[str]) -> None:
+        super().__init__(message)
+        self.names = filled(names)
+
+
 def _key(name: str) -> str:
     return " ".join(name.split()).casefold().rstrip(":")
 
@@ -53,9 +59,10 @@ class Wanted:
         if len(set(found)) < len(found):
             return ModelError(f"{table} has two columns {found[0]!r}: {listed}. Rename one.")
         fault = "more than one column that could be" if found[1:] else "no column"
-        return ModelError(
+        return UnclearColumn(
             f"{table} has {fault} {wanted}. It has {listed}. Name the one with the text using "
-            f"{self.flag}, or add a header if there is none."
+            f"{self.flag}, or add a header if there is none.",
+            names,
         )
 
 

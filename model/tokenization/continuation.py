@@ -121,6 +121,10 @@ class Continuation:
             return self._cut_at_stops("", final=True)
         return self._release(self._tokenizer.decode(self._window).rstrip(_BROKEN), final=True)
 
+    def break_off(self) -> str:
+        """`finish`, where it was not the model that ended the text."""
+        return self.finish()
+
     def _release(self, settled: str, final: bool) -> str:
         settled = self._polish(settled)
         if fresh := beyond(self._known, settled):
@@ -133,12 +137,42 @@ class Continuation:
 
     def _cut_at_stops(self, fresh: str, final: bool) -> str:
         text = self._held + fresh
-        cut = len(text)
-        if hits := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        first, cut = self._stops_count_from(text), len(text)
+        if hits := [at for stop in self._stops if (at := text.find(stop, first)) >= 0]:
             cut, self.stopped = min(hits), True
         elif not final and self._stops:
-            begun = (at for at in range(cut) if any(s.startswith(text[at:]) for s in self._stops))
+            places = range(first, cut)
+            begun = (at for at in places if any(s.startswith(text[at:]) for s in self._stops))
             cut = next(begun, cut)
         self._held = text[cut:]
         self._released.append(text[:cut])
         return text[:cut]
+
+    def _stops_count_from(self, text: str) -> int:
+        return 0
+
+
+class OpenContinuation(Continuation):
+    """For an editor, where one sample goes on from the tokens of the last.
+
+    What could still change when a sample breaks off is not given: the next one gives it, once it
+    is settled. So many short samples make the same text as one long one.
+    """
+
+    must_add = False  # stop strings count only after something other than white space
+
+    def replay(self, tokens: list[int]) -> str:
+        """The text of tokens that were written earlier, which is no part of this sample's."""
+        stops, self._stops = self._stops, ()
+        text = "".join(map(self.push, tokens))
+        self._stops, self._released = stops, []
+        return text
+
+    def break_off(self) -> str:
+        return "" if self.stopped else self._cut_at_stops("", final=True)
+
+    def _stops_count_from(self, text: str) -> int:
+        if not self.must_add:
+            return 0
+        self.must_add = not text.strip()
+        return len(text) - len(text.lstrip()) + 1

@@ -1,123 +1,160 @@
-// Keeps the open draft saved. Until the server has a change, it is also in the browser's storage,
-// from where the next page to load sends it on.
+// Which draft is open, and keeping it in step with the server. It follows another tab's changes
+// while it has none of its own.
 
-import { byId, get, make, post, say, tell } from "./shared.js";
+import { drawDrafts } from "./draft_bar.js";
+import { inTurn, sendAll, Ticket } from "./outbox.js";
+import { get, post } from "./server.js";
+import { say } from "./shared.js";
 
-const UNSENT = "solotron.unsent.1."; // the number is this record's format
-const OPEN = "solotron.open";
-let ticket; // which draft this tab writes to: name, revision, writer, sequence
-let unsent = null;
-let sending = Promise.resolve();
-let timer = null;
+const OPEN = "solotron.open"; // this tab's draft: its id, or "" for a new one
 
-export const draftName = () => ticket.name;
-export const isStored = () => ticket.stored;
+export class Drafts {
+  ticket = Ticket.fresh(say("Untitled"));
+  lists = { kept: [], deleted: [] };
+  chosen = null; // the id of one that is being opened
+  gone = false; // another tab has deleted the open one
+  #editor;
+  #timer = null;
+  #wanted = sessionStorage.getItem(OPEN);
 
-function stash(key, value) {
-  try {
-    if (value) localStorage.setItem(key, JSON.stringify(value));
-    else localStorage.removeItem(key);
-  } catch {
-    // Storage is full or switched off; the server's copy has to do.
+  /** `editor` is {history, writer, message, adopt(draft), longest}. */
+  constructor(editor) {
+    this.#editor = editor;
+  }
+
+  get name() {
+    return this.ticket.newName ?? this.ticket.name;
+  }
+
+  get #tooLong() {
+    const { history, longest } = this.#editor;
+    const { text } = history.state;
+    const fits = text.length <= longest;
+    return fits ? null : say("A draft holds {longest} characters at most. Shorten this one, or download it.", { longest });
+  }
+
+  /** At page load: deliver what earlier pages could not, then open this tab's draft or the latest. */
+  async resume() {
+    await this.sync();
+    const readable = this.lists.kept.filter(({ unreadable }) => !unreadable);
+    const entry = readable.find(({ id, name }) => [id, name].includes(this.#wanted)) ?? readable[0];
+    if (entry && this.#wanted !== "") await this.open(entry.id);
+    else this.startNew();
+  }
+
+  changed() {
+    const { history, writer } = this.#editor;
+    this.ticket.change(history.content, this.#tooLong);
+    this.#remember();
+    const delay = (writer.running ? 2000 : 300) + history.state.text.length / 500;
+    this.#timer ??= setTimeout(() => this.sync(), delay);
+    drawDrafts(this);
+  }
+
+  /** Unless a save is due anyway. */
+  syncIfIdle() {
+    if (this.#timer === null && !this.#editor.writer.running) this.sync();
+  }
+
+  /** Send what is waiting, and learn what has changed elsewhere. */
+  sync() {
+    clearTimeout(this.#timer);
+    this.#timer = null;
+    return inTurn(async () => {
+      await this.#send();
+      await this.#follow().catch(() => {}); // the header tells of a server that is away
+      drawDrafts(this);
+    });
+  }
+
+  startNew(name = say("Untitled"), draft = {}) {
+    this.#refuseIfTooLong();
+    this.#begin(Ticket.fresh(name), draft);
+    if (draft.text) this.changed();
+  }
+
+  open(id) {
+    return this.#step(async () => {
+      const draft = await get("draft", { id });
+      this.#refuseIfTooLong();
+      await this.#editor.writer.stop();
+      this.#begin(new Ticket({ ...draft, writer: undefined, sequence: 0 }), draft);
+    });
+  }
+
+  /** Like the text, the name waits for a server that is away. */
+  rename(name) {
+    if (!name || name === this.name) return drawDrafts(this);
+    if (!this.ticket.revision || this.gone) this.changed();
+    this.ticket.rename(name);
+    return this.sync();
+  }
+
+  /** Resolves to what `restore` takes, or to null if there was nothing to keep. */
+  delete() {
+    const { ticket } = this;
+    return this.#step(async () => {
+      if (ticket.fault) throw ticket.fault;
+      const { id, revision } = ticket;
+      const deleted = revision && !this.gone ? await post("draft/delete", { id, revision }) : null;
+      await this.#editor.writer.stop();
+      if (ticket === this.ticket) this.#begin(Ticket.fresh(say("Untitled")), {});
+      return deleted;
+    });
+  }
+
+  async restore({ id, revision }) {
+    const restored = await this.#step(() => post("draft/restore", { id, revision }));
+    await this.open(restored.id);
+  }
+
+  /** Do `work` once the server has all that it can be given. */
+  #step(work) {
+    return inTurn(() => this.#send().then(work)).finally(() => this.sync());
+  }
+
+  #refuseIfTooLong() {
+    if (this.#tooLong) throw new Error(this.#tooLong);
+  }
+
+  #begin(ticket, draft) {
+    [this.ticket, this.gone] = [ticket, false];
+    this.#remember();
+    this.#editor.adopt(draft);
+    drawDrafts(this);
+  }
+
+  #remember() {
+    const { id, revision, unsent } = this.ticket;
+    sessionStorage.setItem(OPEN, revision || unsent ? id : "");
+  }
+
+  #send() {
+    return sendAll((record, receipt, refusal) => {
+      const { message } = this.#editor;
+      if (this.#wanted && [record.id, record.name].includes(this.#wanted)) this.#wanted = receipt.id;
+      if (record.writer === this.ticket.writer) this.#remember();
+      if (refusal) message.tell(refusal.message);
+      else if (record.id && receipt.id !== record.id) {
+        message.tell(say("Another tab changed this draft, so yours is now {name}.", receipt));
+      } else if (!record.revision && !record.newName && receipt.name !== record.name && record.name !== say("Untitled")) {
+        message.add(say("There is a draft of that name already, so this one is {name}.", receipt));
+      }
+    });
+  }
+
+  async #follow() {
+    const { ticket } = this;
+    if (this.#editor.writer.running) return;
+    this.lists = await get("drafts");
+    const entry = this.lists.kept.find(({ id }) => id === ticket.id);
+    const idle = () => ticket === this.ticket && !ticket.unsent && !this.#editor.writer.running;
+    if (!ticket.revision || !idle()) return;
+    this.gone = !entry;
+    if (entry?.unreadable) return this.changed(); // what this tab holds is saved beside it
+    if (entry) ticket.name = entry.name;
+    if (!entry || entry.revision === ticket.revision) return;
+    const draft = await get("draft", { id: entry.id });
+    if (idle()) this.#begin(new Ticket({ ...draft, writer: undefined, sequence: 0 }), draft);
   }
 }
-
-function begin(name, revision) {
-  const writer = crypto.getRandomValues(new Uint32Array(3)).join("-");
-  ticket = { name, revision, writer, sequence: 0, stored: revision > 0 };
-  unsent = null;
-  byId("draft-name").value = name;
-  byId("saved").textContent = "";
-  sessionStorage.setItem(OPEN, revision ? name : "");
-}
-
-export async function listDrafts() {
-  const names = await get("drafts");
-  const heading = make("option", { value: "" }, say("Drafts"));
-  byId("draft-list").replaceChildren(heading, ...names.map((n) => make("option", { value: n }, n)));
-  return names;
-}
-
-/** Note a change, and save it soon. */
-export function remember(text, settings, delay = 300) {
-  if (!text && !ticket.stored) return;
-  ticket.sequence += 1;
-  unsent = { text, settings };
-  stash(UNSENT + ticket.writer, { ...ticket, ...unsent });
-  byId("saved").textContent = say("Saving…");
-  timer ??= setTimeout(flush, delay);
-}
-
-/** Resolves to whether the server has everything. */
-export function flush() {
-  clearTimeout(timer);
-  timer = null;
-  return (sending = sending.then(send));
-}
-
-async function send() {
-  const [own, content] = [ticket, unsent];
-  if (!content) return true;
-  try {
-    const { name } = await post("draft", { ...own, ...content });
-    if (own !== ticket) return true;
-    if (name !== own.name && own.stored) {
-      tell(say("Another tab changed this draft, so yours is now {name}.", { name }));
-    }
-    if (name !== own.name || !own.stored) {
-      if (byId("draft-name").value === own.name) byId("draft-name").value = name;
-      Object.assign(own, { name, revision: 0, stored: true });
-      sessionStorage.setItem(OPEN, name);
-      listDrafts().catch(() => {});
-    }
-    if (unsent === content) {
-      unsent = null;
-      stash(UNSENT + own.writer, null);
-      byId("saved").textContent = say("Saved");
-    }
-    return true;
-  } catch (error) {
-    Object.assign(byId("saved"), { textContent: say("Kept in this browser only"), title: error.message });
-    timer ??= setTimeout(flush, 2000);
-    return false;
-  }
-}
-
-export async function openDraft(name) {
-  await flush();
-  const draft = await get(`draft?name=${encodeURIComponent(name)}`);
-  begin(draft.name, draft.revision);
-  return draft;
-}
-
-export async function newDraft(name = say("Untitled")) {
-  await flush();
-  begin(name, 0);
-}
-
-export const discardDraft = (name) =>
-  get(`draft?name=${encodeURIComponent(name)}`, { method: "DELETE" }).then(listDrafts);
-
-/** At page load: deliver what earlier pages could not, then open this tab's draft or the latest. */
-export async function resume() {
-  let wanted = sessionStorage.getItem(OPEN);
-  begin(say("Untitled"), 0);
-  for (const key of Object.keys(localStorage).filter((key) => key.startsWith(UNSENT))) {
-    const record = localStorage.getItem(key);
-    try {
-      const draft = JSON.parse(record);
-      const { name } = await post("draft", draft);
-      if (localStorage.getItem(key) === record) stash(key, null);
-      if (!wanted || wanted === draft.name) wanted = name;
-    } catch (error) {
-      tell(error.message);
-    }
-  }
-  const names = await listDrafts();
-  if (wanted === "" || !names.length) return null;
-  return openDraft(names.includes(wanted) ? wanted : names[0]);
-}
-
-addEventListener("beforeunload", (event) => {
-  if (unsent && !localStorage.getItem(UNSENT + ticket.writer)) event.preventDefault();
-});

@@ -1,13 +1,23 @@
-// Words, elements and requests. Text only ever enters the page as text nodes.
+// Words and elements. Text only ever enters the page as text nodes.
 
 let words = {};
+let encodings = [];
 
-export const useWords = (table) => (words = table);
+export function setUp(common) {
+  ({ words, encodings } = common);
+  document.documentElement.lang = common.language;
+}
+
+export const language = () => document.documentElement.lang;
+
+const worded = (value) => (typeof value === "number" ? value.toLocaleString(language()) : value);
 
 export const say = (english, values = {}) =>
-  (words[english] ?? english).replace(/\{(\w+)\}/g, (_, key) => values[key]);
+  (words[english] ?? english).replace(/\{(\w+)\}/g, (_, key) => worded(values[key]));
 
 export const byId = (id) => document.getElementById(id);
+
+export const isShown = (id) => Boolean(byId(id)?.offsetParent);
 
 export function make(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -15,46 +25,48 @@ export function make(tag, properties, ...children) {
   return element;
 }
 
-const drawn = new Map();
+export const button = (text, onclick, className = "small") => make("button", { className, onclick }, text);
 
-/** Fill an element, unless it shows this data already. */
-export function draw(id, data, build) {
-  const element = byId(id);
+const drawn = new WeakMap();
+
+/** Fill an element, unless it shows this data already: a click or a selection in it would be lost. */
+export function draw(element, data, build) {
   const key = JSON.stringify(data);
-  if (!element || (drawn.get(id) === key && element.hasChildNodes())) return;
-  drawn.set(id, key);
+  if (drawn.get(element) === key) return;
+  drawn.set(element, key);
   element.replaceChildren(...build());
 }
 
 export const alertOf = (text) => (text ? [make("p", { className: "failure", role: "alert" }, text)] : []);
 
-export function tell(message) {
-  Object.assign(byId("message"), { textContent: message, hidden: !message });
+export const notesOf = (texts) => texts.map((text) => make("p", { className: "note" }, text));
+
+export const factsOf = (rows) =>
+  make("dl", {}, ...rows.flatMap(([label, text]) => [make("dt", {}, label), make("dd", {}, text)]));
+
+/** `options` are [text, value] pairs. */
+export function choice(label, options, chosen, choose) {
+  const items = options.map(([text, value]) => make("option", { value, selected: value === chosen }, text));
+  const select = make("select", { ariaLabel: label, onchange: () => choose(select.value) }, ...items);
+  return make("label", { className: "bar" }, label, select);
 }
 
-export async function request(path, options) {
-  let response;
-  try {
-    response = await fetch(`/ui/${path}`, options);
-  } catch (error) {
-    if (error.name === "AbortError") throw error;
-    throw new Error(say("The server does not answer. Your text is kept."));
-  }
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? response.statusText);
+export function encodingChoice(chosen, choose) {
+  const unlisted = encodings.some(([, name]) => name === chosen) ? [] : [[chosen ?? "…", chosen ?? ""]];
+  return choice(say("Encoding"), [...unlisted, ...encodings], chosen ?? "", choose);
 }
 
-export const get = async (path, options) => (await request(path, options)).json();
-
-export const post = (path, value) => get(path, { method: "POST", body: JSON.stringify(value) });
-
-/** Each line of a streamed response, parsed. */
-export async function* lines(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", part; !(part = await reader.read()).done; ) {
-    const whole = (rest + part.value).split("\n");
-    rest = whole.pop();
-    for (const line of whole) yield JSON.parse(line);
-  }
+/** Hands over each file that is chosen in an input, the same one twice too. */
+export function whenFileChosen(id, take) {
+  byId(id).onchange = async ({ target }) => {
+    const [file] = target.files;
+    if (!file) return;
+    const small = file.size <= 64 * 2 ** 20; // a copy stays readable when the file changes
+    const copy = small ? new File([await file.arrayBuffer()], file.name) : file;
+    target.value = "";
+    take(copy);
+  };
 }
+
+export const showTab = (number) =>
+  document.querySelectorAll(".tab-container:not(.visually-hidden) [role=tab]")[number]?.click();

@@ -1,71 +1,74 @@
-// Continuations as they stream in. A row is {seed, text, tokens, loads, speed, end}.
+// What is sent to the model, and its takes as they stream in.
 
-import { labelOf, settings } from "./settings.js";
-import { lines, request, say, tell } from "./shared.js";
+import { spell, tokensBefore } from "./passages.js";
+import { Fault, lines, noAnswer, request, server } from "./server.js";
 
-/** `base` followed by a row's text. */
-export function joined(base, row) {
-  return { text: base.text + row.text, tokens: [...base.tokens, ...row.tokens], last: base };
+const CHARACTERS_PER_TOKEN = 12; // more than any ordinary text has
+const LONGEST_PART = 250_000;
+const LONGEST_LEAD = 1000; // tokens
+
+/** The end of the text before `at`, well past what the model sees. Its start seldom moves, for the cache's sake. */
+export function endBefore(text, at) {
+  const part = Math.min(LONGEST_PART, CHARACTERS_PER_TOKEN * (server.context ?? LONGEST_PART));
+  const start = Math.max(0, (Math.floor(at / part) - 1) * part);
+  return { text: text.slice(start, at).toWellFormed(), whole: !start };
 }
 
-function absorb(row, event, base, forced) {
-  const place = row.tokens.length;
-  if ("id" in event) {
-    const { id, p, alternatives, text } = event;
-    const at = base.text.length + row.text.length;
-    row.tokens.push({ id, p, alternatives, ...forced[place], text, place, run: row, at });
-  }
-  row.text += event.text;
-  row.end = event.end;
+/** The text before `at` and then the tokens `kept`, with the model's own last words as tokens. */
+export function promptOf({ text, passages }, at, kept) {
+  const earlier = tokensBefore(passages, at, LONGEST_LEAD);
+  const tokens = [...earlier, ...kept];
+  const first = Math.max(tokens.length - LONGEST_LEAD, tokens.findLastIndex(({ id }) => id < 0) + 1);
+  const before = text.slice(0, at - spell(earlier).length) + spell(tokens.slice(0, first));
+  return { text: endBefore(before, before.length).text, lead: tokens.slice(first).map(({ id, text }) => [id, text]) };
 }
 
-function requestBody(base, samples, forced, offset) {
-  const seed = /^\s*-?\d+\s*$/.test(settings.seed) ? String(BigInt(settings.seed) + BigInt(offset)) : settings.seed;
-  return JSON.stringify({ text: base.text, settings: { ...settings, seed }, samples, forced: forced.map((t) => t.id) });
+export function withSeedMoved(settings, by) {
+  const fixed = /^\s*-?\d+\s*$/.test(settings.seed);
+  return fixed ? { ...settings, seed: String(BigInt(settings.seed) + BigInt(by)) } : settings;
 }
 
-const worded = ({ error, setting }) => [labelOf(setting), error].filter(Boolean).join(": ");
+/**
+ * Yields {takes, notices, promptTokens} whenever the takes have grown. Each begins with the tokens
+ * `kept` and then `picked`, if there is one. However this ends, every take has an `end`.
+ */
+export async function* stream(body, kept, picked, signal) {
+  const progress = { takes: [], notices: [], promptTokens: 0 };
+  let began, given, fault;
 
-export class Writer {
-  #controller = null;
-
-  get running() {
-    return this.#controller !== null;
+  function begin({ seeds, tokens, picked: text }) {
+    const first = picked ? [...kept, { ...picked, text, picked: true }] : kept;
+    progress.takes = seeds.map((seed) => ({ text: spell(first), tokens: [...first], seed, time: Date.now() }));
+    [progress.promptTokens, given, began] = [tokens - first.length, first.length, performance.now()];
   }
 
-  stop() {
-    this.#controller?.abort();
+  function grow(take, { text, token, end }) {
+    const seconds = (performance.now() - began) / 1000;
+    take.text += text;
+    if (token) take.tokens.push(token);
+    if (token && seconds > 0.05) take.speed = Math.round((take.tokens.length - given) / seconds);
+    take.end = end;
   }
 
-  /** Streams `samples` continuations of `base`, calling `draw(rows, promptTokens)` as they grow. */
-  async write(base, { samples = 1, forced = [], offset = 0 }, draw) {
-    this.#controller = new AbortController();
-    let rows = [];
-    let promptTokens, began;
-    const started = () => rows.some((row) => row.tokens.length);
-    try {
-      const body = requestBody(base, samples, forced, offset);
-      const response = await request("write", { method: "POST", body, signal: this.#controller.signal });
-      for await (const events of lines(response)) {
-        for (const event of events) {
-          if (event.error || event.notice) tell(event.notice ?? worded(event));
-          else if (event.seeds) {
-            rows = event.seeds.map((seed) => ({ seed, text: "", tokens: [], loads: event.loads }));
-            [promptTokens, began] = [event.tokens, performance.now()];
-          } else absorb(rows[event.row], event, base, forced);
-        }
-        const seconds = (performance.now() - began) / 1000;
-        for (const row of rows.filter((row) => seconds > 0.05 && !(row.end && row.speed))) {
-          row.speed = Math.round((row.tokens.length - forced.length) / seconds);
-        }
-        if (started()) draw(rows, promptTokens);
+  try {
+    const pick = picked && [picked.id, picked.text];
+    const response = await request("write", { method: "POST", body: JSON.stringify({ ...body, pick }), signal });
+    for await (const events of lines(response)) {
+      for (const event of events) {
+        if (event.error) fault = new Fault(event.error.message, event.error);
+        else if (event.notice) progress.notices.push(event.notice);
+        else if (event.seeds) begin(event);
+        else grow(progress.takes[event.row], event);
       }
-    } catch (error) {
-      const away = error instanceof TypeError;
-      if (error.name !== "AbortError") tell(away ? say("The server does not answer. Your text is kept.") : error.message);
+      yield progress;
     }
-    for (const row of rows) row.end ??= "cancelled";
-    if (started()) draw(rows, promptTokens);
-    this.#controller = null;
+  } catch (error) {
+    if (!signal.aborted) fault = error instanceof Fault ? error : noAnswer();
   }
+  // A server that shuts down cancels what it was writing, but the writer did not stop it.
+  for (const take of progress.takes) {
+    if (!take.end || take.end === "cancelled") take.end = signal.aborted ? "cancelled" : "interrupted";
+  }
+  yield progress;
+  if (fault) throw fault;
 }

@@ -1,76 +1,101 @@
-// The token view. A token is {at, text, id, p, alternatives, run, place}: `at` is its offset in the text,
-// `run` the generation that it came from, and `place` its number there.
+// The token view: the model's tokens around the caret, and what else it considered at each.
 
-import { byId, make, say } from "./shared.js";
+import { endOf, tokensOf } from "./passages.js";
+import { button, byId, make, say } from "./shared.js";
 
-const SHOWN = 1500;
+const [BEFORE, AFTER, FARTHEST] = [4000, 1500, 20_000]; // characters around the caret
 const level = (p) => (p >= 0.5 ? 0 : p >= 0.1 ? 1 : p >= 0.01 ? 2 : 3);
 const percent = (p) => (p < 0.001 ? "<0.1%" : `${(100 * p).toFixed(p < 0.1 ? 1 : 0)}%`);
 const visible = (text) => text.replaceAll("\n", "↵").replace(/^ +$/, "␣").replaceAll("\ufffd", "…") || "…";
-let onBranch;
 
-export const whenBranched = (handler) => (onBranch = handler);
+export class TokenView {
+  #onPick;
+  #spans = [];
 
-/** The tokens that an edit from `before` to `after` leaves whole. */
-export function surviving(tokens, before, after) {
-  const most = Math.min(before.length, after.length);
-  let head = 0;
-  let tail = 0;
-  while (head < most && before[head] === after[head]) head++;
-  while (tail < most - head && before.at(-1 - tail) === after.at(-1 - tail)) tail++;
-  return tokens.flatMap((token) => {
-    if (token.at + token.text.length <= head) return [token];
-    return token.at >= before.length - tail ? [{ ...token, at: token.at + after.length - before.length }] : [];
-  });
-}
-
-function showAlternatives(token, span) {
-  document.querySelector("#tokens .picked")?.classList.remove("picked");
-  span.classList.add("picked");
-  const listed = token.alternatives.some((alternative) => alternative.id === token.id);
-  const alternatives = listed ? token.alternatives : [...token.alternatives, token];
-  const spaced = ({ text }) => (alternatives.some((other) => ` ${other.text}` === text) ? `␣${text.slice(1)}` : text);
-  const buttons = alternatives.map((alternative) =>
-    make(
-      "button",
-      { className: alternative.id === token.id ? "small current" : "small", onclick: () => onBranch(token, alternative) },
-      make("b", {}, visible(spaced(alternative))),
-      ` ${percent(alternative.p)}`,
-    ),
-  );
-  byId("alternatives").replaceChildren(make("span", { className: "quiet" }, say("Continue from here with:")), ...buttons);
-  byId("alternatives").hidden = false;
-  byId("token-hint").hidden = true;
-  byId("alternatives").scrollIntoView({ block: "nearest" });
-}
-
-function spanOf(token) {
-  const span = make("span", { className: `token p${level(token.p)}`, title: percent(token.p) }, token.text);
-  span.classList.toggle("break", token.text.startsWith("\n"));
-  span.onclick = () => showAlternatives(token, span);
-  return span;
-}
-
-/** Text before `cut` has slid out of the model's context, and is dimmed. */
-export function drawTokens({ text, tokens }, cut) {
-  const shown = tokens.filter((token) => token.text && token.alternatives).slice(-SHOWN);
-  const parts = [];
-  let at = Math.max(0, Math.min(shown[0]?.at ?? cut, cut || Infinity) - 2000);
-  if (at) parts.push("…");
-  const plain = (end) => {
-    const edge = Math.min(Math.max(cut, at), end);
-    parts.push(make("span", { className: "slid" }, text.slice(at, edge)), text.slice(edge, end));
-  };
-  for (const token of shown) {
-    plain(token.at);
-    parts.push(spanOf(token));
-    parts.at(-1).classList.toggle("slid", token.at < cut);
-    at = token.at + token.text.length;
+  /** `onPick(passage, index, alternative)` */
+  constructor(onPick) {
+    this.#onPick = onPick;
+    byId("tokens").onkeydown = (event) => this.#pressed(event);
   }
-  plain(text.length);
-  byId("token-view").hidden = !shown.length && !cut;
-  byId("tokens").replaceChildren(...(byId("token-view").hidden ? [] : parts));
-  byId("tokens").scrollTop = byId("tokens").scrollHeight;
-  byId("alternatives").hidden = true;
-  byId("token-hint").hidden = false;
+
+  /** Until the next `draw`, since what it shows may no longer be so. */
+  freeze() {
+    byId("token-view").inert = true;
+    this.#offer([]);
+  }
+
+  /** Text before `cut` has slid out of the model's context, and is dimmed. */
+  draw({ text, caret, passages }, cut) {
+    const start = Math.max(0, caret - FARTHEST, Math.min(caret - BEFORE, cut ? cut - 300 : Infinity));
+    const end = Math.min(text.length, caret + AFTER);
+    const parts = start ? ["…"] : [];
+    let [drawn, atCaret] = [start, null];
+    const plain = (until) => {
+      const edge = Math.min(Math.max(cut, drawn), until);
+      if (edge > drawn) parts.push(make("span", { className: "slid" }, text.slice(drawn, edge)));
+      if (until > edge) parts.push(text.slice(edge, until));
+    };
+    this.#spans = [];
+    for (const passage of passages.filter((one) => endOf(one) > start && one.at < end)) {
+      let at = passage.at;
+      tokensOf(passage).forEach((token, index) => {
+        if (token.text && token.others && at >= start) {
+          plain(at);
+          parts.push(this.#spanOf(passage, index, token, at < cut));
+          drawn = at + token.text.length;
+          if (at < caret) atCaret = parts.at(-1);
+        }
+        at += token.text.length;
+      });
+    }
+    plain(end);
+    const [view, box] = [byId("token-view"), byId("tokens")];
+    Object.assign(view, { hidden: !this.#spans.length && !cut, inert: false });
+    box.replaceChildren(...(view.hidden ? [] : parts));
+    box.scrollTop = atCaret ? atCaret.offsetTop - box.clientHeight / 2 : cut ? box.scrollHeight : 0;
+    this.#offer([]);
+  }
+
+  #spanOf(passage, index, token, slid) {
+    const span = make("span", { className: `token p${level(token.p)}`, title: percent(token.p) }, token.text);
+    span.classList.toggle("break", token.text.startsWith("\n"));
+    span.classList.toggle("slid", slid);
+    span.onclick = () => {
+      document.querySelector("#tokens .picked")?.classList.remove("picked");
+      span.classList.add("picked");
+      this.#offer(this.#buttonsOf(token, (other) => this.#onPick(passage, index, other)));
+    };
+    this.#spans.push(span);
+    return span;
+  }
+
+  #buttonsOf(token, pick) {
+    const listed = token.others.some(([id]) => id === token.id);
+    const others = listed ? token.others : [...token.others, [token.id, token.text, token.p]];
+    const spaced = (text) => (others.some(([, other]) => ` ${other}` === text) ? `␣${text.slice(1)}` : text);
+    return others.map(([id, text, p]) => {
+      const label = text === null ? make("i", {}, say("the end")) : make("b", {}, visible(spaced(text)));
+      const element = button(label, () => pick([id, text, p]), id === token.id ? "small current" : "small");
+      element.append(` ${percent(p)}`);
+      return element;
+    });
+  }
+
+  #offer(buttons) {
+    const [list, none] = [byId("alternatives"), !buttons.length];
+    if (none && list.hidden) return;
+    list.replaceChildren(make("span", { className: "quiet" }, say("Continue from here with:")), ...buttons);
+    [list.hidden, byId("token-hint").hidden] = [none, !none];
+    if (!none) list.scrollIntoView({ block: "nearest" });
+  }
+
+  #pressed(event) {
+    const [at, last] = [this.#spans.findIndex((span) => span.classList.contains("picked")), this.#spans.length - 1];
+    const next = { ArrowLeft: at < 0 ? last : at - 1, ArrowRight: at + 1, Home: 0, End: last }[event.key];
+    if (event.key === "Enter") byId("alternatives").querySelector("button")?.focus();
+    else if (next === undefined) return;
+    event.preventDefault();
+    this.#spans[next]?.click();
+    this.#spans[next]?.scrollIntoView({ block: "nearest" });
+  }
 }

@@ -1,27 +1,30 @@
 // The Train tab's right half: a run as the server tells of it. The page keeps nothing of its own.
 
 import { curves } from "./curves.js";
-import { alertOf, byId, draw, get, make, post, say } from "./shared.js";
+import { Message } from "./message.js";
+import { load } from "./model.js";
+import { get, post, server } from "./server.js";
+import { alertOf, byId, draw, factsOf, isShown, make, notesOf, say, showTab } from "./shared.js";
 
-const ENDINGS = { finished: "Finished", "early stop": "Finished: the held-out loss stopped falling", failed: "Failed" };
+const ENDINGS = {
+  finished: "Finished",
+  "early stop": "Finished: the held-out loss stopped falling",
+  failed: "Failed",
+};
+const message = new Message("training-message");
 let wanted = "";
-let refusal = "";
 let timer;
 
-async function act(action, name) {
-  try {
-    await post(`training/${action}`, { name });
-    refusal = "";
-    if (action === "write") document.querySelector(".tab-container:not(.visually-hidden) [role=tab]").click();
-  } catch (error) {
-    refusal = error.message;
-  }
+const act = message.handling(async (action, name, folder) => {
+  const { device, precision } = server.choice ?? {};
+  if (action === "write") await load({ model: folder, device, precision }, message, () => showTab(0));
+  else await post(`training/${action}`, { name });
   poll();
-}
+});
 
-function controls({ runs, name, running, stopping, resumable, saved }) {
+function controls({ runs, name, running, stopping, resumable, saved, folder }) {
   const button = (id, text, shown, more) =>
-    shown ? [make("button", { id: `training-${id}`, onclick: () => act(id, name), ...more }, say(text))] : [];
+    shown ? [make("button", { id: `training-${id}`, onclick: () => act(id, name, folder), ...more }, say(text))] : [];
   const choose = ({ target }) => ((wanted = target.value), poll());
   const options = runs.map((run) => make("option", { value: run, selected: run === name }, run));
   return [
@@ -32,16 +35,16 @@ function controls({ runs, name, running, stopping, resumable, saved }) {
   ];
 }
 
-function progress({ running, stage, start, end, step, seconds_left }) {
+function progress({ running, stage, doing, start, end, step, seconds_left }) {
   const training = stage?.[0] === "Training";
   if (running && !training && (!start || end)) {
     const bar = make("progress", stage ? { value: stage[1], max: stage[2] } : {});
-    return [make("p", {}, say(stage?.[0] ?? "Getting ready…")), bar];
+    return [make("p", {}, doing ?? say("Getting ready…")), bar];
   }
   if (!start) return [];
   const done = running && training ? stage[1] : step;
   const left = seconds_left === null ? "" : say("about {minutes} min left", { minutes: Math.ceil(seconds_left / 60) });
-  const state = running ? left : say(ENDINGS[end?.ending] ?? "Stopped");
+  const state = running ? left : say(end ? (ENDINGS[end.ending] ?? "Stopped") : "Interrupted");
   const best = !running && end?.best_step ? say("The result is from step {best_step}", end) : "";
   const parts = [say("Step {done} of {steps}", { done, steps: start.steps }), state, best];
   return [make("p", {}, parts.filter(Boolean).join(" · ")), make("progress", { value: done, max: start.steps })];
@@ -56,13 +59,14 @@ function choices({ start, folder }) {
     Memory: say("about {size} GiB", { size: (start.memory / 2 ** 30).toFixed(1) }),
     Folder: folder,
   };
-  return [make("dl", {}, ...Object.entries(rows).flatMap(([label, text]) => [make("dt", {}, say(label)), make("dd", {}, text)]))];
+  return [factsOf(Object.entries(rows).map(([label, text]) => [say(label), text]))];
 }
 
-function messages({ error, end, overfit, notices = [] }) {
+function messages({ error, overfit, notices = [] }) {
   const warning = "The model has started to learn the texts by heart. The best one, from step {overfit}, is kept.";
   const notes = [...notices, ...(overfit ? [say(warning, { overfit })] : [])];
-  return [...alertOf(refusal || error || end?.error), ...notes.map((note) => make("p", { className: "note" }, note))];
+  if (server.batch) notes.push(say("A batch is running. Training would stop it; it can go on later."));
+  return [...alertOf(error), ...notesOf(notes)];
 }
 
 const hint = () => make("p", { className: "quiet" }, say("Progress and results will appear here."));
@@ -75,37 +79,32 @@ const sample = ({ step, prompt, text }) =>
     make("p", { className: "prose" }, make("b", {}, prompt), text),
   );
 
-/** Each part is drawn only when it changes, so that a click or a selection is not lost. */
 function show(run) {
   const { runs, name, running, stopping, saved, start, end, step, training = [], held_out = [], samples = [] } = run;
   const resumable = start && !["finished", "early stop"].includes(end?.ending);
-  const state = { runs, name, running, stopping, resumable, saved };
+  const state = { runs, name, running, stopping, resumable, saved, folder: run.folder };
   const steps = Math.max(start?.steps, step);
-  draw("training-controls", state, () => (name ? controls(state) : [hint()]));
-  draw("training-messages", [refusal, run.error, end, run.overfit, run.notices], () => messages(run));
-  draw("training-progress", [run.stage, running, step, start, end], () => progress(run));
-  draw("training-curves", [training, held_out, steps], () => curves(training, held_out, steps));
-  draw("training-samples", samples, () => samples.map(sample));
-  draw("training-choices", [start, name], () => choices(run));
+  draw(byId("training-controls"), state, () => (name ? controls(state) : [hint()]));
+  draw(byId("training-messages"), [run.error, run.overfit, run.notices, server.batch], () => messages(run));
+  draw(byId("training-progress"), [run.stage, running, step, start, end], () => progress(run));
+  draw(byId("training-curves"), [training, held_out, steps], () => curves(training, held_out, steps));
+  draw(byId("training-samples"), samples, () => samples.map(sample));
+  draw(byId("training-choices"), [start, name], () => choices(run));
 }
 
 async function poll() {
   clearTimeout(timer);
-  if (byId("training").offsetParent) {
+  if (isShown("training")) {
     try {
-      const run = await get(`training?name=${encodeURIComponent(wanted)}`);
+      const run = await get("training", { name: wanted });
       if (run.running) wanted = "";
       show(run);
     } catch (error) {
-      draw("training-messages", "away", () => alertOf(error.message));
+      draw(byId("training-messages"), "away", () => alertOf(error.message));
     }
   }
   clearTimeout(timer);
   timer = setTimeout(poll, 700);
 }
 
-export function mount() {
-  const parts = ["controls", "messages", "progress", "curves", "samples", "choices"];
-  byId("training").append(...parts.map((part) => make("div", { id: `training-${part}` })));
-  poll();
-}
+export const mount = poll;

@@ -1,100 +1,137 @@
-// Drawing the editor. Nothing here changes the text.
+// Drawing the editor from the history. Nothing here changes the text.
 
-import { settings } from "./settings.js";
-import { byId, make, post, say } from "./shared.js";
-import { server } from "./status.js";
-import { drawTokens } from "./tokens.js";
+import { post, server } from "./server.js";
+import { button, byId, make, say } from "./shared.js";
+import { endBefore } from "./streaming.js";
 
+const SETTLING_MS = 200; // the tokens and the count are drawn once nothing has changed for so long
 const ENDINGS = {
   eos: "The model ended the text",
   stop: "Reached a stop string",
   length: "Reached the length",
   cancelled: "Stopped",
+  interrupted: "Interrupted",
 };
 
-function outcome(row) {
-  const parts = [say("seed {seed}", row)];
-  if (row.speed) parts.unshift(say("{speed} tokens/s", row));
-  if (row.end) parts.unshift(say(ENDINGS[row.end]));
-  return parts;
+function outcome(take) {
+  const parts = [take.end && say(ENDINGS[take.end]), take.speed && say("{speed} tokens/s", take)];
+  return [...parts, take.seed && say("seed {seed}", take)].filter(Boolean).join(" · ");
+}
+
+function assign(id, property, value) {
+  if (byId(id)[property] !== value) byId(id)[property] = value;
 }
 
 export class View {
+  listing = false; // whether the cards show the current passage's takes, rather than those at the caret
   #history;
   #writer;
-  #measuring;
+  #area;
+  #tokens;
+  #onKeep;
+  #cards = new Map(); // by take
+  #settled = null; // what the tokens and the count were last asked to show
+  #timer;
 
-  constructor(history, writer) {
-    this.#history = history;
-    this.#writer = writer;
+  /** `onKeep(passage, take)` */
+  constructor(history, writer, area, tokens, onKeep) {
+    [this.#history, this.#writer, this.#area, this.#tokens, this.#onKeep] = [history, writer, area, tokens, onKeep];
   }
 
   draw() {
-    const { state } = this.#history;
-    const area = byId("text");
-    if (area.value !== state.text) {
-      area.value = state.text;
-      area.scrollTop = area.scrollHeight;
-    }
-    if (this.#writer.running) return;
-    this.drawButtons();
-    drawTokens(state, 0);
-    clearTimeout(this.#measuring);
-    this.#measuring = setTimeout(() => this.measure(), 150);
+    const { state, current } = this.#history;
+    const { running, progress } = this.#writer;
+    this.#area.draw(state, current, running);
+    this.#drawButtons(current, running);
+    this.#drawOutcome(current, running, progress);
+    this.#drawCards(current, running);
+    const total = progress?.promptTokens + progress?.takes[0]?.tokens.length;
+    if (running && total <= server.context) this.#drawUsage({ used: total, slid: 0 });
+    this.#settleSoon();
   }
 
-  drawButtons() {
+  #drawButtons(current, running) {
     const { state, canUndo, canRedo } = this.#history;
-    const { running } = this.#writer;
-    const possible = { retry: state.last, undo: canUndo, redo: canRedo };
-    for (const [id, value] of Object.entries(possible)) byId(id).disabled = running || !value;
-    for (const id of ["generate", "compare", "new", "open", "delete", "draft-list", "draft-name"]) {
-      byId(id).disabled = running;
+    const takes = current ? this.#history.rivalsOf(current) : [];
+    const number = takes.indexOf(current?.take) + 1;
+    const possible = {
+      generate: true,
+      compare: true,
+      retry: current,
+      undo: canUndo,
+      redo: canRedo,
+      earlier: takes.length > 1 || !number,
+      later: takes.length > 1 || !number,
+      takes: number,
+    };
+    for (const [id, value] of Object.entries(possible)) assign(id, "disabled", running || !value);
+    assign("stop", "disabled", !running);
+    assign("draft-bar", "disabled", running);
+    assign("stepper", "hidden", takes.length < (number ? 2 : 1));
+    assign("takes", "textContent", `${number || "–"} / ${takes.length}`);
+    assign("takes", "ariaPressed", String(this.listing));
+    assign("examples", "hidden", Boolean(state.text) || running);
+    assign("in-the-middle", "hidden", !/\S/.test(state.text.slice(state.caret)));
+  }
+
+  #drawOutcome(current, running, progress) {
+    const [latest, ...others] = progress?.takes ?? [];
+    const addedNothing = latest && !latest.text && !others.length;
+    const take = addedNothing ? latest : current?.take;
+    const waiting = running && !latest?.tokens.length;
+    assign("outcome", "textContent", waiting ? say("Waiting for the model…") : take ? outcome(take) : "");
+  }
+
+  #drawCards(current, running) {
+    const listing = this.listing && current;
+    const passage = listing ? current : this.#history.gap;
+    const takes = listing ? this.#history.rivalsOf(current) : this.#history.offered;
+    const before = this.#history.state.text.slice(Math.max(0, passage.at - 41), passage.at);
+    const lead = before.length > 40 ? `…${before.replace(/^\S*\s/, "")}` : before;
+    const fresh = takes.find((take) => !this.#cards.has(take));
+    if (fresh || takes.length !== this.#cards.size) {
+      this.#cards = new Map(takes.map((take) => [take, this.#cards.get(take) ?? this.#card()]));
+      byId("cards").replaceChildren(...this.#cards.values());
     }
-    byId("stop").disabled = !running;
-    byId("text").readOnly = running;
-    byId("examples").hidden = Boolean(state.text) || running;
+    for (const [take, card] of this.#cards) {
+      card.querySelector("button").onclick = () => this.#onKeep(passage, take);
+      card.classList.toggle("current", take === passage.take);
+      card.querySelector(".quiet").textContent = outcome(take);
+      if (card.firstChild.textContent === lead + take.text) continue;
+      card.firstChild.replaceChildren(make("span", { className: "slid" }, lead), take.text);
+    }
+    if (fresh && (running || listing)) this.#cards.get(fresh).scrollIntoView({ block: "nearest" });
   }
 
-  drawUsage(tokens, slid) {
-    const parts = [say("{used} of {context} tokens", { used: tokens - slid, context: server.context ?? "…" })];
-    if (slid) parts.push(say("{slid} slid out", { slid }));
-    byId("usage").textContent = parts.join(" · ");
-    byId("meter").value = server.context ? (tokens - slid) / server.context : 0;
+  #card() {
+    const footer = make("div", { className: "bar" }, make("span", { className: "quiet spacer" }), button(say("Keep"), null, "small main"));
+    return make("div", { className: "card" }, make("p", { className: "prose" }), footer);
   }
 
-  async measure() {
-    const { state } = this.#history;
-    const usage = await post("usage", { text: state.text, settings }).catch(() => null);
-    if (!usage || state !== this.#history.state || this.#writer.running) return;
-    this.drawUsage(usage.tokens, usage.slid);
-    if (usage.cut) drawTokens(state, usage.cut);
+  #settleSoon() {
+    const { state, settings } = this.#history;
+    const wanted = [state, settings.memory, server.loads, server.context, this.#writer.running];
+    if (wanted.every((value, index) => value === this.#settled?.[index])) return;
+    this.#settled = wanted;
+    this.#tokens.freeze();
+    clearTimeout(this.#timer);
+    if (!this.#writer.running) this.#timer = setTimeout(() => this.#settle(state, settings, wanted), SETTLING_MS);
   }
 
-  /** Of a row, or none. */
-  drawOutcome(row) {
-    byId("outcome").textContent = row ? outcome(row).join(" · ") : "";
+  async #settle(state, { memory }, wanted) {
+    const { text, whole } = endBefore(state.text, state.caret);
+    const usage = await post("usage", { text, settings: { memory } }).catch(() => null);
+    if (wanted !== this.#settled) return;
+    this.#drawUsage(usage, whole);
+    this.#tokens.draw(state, usage?.slid ? state.caret - usage.seen : 0);
   }
 
-  drawWaiting() {
-    byId("outcome").textContent = say("Waiting for the model…");
-  }
-
-  clearCards() {
-    byId("cards").replaceChildren();
-  }
-
-  drawCards(base, rows, keep) {
-    const lead = base.text.length > 40 ? `…${base.text.slice(-40).replace(/^\S*\s/, "")}` : base.text;
-    rows.forEach((row, index) => {
-      if (!byId("cards").children[index]) {
-        const button = make("button", { className: "small main", onclick: () => keep(row) }, say("Keep"));
-        const footer = make("div", { className: "bar" }, make("span", { className: "quiet spacer" }), button);
-        byId("cards").append(make("div", { className: "card" }, make("p", { className: "prose" }), footer));
-      }
-      const card = byId("cards").children[index];
-      card.firstChild.replaceChildren(make("span", { className: "slid" }, lead), row.text);
-      card.querySelector(".quiet").textContent = outcome(row).join("\n");
-    });
+  #drawUsage(usage, whole = true) {
+    const { context } = server;
+    const known = usage && context;
+    const parts = known ? [say("{used} of {context} tokens", { ...usage, context })] : [];
+    if (known && usage.slid) parts.push(whole ? say("{slid} slid out", usage) : say("the rest has slid out"));
+    assign("usage", "textContent", parts.join(" · "));
+    assign("meter", "value", known ? usage.used / context : 0);
   }
 }

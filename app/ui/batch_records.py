@@ -1,0 +1,141 @@
+"""A batch on disk: its record, its prompts, and a line for each whole sample."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from app.batches.forms import Columns, Record
+from app.batches.prompts import Prompts
+from app.batches.results import form_for
+from app.ui.storage import home
+from app.worker import ModelChoice
+from model import ModelError
+from model.errors import file_faults
+from model.whole_files import save_json
+
+FORMAT = 1
+State = Literal["running", "finished", "stopped", "interrupted", "failed", "unknown"]
+
+
+class About(BaseModel):
+    """The defaults describe the results that were left before batches had records."""
+
+    file: str = ""
+    model: ModelChoice | None = None
+    settings: dict[str, Any] = {}  # with the seed, so that it goes on as it would have
+    total: int | None = None
+    state: State = "unknown"
+    error: str = ""
+    notices: list[str] = []
+
+
+def _folder() -> Path:
+    return home() / "batches"
+
+
+def _lines(path: Path) -> Iterator[Record]:
+    """Less one that a crash has torn."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                record = json.loads(line)
+                if line.endswith(b"\n") and isinstance(record, dict) and "text" in record:
+                    yield record
+
+
+@lru_cache(maxsize=1024)
+def _count(path: Path, size: int) -> int:
+    return sum(record.get("finish_reason") != "cancelled" for record in _lines(path))
+
+
+class Batch:
+    def __init__(self, name: str) -> None:
+        self.id = name
+        self.results = _folder() / f"{name}.jsonl"
+        self._record, self._prompts = _folder() / f"{name}.json", _folder() / f"{name}.prompts"
+
+    @classmethod
+    def create(cls, prompts: Prompts, about: About) -> "Batch":
+        batch = cls(f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}")
+        with file_faults():
+            save_json(batch._prompts, {"format": FORMAT, **vars(prompts)}, indent=None)
+            batch.save(about)
+        return batch
+
+    @classmethod
+    def all(cls) -> list["Batch"]:
+        """The latest first."""
+        paths = [*_folder().glob("*.json"), *_folder().glob("*.jsonl")]
+        return [cls(name) for name in sorted({path.stem for path in paths}, reverse=True)]
+
+    @classmethod
+    def named(cls, name: str) -> "Batch":
+        if name not in (batch.id for batch in cls.all()):
+            raise ModelError("That batch is no longer there.")
+        return cls(name)
+
+    def lock(self) -> FileLock:
+        """Held while it runs. The system lets go of it if the server is killed."""
+        return FileLock(self._record.with_suffix(".lock"), timeout=1, thread_local=False)
+
+    def save(self, about: About) -> None:
+        save_json(self._record, {"format": FORMAT, **about.model_dump(mode="json")})
+
+    def about(self) -> About:
+        if not self._record.exists():
+            return About()
+        try:
+            about = About(**_read(self._record))
+        except ModelError as error:
+            return About(error=str(error))
+        except ValueError:
+            return About(error=str(_damaged(self._record)))
+        if about.state == "running":
+            with suppress(Timeout), self.lock().acquire(timeout=0):
+                about = About(**_read(self._record))  # it may have ended just now
+                about.state = "interrupted" if about.state == "running" else about.state
+        return about
+
+    def prompts(self) -> Prompts:
+        stored = _read(self._prompts)
+        return Prompts(stored["texts"], stored["rows"])
+
+    def finished(self) -> int:
+        return _count(self.results, self.results.stat().st_size) if self.results.exists() else 0
+
+    def numbers(self) -> set[int]:
+        """Of the samples that it has, from 0."""
+        return {record["number"] for record in _lines(self.results)}
+
+    def export(self, kind: str) -> bytes:
+        """The results so far, in the order of the prompts."""
+        records = sorted(_lines(self.results), key=lambda record: record.pop("number", 0))
+        prompts = Prompts([], [record for record in records if "columns" in record])
+        if kind == "xlsx":
+            return Columns(prompts).workbook(records)
+        form = form_for(f".{kind}", prompts, 1)
+        lines = (form.line(record, first=not place) for place, record in enumerate(records))
+        return (form.head + "".join(lines)).encode()
+
+
+def _damaged(path: Path) -> ModelError:
+    return ModelError(f"{path} is damaged. It is left as it is; open it in an editor.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with file_faults():
+            stored: dict[str, Any] = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise ModelError(f"{path.name} was saved by a newer Solotron. Update to open it.")
+    except (ValueError, TypeError, KeyError):
+        raise _damaged(path) from None
+    return stored

@@ -1,0 +1,189 @@
+"""Running the page's batches, one at a time, behind the page and the API."""
+
+import secrets
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import IO, TYPE_CHECKING, Any
+
+from filelock import Timeout
+
+from app.batches.forms import record_of
+from app.batches.prompts import Prompts
+from app.job import Job
+from app.ui.batch_records import About, Batch
+from app.ui.storage import absolute
+from app.worker import ModelChanged, ModelChoice, NoModel, Worker
+from model import ModelError
+from model.errors import file_faults
+from model.settings import Settings, parse_settings
+from model.whole_files import json_line
+
+if TYPE_CHECKING:
+    from model.engine import Model
+    from model.generation.request import Request, Update
+
+MAX_SAMPLES = 100_000
+_ONE_AT_A_TIME = "A batch is running. Stop it first."
+
+
+def _same_model(one: ModelChoice | None, other: ModelChoice | None) -> bool:
+    """On whichever device."""
+    if one is None or other is None:
+        return False
+    return absolute(one) == replace(absolute(other), device=one.device, precision=one.precision)
+
+
+class Run:
+    """Writes the samples that a batch still lacks. One that is cut off is not kept."""
+
+    def __init__(self, worker: Worker, batch: Batch, about: About) -> None:
+        self.batch, self.latest, self.running = batch, "", True
+        self._worker, self._prompts = worker, batch.prompts()
+        self._settings = parse_settings(about.settings)
+        self.about = about.model_copy(update={"state": "running", "error": ""})
+        self._numbers: list[int] = []  # by the index of an update
+        self._lock = batch.lock()
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise ModelError(_ONE_AT_A_TIME) from None
+        try:
+            with file_faults():
+                self.done = batch.numbers()
+                self._job = worker.submit(self._endings, background=True)
+        except ModelError:
+            self._lock.release()
+            raise
+        threading.Thread(target=self._keep, name="batch", daemon=True).start()
+
+    def stop(self) -> None:
+        self._job.cancelled.set()
+
+    def _missing(self, loaded: "Model") -> Iterator["Request"]:
+        settings, done = self._settings, set(self.done)
+        together = settings.num_samples if settings.num_beams > 1 else 1  # one search gives all
+        for number, request in enumerate(loaded.requests(self._prompts.texts, settings)):
+            first = number - number % together
+            if not done.issuperset(range(first, first + together)):
+                self._numbers.append(number)
+                yield request
+
+    def _endings(self, loaded: "Model", job: Job) -> Iterator["Update | None"]:
+        from model.generation.task import Priority
+
+        if not _same_model(self._worker.choice, self.about.model):
+            raise ModelError("The model of this batch could not be loaded. See the Model tab.")
+        updates = loaded.follow(self._missing(loaded), job.cancelled.is_set, Priority.BACKGROUND)
+        return (update for update in updates if update is None or update.ends)
+
+    def _keep(self) -> None:
+        about, job = self.about, self._job
+        try:
+            with file_faults():
+                self.batch.save(about)
+                with self.batch.results.open("a+b") as file:
+                    _cut_torn_line(file)
+                    while not job.done.wait(0.2) or job.results:
+                        while job.results:
+                            self._take(job.results.popleft(), file)
+            if job.error:
+                raise job.error
+            about.state = "stopped" if job.cancelled.is_set() else "failed"
+        except (ModelError, RuntimeError) as error:
+            about.state = "stopped" if isinstance(error, ModelChanged) else "failed"
+            about.error = str(error)
+        finally:
+            self._end()
+
+    def _take(self, update: "Update", file: IO[bytes]) -> None:
+        number, sample = self._numbers[update.index], update.sample
+        if sample is None:
+            self.about.error = f"Sample {number + 1} failed. {update.error}"
+        elif sample.finish_reason != "cancelled" and number not in self.done:
+            carried = self._prompts.carried(number // self._settings.num_samples)
+            file.write(json_line(record_of(sample, carried) | {"number": number}).encode())
+            file.flush()
+            self.done.add(number)
+            self.latest = (sample.prompt + sample.text)[-2000:]
+
+    def _end(self) -> None:
+        about = self.about
+        self.stop()
+        about.notices = list(dict.fromkeys([*about.notices, *self._job.notices]))
+        if len(self.done) == about.total:
+            about.state, about.error = "finished", ""
+        try:
+            self.batch.save(about)
+        except OSError:
+            pass  # then it counts as interrupted
+        finally:
+            self._lock.release()
+            self.running = False
+
+
+def _cut_torn_line(file: IO[bytes]) -> None:
+    file.seek(0)
+    file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+
+class Batches:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._run: Run | None = None  # the latest
+        self._starting = threading.Lock()
+
+    @property
+    def running(self) -> bool:
+        return self._run is not None and self._run.running
+
+    def start(self, file: str, prompts: Prompts, settings: Settings, notices: list[str]) -> Batch:
+        if (total := len(prompts.texts) * settings.num_samples) > MAX_SAMPLES:
+            raise ModelError(f"A batch is limited to {MAX_SAMPLES:,} samples. Split the file.")
+        with self._starting:
+            self._refuse_if_busy()
+            if (model := self._next_model()) is None:
+                raise NoModel("No model is loaded. Load one on the page's Model tab.")
+            values = settings.model_dump(mode="json")
+            if settings.seed is None:
+                values["seed"] = secrets.randbelow(2**31)
+            about = About(file=file, model=absolute(model), settings=values, total=total)
+            about.state, about.notices = "stopped", notices
+            self._run = Run(self._worker, Batch.create(prompts, about), about)
+            return self._run.batch
+
+    def resume(self, name: str) -> None:
+        """With its own model, which is loaded if need be."""
+        with self._starting:
+            self._refuse_if_busy()
+            about = (batch := Batch.named(name)).about()
+            if about.model is None:
+                raise ModelError(about.error or "That batch has no record to go on from.")
+            if not _same_model(self._next_model(), about.model):
+                self._worker.load(about.model)
+            self._run = Run(self._worker, batch, about)
+
+    def stop(self) -> None:
+        if self._run:
+            self._run.stop()
+
+    def listed(self) -> Iterator[dict[str, Any]]:
+        for batch in Batch.all():
+            run = self._run if self._run and self._run.batch.id == batch.id else None
+            about = run.about if run else batch.about()
+            yield {
+                **about.model_dump(include={"file", "total", "state", "error", "notices"}),
+                "id": batch.id,
+                "model": about.model and about.model.model,
+                "loaded": _same_model(self._next_model(), about.model),
+                "finished": len(run.done) if run else batch.finished(),
+                "latest": run.latest if run else "",
+            }
+
+    def _next_model(self) -> ModelChoice | None:
+        return self._worker.wanted if self._worker.state == "loading" else self._worker.choice
+
+    def _refuse_if_busy(self) -> None:
+        self._worker.refuse_if_training()
+        if self.running:
+            raise ModelError(_ONE_AT_A_TIME)

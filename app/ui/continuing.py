@@ -1,0 +1,94 @@
+"""From the editor's text to the model's requests. The editor's text is only ever added to."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from model.settings import Settings
+
+if TYPE_CHECKING:
+    from model.engine import Model
+    from model.generation.request import Request
+    from model.tokenization.continuation import OpenContinuation
+
+ALTERNATIVES = 8
+_MOST_SKIPPED = 3  # tokens: the first ones may be the rest of a character
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # as the editor has it
+
+
+def shown(text: str) -> str:
+    """A browser's text field would turn a carriage return into something else."""
+    return text.replace("\r", "")
+
+
+def requests(
+    loaded: "Model", text: str, lead: list[Token], pick: Token | None, settings: Settings
+) -> tuple[list["Request"], str]:
+    """Those that continue `text`, then `lead`, then `pick`; and the text that the pick adds.
+
+    Going on from ids keeps half a character, and the way that a word was cut. But the ids may be
+    another model's, so they count only if they spell what the editor shows.
+    """
+    lead = [token for token in lead if token.id not in loaded.tokenizer.end_ids]
+    for skipped in dict.fromkeys([*range(min(len(lead), _MOST_SKIPPED + 1)), len(lead)]):
+        prompt = text + _spelled(lead[:skipped])
+        plain, begun = _plain(loaded, prompt, settings)
+        if not _replays(loaded, begun, lead[skipped:], pick):
+            continue
+        picked = [pick.id] if pick else []
+        added, begun.must_add = shown(begun.replay(picked)), not pick
+        ids = [*plain[0].ids, *(token.id for token in lead[skipped:]), *picked]
+        prompt += _spelled(lead[skipped:]) + added
+        return [replace(request, prompt=prompt, ids=ids, begun=begun) for request in plain], added
+
+    text += _spelled(lead)
+    added = pick.text.replace("\ufffd", "") if pick else ""
+    added = added.removeprefix(" ") if text.endswith(" ") else added
+    plain, begun = _plain(loaded, text + added, settings)
+    return [replace(request, begun=begun) for request in plain], added
+
+
+def _spelled(tokens: list[Token]) -> str:
+    return "".join(token.text for token in tokens)
+
+
+def _plain(
+    loaded: "Model", prompt: str, settings: Settings
+) -> tuple[list["Request"], "OpenContinuation"]:
+    from model.tokenization.continuation import OpenContinuation
+
+    plain = list(loaded.requests([prompt], settings, ALTERNATIVES))
+    ids, tokenizer = plain[0].ids, loaded.tokenizer
+    begun = OpenContinuation(tokenizer, prompt, ids, settings.stop, settings.tidy_spaces)
+    return [replace(request, ids=ids or [tokenizer.start_id]) for request in plain], begun
+
+
+def _replays(
+    loaded: "Model", begun: "OpenContinuation", lead: list[Token], pick: Token | None
+) -> bool:
+    known = range(min(loaded.vocab, loaded.tokenizer.size))
+    return (
+        all(token.id in known for token in [*lead, *filter(None, [pick])])
+        and shown(begun.replay([token.id for token in lead])) == _spelled(lead)
+        and (pick is None or shown(begun.preview(pick.id)) == pick.text)
+    )
+
+
+def usage(loaded: "Model", text: str, memory: str) -> dict[str, int]:
+    """How much of the text the model sees. `seen` counts that in a browser's characters."""
+    from model.generation.writing import window_start
+
+    remembered = len(loaded.prompt_ids(memory + "\n")) if memory.strip() else 0
+    own = len(loaded.prompt_ids(text))
+    tokens = own + min(remembered, loaded.context // 2)
+    slid = window_start(tokens, loaded.context)
+
+    def fits(at: int) -> bool:
+        return len(loaded.prompt_ids(text[at:])) <= own - slid
+
+    cut = bisect_left(range(len(text)), True, key=fits) if slid else 0
+    return {"used": tokens - slid, "slid": slid, "seen": len(text[cut:].encode("utf-16-le")) // 2}

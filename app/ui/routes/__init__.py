@@ -1,0 +1,48 @@
+"""The routes behind the page's script. They are private to it."""
+
+from pathlib import Path
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
+
+from app.api.errors import error_response, status_of
+from app.job import Failed
+from app.ui.batches import Batches
+from app.ui.routes import batches, drafts, models, training, writing
+from app.ui.routes.replies import fault, reply, words_for
+from app.ui.training import Trainer
+from app.worker import Worker
+from model import ModelError
+
+STATIC = Path(__file__).parents[1] / "static"
+
+
+class _Scripts(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers["Cache-Control"] = "no-cache"  # or an update would mix old and new ones
+        return response
+
+
+def application(worker: Worker, trainer: Trainer) -> FastAPI:
+    routes, runner = FastAPI(openapi_url=None), Batches(worker)
+
+    @routes.exception_handler(ModelError)
+    @routes.exception_handler(Failed)
+    async def refuse(request: Request, error: Exception) -> Response:
+        return reply({"error": fault(error, words_for(request))}, status_of(error))
+
+    @routes.exception_handler(HTTPException)
+    async def refuse_http(request: Request, error: HTTPException) -> Response:
+        return error_response(error.status_code, error.detail)
+
+    routes.include_router(writing.routes(worker))
+    routes.include_router(drafts.router)
+    routes.include_router(models.routes(worker, runner, trainer))
+    routes.include_router(batches.routes(runner))
+    routes.include_router(training.routes(trainer))
+    routes.mount("/assets", _Scripts(directory=STATIC))
+    return routes

@@ -1,0 +1,157 @@
+// Changes to drafts on their way to the server. What it has not taken is put in the browser's
+// storage, from where any tab sends it on. The server takes a change twice as once.
+
+import { Fault, post } from "./server.js";
+
+const STORED = "solotron.unsent."; // then the record's format and its writer
+const FORMAT = 2; // a record of format 1 has no id, and the server goes by its name
+const waiting = new Set();
+const refused = new Set(); // keys of stored records that are not tried again until a reload
+let queue = Promise.resolve();
+
+const randomHex = () => [...crypto.getRandomValues(new Uint8Array(8))].map((n) => n.toString(16).padStart(2, "0")).join("");
+
+/** Requests about drafts go one at a time, so that their answers cannot cross. */
+export function inTurn(work) {
+  const result = queue.then(work);
+  queue = result.catch(() => {});
+  return result;
+}
+
+/** One opening of a draft in one tab. Its revision is 0 until the server has the draft. */
+export class Ticket {
+  fault = null; // why the latest change was not taken
+  #content = null; // gives what is to be saved
+  #tooLong = null;
+  #stashed = null; // the change that the browser's storage holds
+
+  constructor({ id, name, revision = 0, writer = randomHex(), sequence = 0, newName = null }) {
+    Object.assign(this, { id, name, revision, writer, sequence, newName });
+  }
+
+  static fresh(name) {
+    return new Ticket({ id: randomHex(), name });
+  }
+
+  get unsent() {
+    return waiting.has(this);
+  }
+
+  get keptInBrowser() {
+    return this.#stashed === this.#change;
+  }
+
+  get #change() {
+    return `${this.sequence} ${this.newName}`;
+  }
+
+  get #key() {
+    return `${STORED}${FORMAT}.${this.writer}`;
+  }
+
+  get #record() {
+    const { id, name, revision, writer, sequence, newName } = this;
+    return { id, name, revision, writer, sequence, newName, ...this.#content?.() };
+  }
+
+  /** `tooLong` is the message to give if the server would refuse it. */
+  change(content, tooLong) {
+    [this.#content, this.#tooLong] = [content, tooLong];
+    this.sequence += 1;
+    waiting.add(this);
+  }
+
+  rename(name) {
+    this.newName = name;
+    waiting.add(this);
+  }
+
+  forget() {
+    [this.#content, this.newName, this.fault] = [null, null, null];
+    waiting.delete(this);
+    storage()?.removeItem(this.#key);
+  }
+
+  stash() {
+    if (this.keptInBrowser || this.#tooLong) return;
+    try {
+      localStorage.setItem(this.#key, JSON.stringify(this.#record));
+      this.#stashed = this.#change;
+    } catch {
+      // It is full or switched off, and `keptInBrowser` says so.
+    }
+  }
+
+  async send(onNews) {
+    const [record, change] = [this.#record, this.#change];
+    try {
+      if (this.#tooLong) throw new Fault(this.#tooLong);
+      await deliver(record, onNews, ({ id, name, revision }) => Object.assign(this, { id, name, revision }));
+      const later = change !== this.#change;
+      if (this.sequence === record.sequence) this.#content = null;
+      if (this.newName === record.newName) this.newName = null;
+      this.fault = null;
+      if (!later) this.forget();
+      else if (this.#stashed) this.stash();
+    } catch (error) {
+      this.fault = error;
+      this.stash();
+    }
+  }
+}
+
+function storage() {
+  try {
+    return localStorage;
+  } catch {
+    return null;
+  }
+}
+
+/** Calls `onReceipt` after each step, and `onNews(record, receipt, refusal)` after the last. */
+async function deliver(record, onNews, onReceipt = () => {}) {
+  let [receipt, refusal] = [record, null];
+  if ("text" in record) onReceipt((receipt = await post("draft", record)));
+  try {
+    if (record.newName) onReceipt((receipt = await post("draft/rename", { ...receipt, name: record.newName })));
+  } catch (error) {
+    if (error.away) throw error;
+    refusal = error;
+  }
+  onNews(record, receipt, refusal);
+}
+
+/** What other tabs and earlier pages have left. */
+async function sendStored(onNews) {
+  const own = [...waiting].map(({ writer }) => writer);
+  for (const key of Object.keys(storage() ?? {})) {
+    const [format, writer] = key.slice(STORED.length).split(".");
+    if (!key.startsWith(STORED) || format > FORMAT || own.includes(writer) || refused.has(key)) continue;
+    const stored = localStorage.getItem(key);
+    try {
+      if (stored) await deliver(JSON.parse(stored), onNews);
+      if (localStorage.getItem(key) === stored) localStorage.removeItem(key);
+    } catch (error) {
+      if (error.away) return;
+      refused.add(key);
+      onNews({}, {}, error);
+    }
+  }
+}
+
+/** To be called in turn. */
+export async function sendAll(onNews) {
+  for (const ticket of [...waiting]) await ticket.send(onNews);
+  await sendStored(onNews);
+}
+
+export const leftWaiting = (open) => [...waiting].filter((ticket) => ticket !== open && ticket.fault);
+
+const stashAll = () => waiting.forEach((ticket) => ticket.stash());
+
+document.addEventListener("visibilitychange", () => document.hidden && stashAll());
+addEventListener("pagehide", stashAll);
+addEventListener("beforeunload", (event) => {
+  stashAll();
+  if ([...waiting].some((ticket) => !ticket.keptInBrowser)) event.preventDefault();
+});
