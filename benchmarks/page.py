@@ -1,4 +1,4 @@
-"""python -m benchmarks.page: tokens per second in Chromium's editor, against the command line."""
+"""python -m benchmarks.page: in Chromium, streaming against the command line, and typing."""
 
 import json
 import os
@@ -8,6 +8,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
@@ -22,6 +24,13 @@ TIMED_CLICK = """() => new Promise(done => {
     new MutationObserver(() => button.disabled || done(performance.now() - began))
         .observe(button, {attributes: true});
 })"""
+# From a key's press until the frame after it has been drawn.
+TIMED_KEYS = """() => {
+    window.delays = [];
+    document.onkeydown = ({timeStamp}) =>
+        requestAnimationFrame(() => setTimeout(() => delays.push(performance.now() - timeStamp)));
+}"""
+PASTE = "(field, text) => (field.value = text, field.dispatchEvent(new Event('input')))"
 
 
 def command_line(precision: str) -> float:
@@ -32,42 +41,67 @@ def command_line(precision: str) -> float:
     ]
 
 
-def measure(browser, precision: str, home: str) -> None:
+@contextmanager
+def opened(browser, precision: str):
     command = [*APP, "--no-browser", "--port", "0", "--precision", precision]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, env=os.environ | {"SOLOTRON_HOME": home}
-    ) as server:
+    with (
+        tempfile.TemporaryDirectory() as home,
+        subprocess.Popen(
+            command, stderr=subprocess.PIPE, env=os.environ | {"SOLOTRON_HOME": home}
+        ) as server,
+    ):
         try:
             page = browser.new_page()
             page.goto(re.search(r"http\S+", server.stderr.readline().decode())[0])
             page.wait_for_selector("#model-badge .ready", timeout=120_000)
-            page.get_by_text("All settings").click()
-            for name in ("max_new_tokens", "min_new_tokens"):
-                page.fill(f"#setting-{name} input[type=number]", str(NEW))
-            speeds = []
-            for _ in range(ROUNDS):
-                page.fill("#text", PROMPT)
-                speeds.append((command_line(precision), 1000 * NEW / page.evaluate(TIMED_CLICK)))
+            page.locator("input[name=preset]").nth(1).check()  # the command line's settings
+            yield page
             page.close()
         finally:
             server.terminate()
+
+
+def streaming(page, precision: str) -> None:
+    page.get_by_text("All settings").click()
+    for name in ("max_new_tokens", "min_new_tokens"):
+        page.fill(f"#setting-{name} input[type=number]", str(NEW))
+    speeds = []
+    for _ in range(ROUNDS):
+        page.fill("#text", "")
+        page.fill("#text", PROMPT)
+        speeds.append((command_line(precision), 1000 * NEW / page.evaluate(TIMED_CLICK)))
     cli, ui = map(statistics.median, zip(*speeds))
     row(precision, f"{cli:.1f}", f"{ui:.1f}", f"{ui / cli:.0%}")
 
 
+def typing(page, name: str, text: str) -> None:
+    """Seven keys a second, after a continuation, while the draft saves itself."""
+    page.click("#new")
+    page.locator("#text").evaluate(PASTE, text)
+    page.evaluate(TIMED_CLICK)
+    page.focus("#text")
+    page.evaluate(TIMED_KEYS)
+    page.keyboard.type(" And then the keeper went down to the sea." * 2, delay=140)
+    delays = page.evaluate("delays")
+    row(name, f"{statistics.median(delays):.0f}", f"{statistics.quantiles(delays, n=20)[-1]:.0f}")
+
+
 def main() -> None:
-    heading(
-        "Streaming, with the browser on the same cores",
-        "Precision",
-        "Command line",
-        "Page",
-        "Share",
-    )
-    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as home:
+    prose = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+    million = (prose * (1_000_000 // len(prose) + 1))[:1_000_000]
+    drafts = {"Short": prose, "A million": million, "In one paragraph": million.replace("\n", " ")}
+    with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        heading("Milliseconds from a key to the screen", "Draft", "Median", "95th percentile")
+        with opened(browser, "int8") as page:
+            for name, text in drafts.items():
+                typing(page, name, text)
+        title = "Streaming, with the browser on the same cores"
+        heading(title, "Precision", "Command line", "Page", "Share")
         for precision in ("auto", "int8"):
-            measure(browser, precision, home)
+            with opened(browser, precision) as page:
+                streaming(page, precision)
 
 
 if __name__ == "__main__":

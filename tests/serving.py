@@ -31,9 +31,10 @@ def client(url):
 
 
 @contextmanager
-def in_thread(choice=TINY, key=None, on_loaded=lambda choice: None, origins=()):
-    worker, listener = Worker(on_loaded), server.listen("127.0.0.1", 0)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+def in_thread(choice=TINY, key=None, on_loaded=lambda choice: None, origins=(), port=0):
+    worker, listener = Worker(on_loaded), server.listen("127.0.0.1", port)
+    port = listener.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
     config = uvicorn.Config(
         server.build(worker, key, origins), log_level="error", timeout_graceful_shutdown=1
     )
@@ -44,7 +45,7 @@ def in_thread(choice=TINY, key=None, on_loaded=lambda choice: None, origins=()):
     until(lambda: running.started)
     try:
         with client(url) as http:
-            yield SimpleNamespace(url=url, http=http, worker=worker)
+            yield SimpleNamespace(url=url, port=port, http=http, worker=worker)
     finally:
         running.should_exit = True
         thread.join(10)

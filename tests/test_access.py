@@ -83,7 +83,12 @@ def test_no_file_is_handed_out(http, prefix):
         f"{prefix}/gradio_api/upload", files={"files": ("a.txt", b"secret")}
     ).json()
     paths = [f"{prefix}/gradio_api/file={name}" for name in (uploaded, ROOT / "start.py")]
-    paths += [f"{prefix}/static/..%2F__init__.py", "/ui/static/..%2Fpage.py", "/ui/results.py"]
+    paths += [
+        f"{prefix}/static/..%2F__init__.py",
+        "/ui/assets/..%2Fpage.py",
+        "/ui/draft?id=../recent",
+    ]
+    paths += ["/ui/batches/..%2Frecent/results.txt", "/ui/batches/a/results.py"]
     for path in paths:
         reply = http.get(path)
         assert reply.status_code in (400, 403, 404, 422), path

@@ -9,6 +9,7 @@ from app.ui import drafts, storage
 from app.ui.drafts import Draft
 from app.worker import ModelChoice
 from model import ModelError
+from tests.support import read_json
 
 # As format 1 was first written. These must open in every later release.
 DRAFT_1 = """{"format": 1, "name": "Маяк", "text": "жил кот\\n", "settings": {"temperature": 0.6},
@@ -22,52 +23,69 @@ def only_file():
     return path
 
 
-def test_files_of_format_1_open():
+def texts():
+    return {entry.name: drafts.load(entry.id).text for entry in drafts.listed()}
+
+
+def test_files_of_format_1_open_and_can_be_written_on():
     (storage.home() / "drafts").mkdir(parents=True)
     (storage.home() / "drafts/Маяк-f3e35c5f23.json").write_text(DRAFT_1, encoding="utf-8")
     (storage.home() / "recent.json").write_text(RECENT_1, encoding="utf-8")
-    draft = drafts.load(*drafts.names())
-    assert (draft.text, draft.settings) == ("жил кот\n", {"temperature": 0.6})
+    [entry] = drafts.listed()
+    draft = drafts.load(entry.id)
+    assert (draft.name, draft.text, draft.settings) == ("Маяк", "жил кот\n", {"temperature": 0.6})
     assert storage.recent_models() == [ModelChoice("a/b", None, 16, "cpu", "int8")]
+    drafts.save(draft.model_copy(update={"text": "жил пёс", "writer": "new"}))
+    assert texts() == {"Маяк": "жил пёс"} and read_json(only_file())["format"] == 2
 
 
 @given(st.text(st.characters(exclude_categories=[])))
 def test_any_text_comes_back(text):
     text = json.loads(json.dumps(text))  # as a browser sends it
-    saved = drafts.save(Draft(name="any", text=text, writer="tab"))
-    assert drafts.load(saved.name).text == text
-    drafts.discard(saved.name)
+    saved = drafts.save(Draft(name="any", text=text, places={"": [{"text": text}]}, writer="tab"))
+    assert drafts.load(saved.id) == saved and saved.text == text
+    drafts.delete(saved.id, saved.revision)
 
 
 @pytest.mark.windows
-def test_names_that_windows_would_confuse_stay_apart_and_inside_the_folder():
+def test_names_and_ids_that_windows_would_confuse_stay_apart_and_inside_the_folder():
     names = ["Story", "story", "story.", "CON", "../up", "a\\b:c", "я" * 200]
     for name in names:
-        drafts.save(Draft(name=name, text=name, writer="tab"))
-    assert sorted(drafts.names()) == sorted(names)
-    assert [drafts.load(name).text for name in names] == names
+        drafts.save(Draft(id=name, name=name, text=name, writer="tab"))
+    assert texts() == {name: name for name in names}
     assert [path.name for path in storage.home().iterdir()] == ["drafts"]
 
 
 @pytest.mark.windows
 def test_two_tabs_on_one_draft_both_keep_their_text():
-    opened = drafts.save(Draft(name="Story", text="Once", writer="first")).revision
-    for sequence in (1, 3, 2):  # the last arrives late
+    opened = drafts.save(Draft(name="Война (1941)", text="Once", writer="first"))
+    for sequence in (1, 3, 3, 2):  # one arrives twice, and one late
         for tab in ("left", "right"):
-            drafts.save(
-                Draft(
-                    name="Story",
-                    text=f"{tab} {sequence}",
-                    revision=opened,
-                    writer=tab,
-                    sequence=sequence,
-                )
-            )
-    texts = {name: drafts.load(name).text for name in drafts.names()}
-    assert texts == {"Story": "left 3", "Story (2)": "right 3"}
+            changes = {"text": f"{tab} {sequence}", "writer": tab, "sequence": sequence}
+            drafts.save(opened.model_copy(update=changes))
+    assert texts() == {"Война (1941)": "left 3", "Война (1941) (2)": "right 3"}
 
 
-def test_a_save_that_is_cut_short_leaves_the_old_text(monkeypatch):
+@pytest.mark.windows
+def test_rename_delete_and_restore_check_the_revision_and_keep_the_identity():
+    old = drafts.save(Draft(name="Story", text="Once", writer="tab"))
+    new = drafts.save(old.model_copy(update={"text": "Once more", "sequence": 1}))
+    for step in (lambda *seen: drafts.rename(*seen, "Tale"), drafts.delete):
+        with pytest.raises(drafts.Behind):
+            step(old.id, old.revision)
+    drafts.rename(new.id, new.revision, "Tale")
+    last = drafts.save(new.model_copy(update={"text": "precious", "sequence": 2}))
+    assert texts() == {"Tale": "precious"}
+
+    deleted = drafts.delete(last.id, last.revision)
+    drafts.save(Draft(name="Tale", text="another", writer="tab"))
+    with pytest.raises(drafts.Behind):
+        drafts.restore(deleted, old.revision)
+    assert drafts.restore(deleted, last.revision).id == old.id and not drafts.deleted()
+    assert texts() == {"Tale": "another", "Tale (2)": "precious"}
+
+
+def test_a_save_that_is_cut_short_leaves_the_old_text_and_nothing_else(monkeypatch):
     def full(descriptor):
         os.ftruncate(descriptor, 5)
         raise OSError(28, "No space left on device")
@@ -76,23 +94,15 @@ def test_a_save_that_is_cut_short_leaves_the_old_text(monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(ModelError, match="Download the text"):
         drafts.save(Draft(name="Story", text="new", writer="tab", sequence=1))
-    assert drafts.load("Story").text == "old"
+    assert texts() == {"Story": "old"} and not list(storage.home().rglob("*.new"))
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"{", "damaged"), (b'{"format": 2}', "newer")])
-def test_a_draft_that_cannot_be_read_is_never_written_over(content, message):
-    drafts.save(Draft(name="Story", text="old", writer="tab"))
+@pytest.mark.parametrize(("content", "message"), [(b"{", "damaged"), (b'{"format": 3}', "newer")])
+def test_a_draft_that_cannot_be_read_is_listed_and_never_written_over(content, message):
+    saved = drafts.save(Draft(name="Story", text="old", writer="tab"))
     (path := only_file()).write_bytes(content)
+    assert [entry.unreadable for entry in drafts.listed()] == [True]
     with pytest.raises(ModelError, match=message):
-        drafts.load("Story")
-    assert (
-        drafts.save(Draft(name="Story", text="new", writer="tab", sequence=1)).name == "Story (2)"
-    )
+        drafts.load(saved.id)
+    assert drafts.save(saved.model_copy(update={"sequence": 1})).id != saved.id
     assert path.read_bytes() == content
-
-
-def test_a_deleted_draft_can_be_fetched_back():
-    drafts.save(Draft(name="Story", text="precious"))
-    drafts.discard("Story")
-    [kept] = (storage.home() / "drafts/deleted").iterdir()
-    assert not drafts.names() and b"precious" in kept.read_bytes()

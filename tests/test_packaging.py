@@ -71,7 +71,11 @@ def test_an_install_gives_working_commands(form, tmp_path):
         cwd=tmp_path,
     )
 
-    for pattern in ("app/ui/static/*", "model/backends/cuda/kernels/*.cu*"):
+    for pattern in (
+        "app/ui/static/*",
+        "app/ui/messages/*.toml",
+        "model/backends/cuda/kernels/*.cu*",
+    ):
         shipped = {path.name for path in packages.glob(pattern)}
         assert shipped and shipped == {path.name for path in ROOT.glob(pattern)}
     checkout = write_files(tmp_path / "ruGPT2", {"model/__init__.py": "raise SystemExit('theirs')"})

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from app.ui.batch import Batch
 
 from app import job as jobs
 from app import worker as workers
 from app.batches.prompts import Prompts
+from app.ui.batches import Batches
 from model import Settings
 from tests.serving import TINY, held, in_thread, until
 from tests.support import CONTINUATION, POISONED, PROMPT, poisoned_checkpoint
@@ -23,6 +23,12 @@ GREEDY = {"prompt": PROMPT, "temperature": 0, "max_tokens": 5}
 def served():
     with in_thread() as running:
         yield running
+
+
+def started(worker, prompts, settings=ENDLESS):
+    batches = Batches(worker)
+    batches.start("a.txt", Prompts(prompts), settings, [])
+    return batches
 
 
 def complete(served, **asked):
@@ -67,7 +73,7 @@ def test_an_unread_stream_pauses_while_others_go_on_and_resumes_when_read(served
 
 
 def test_the_page_and_the_api_are_served_in_the_middle_of_a_batch(served):
-    batch = Batch(served.worker, Prompts([PROMPT] * 20), ENDLESS, [])
+    batch = started(served.worker, [PROMPT] * 20)
     until(lambda: served.worker._active)
     asked = {"text": PROMPT, "settings": {"greedy": True, "max_new_tokens": 5}}
     events = [
@@ -77,7 +83,7 @@ def test_the_page_and_the_api_are_served_in_the_middle_of_a_batch(served):
     ]
     assert "".join(event.get("text", "") for event in events) == CONTINUATION
     assert complete(served, **GREEDY).json()["choices"][0]["text"] == CONTINUATION
-    assert batch.running and not batch.finished
+    assert batch.running and not next(batch.listed())["finished"]
     batch.stop()
     until(lambda: not batch.running)
 
@@ -92,7 +98,7 @@ def test_a_load_waits_for_requests_but_not_for_a_batch_or_a_dead_stream(served, 
         yield worker.model is loaded
 
     batch, dead, live = (
-        Batch(worker, Prompts([PROMPT]), ENDLESS, []),
+        started(worker, [PROMPT]),
         endless_job(worker),
         worker.submit(patient),
     )
@@ -102,7 +108,9 @@ def test_a_load_waits_for_requests_but_not_for_a_batch_or_a_dead_stream(served, 
     go_on.set()
     assert loading.done.wait(120) and list(live.results) == [True]
     until(lambda: not batch.running)
-    assert "model was changed" in batch.status()["error"] and "model was changed" in str(dead.error)
+    assert "model was changed" in next(batch.listed())["error"] and "model was changed" in str(
+        dead.error
+    )
 
 
 def test_a_text_with_nan_fails_alone(served, tmp_path):
@@ -113,13 +121,12 @@ def test_a_text_with_nan_fails_alone(served, tmp_path):
         *chunks, last = (json.loads(line[6:]) for line in stream.split("\n\n")[:-2])
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == CONTINUATION
         assert "NaN" in last["error"]["message"]
-        batch = Batch(
-            served.worker,
-            Prompts([PROMPT, POISONED, PROMPT]),
-            Settings(greedy=True, max_new_tokens=5),
-            [],
+        batch = started(
+            served.worker, [PROMPT, POISONED, PROMPT], Settings(greedy=True, max_new_tokens=5)
         )
         until(lambda: not batch.running)
-        assert batch.finished == 2 and batch.status()["error"].startswith("Sample 2 failed")
+        [listed] = batch.listed()
+        assert (listed["finished"], listed["state"]) == (2, "failed")
+        assert listed["error"].startswith("Sample 2 failed")
     finally:
         served.worker.load(TINY).done.wait()

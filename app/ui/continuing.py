@@ -33,7 +33,7 @@ def requests(
     Going on from ids keeps half a character, and the way that a word was cut. But the ids may be
     another model's, so they count only if they spell what the editor shows.
     """
-    lead = [token for token in lead if token.id not in loaded.tokenizer.end_ids]
+    lead = [token for token in lead if token.text or token.id not in loaded.tokenizer.end_ids]
     for skipped in dict.fromkeys([*range(min(len(lead), _MOST_SKIPPED + 1)), len(lead)]):
         prompt = text + _spelled(lead[:skipped])
         plain, begun = _plain(loaded, prompt, settings)

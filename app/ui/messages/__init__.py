@@ -54,13 +54,17 @@ class Messages(string.Formatter):
         """Reworded, and how many pieces it took."""
         counts = range(1, min(len(pieces), 2 * _MOST_JOINED) + 1, 2)
         for sentences, count in product((True, False), counts):
-            text = "".join(pieces[:count])
-            for fixed, pattern, wording in _patterns(self._language, sentences):
-                if fixed in text and (found := pattern.fullmatch(text)):
-                    return self.format(wording, *found.groups()), count
+            if (found := self._look_up("".join(pieces[:count]), sentences)) is not None:
+                return found, count
         return _FLAG.sub(lambda flag: self._label_of(flag[0]), pieces[0]), 1
 
+    def _look_up(self, text: str, sentences: bool) -> str | None:
+        for fixed, pattern, wording in _patterns(self._language, sentences):
+            if fixed in text and (found := pattern.fullmatch(text)):
+                return self.format(wording, *found.groups())
+        return None
+
     def convert_field(self, value: str, conversion: str | None) -> str:
-        if conversion == "f":
-            return self._label_of(value)
-        return self.reworded(value) if conversion == "t" else value
+        if conversion == "t":
+            return self._look_up(value, sentences=False) or self.reworded(value)
+        return self._label_of(value) if conversion == "f" else value

@@ -40,16 +40,22 @@ export class Area {
   #backdrop;
   #paragraphs = [];
   #changing = false;
+  #drawnCaret = 0;
 
   constructor(field, backdrop, { onType, onCaret }) {
     [this.#field, this.#backdrop] = [field, backdrop];
     field.oninput = () => this.#changing || onType(field.value, field.selectionEnd);
+    field.onblur = () => this.#changing || onCaret(field.selectionEnd);
     field.onscroll = () => (backdrop.scrollTop = field.scrollTop);
-    document.addEventListener("selectionchange", () => onCaret(field.selectionEnd));
+    document.addEventListener("selectionchange", () => onCaret(this.caret));
   }
 
   get caret() {
-    return this.#field.selectionEnd;
+    const field = this.#field;
+    // Chromium moves the caret of a field without focus by itself, a moment after a script has set it.
+    const lost = field.selectionEnd !== this.#drawnCaret && document.activeElement !== field;
+    if (lost) field.setSelectionRange(this.#drawnCaret, this.#drawnCaret);
+    return field.selectionEnd;
   }
 
   draw({ text, caret, passages }, current, locked) {
@@ -57,6 +63,7 @@ export class Area {
     const changed = field.value !== text;
     if (changed) this.#show(text);
     const moved = changed || field.selectionEnd !== caret;
+    this.#drawnCaret = caret;
     if (moved) field.setSelectionRange(caret, caret);
     if (field.readOnly !== locked) field.readOnly = locked;
     this.#mark(paragraphsOf(text, passages, current));

@@ -5,7 +5,7 @@ import { mountDraftBar } from "./draft_bar.js";
 import { Drafts } from "./drafts.js";
 import { History } from "./history.js";
 import { Message } from "./message.js";
-import { on } from "./server.js";
+import { on, server } from "./server.js";
 import { SettingsPanel } from "./settings.js";
 import { button, byId, isShown } from "./shared.js";
 import { TokenView } from "./tokens.js";
@@ -108,5 +108,5 @@ export async function mount({ examples, longest, ...controls }) {
   on("keydown", (event) => isShown("text") && press(event, shortcut(event)));
   byId("text").onbeforeinput = (event) => press(event, { historyUndo: "undo", historyRedo: "redo" }[event.inputType]);
   on("modelchange", () => view.draw());
-  on("status", () => drafts.syncIfIdle());
+  on("status", () => server.fault || drafts.syncIfIdle());
 }

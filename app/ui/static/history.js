@@ -135,7 +135,7 @@ export class History {
   push(state, caret = this.state.caret) {
     const depth = Math.min(DEPTH, Math.ceil(CHARACTERS_HELD / state.text.length));
     this.#past = [...this.#past, { before: { ...this.state, caret }, after: state }].slice(-depth);
-    [this.#future, this.#lastTyped] = [[], 0];
+    this.#future = [];
     this.#go(state);
   }
 
@@ -171,12 +171,11 @@ export class History {
   #travel(from, to, side) {
     if (!from.length) return;
     to.push(from.pop());
-    this.#lastTyped = 0;
     this.#go(to.at(-1)[side]);
   }
 
   #go(state) {
-    this.state = state;
+    [this.state, this.#lastTyped] = [state, 0];
     this.#onChange(true);
   }
 }

@@ -13,9 +13,9 @@ const ENDINGS = {
   interrupted: "Interrupted",
 };
 
-function outcome(take) {
+function outcome(take, separator = " · ") {
   const parts = [take.end && say(ENDINGS[take.end]), take.speed && say("{speed} tokens/s", take)];
-  return [...parts, take.seed && say("seed {seed}", take)].filter(Boolean).join(" · ");
+  return [...parts, take.seed && say("seed {seed}", take)].filter(Boolean).join(separator);
 }
 
 function assign(id, property, value) {
@@ -96,7 +96,7 @@ export class View {
     for (const [take, card] of this.#cards) {
       card.querySelector("button").onclick = () => this.#onKeep(passage, take);
       card.classList.toggle("current", take === passage.take);
-      card.querySelector(".quiet").textContent = outcome(take);
+      card.querySelector(".quiet").textContent = outcome(take, "\n");
       if (card.firstChild.textContent === lead + take.text) continue;
       card.firstChild.replaceChildren(make("span", { className: "slid" }, lead), take.text);
     }

@@ -1,0 +1,222 @@
+"""The Model, Batch and Train tabs."""
+
+import json
+import re
+import threading
+
+import pandas
+import pytest
+
+import model
+from app.ui import batches, storage
+from app.worker import ModelChoice
+from model.loading import assemble
+from tests import tuning
+from tests.page.steps import STORY, choose, expect, on_tab, press, write_story
+from tests.serving import TINY, in_thread
+from tests.support import DATA, PROMPT, edit_json, expected, read_json
+from tests.tuning import events, samples_of, sentences, text_file
+
+pytestmark = pytest.mark.browser
+
+
+def load(page, path):
+    on_tab(page, "Model").get_by_label("Path or hub id").fill(str(path))
+    page.click("#load")
+
+
+def run_batch(page, path):
+    on_tab(page, "Batch").set_input_files("#prompt-file", path)
+    expect(page.locator("#preview table")).to_be_visible()
+    page.click("#run")
+    return page.locator(".batch", has_text=path.name)
+
+
+def downloaded(card, kind):
+    with card.page.expect_download() as download:
+        card.get_by_role("link", name=kind).click()
+    return download.value.path()
+
+
+def hang_after(monkeypatch, samples):
+    """A batch gets so far, and then no further until it is stopped."""
+
+    def hanging(run, loaded, job, endings=batches.Run._endings):
+        for update in endings(run, loaded, job):
+            yield update
+            if update and update.index == samples - 1:
+                while not job.cancelled.wait(0.01):
+                    yield None
+                return
+
+    monkeypatch.setattr(batches.Run, "_endings", hanging)
+
+
+def test_a_failed_load_leaves_the_old_model_and_heads_belong_to_one_model(page, tmp_path):
+    heads = on_tab(page, "Model").get_by_label("Attention heads")
+    expect(heads).to_have_value("4")
+    page.select_option("[name=precision]", "int8")
+    page.get_by_label("Tokenizer").fill(str(DATA / "rugpt2-fp16/vocab.bpe"))
+    page.click("#load")
+    expect(page.locator("#model-status dl")).to_contain_text(
+        re.compile("int8 weights.*Stored asfp16")
+    )
+    page.select_option("[name=precision]", "auto")
+
+    (tmp_path / "model.pt").write_bytes(b"<!DOCTYPE html><html>Sign in</html>")
+    load(page, tmp_path / "model.pt")
+    expect(page.locator("#model-progress .failure")).to_contain_text("model.pt")
+    assert write_story(on_tab(page, "Write")) == STORY
+    for name, layout in (("rwkv4", "RWKV"), ("lightconv", "fairseq")):
+        load(page, f'"{DATA / name}"')
+        expect(page.locator("#model-status dl")).to_contain_text(layout)
+        expect(page.locator("#known-models")).to_contain_text(name)
+        case = expected(name)["prompts"][0]
+        assert case["greedy_text"][:5].strip() in write_story(on_tab(page, "Write"), case["text"])
+    assert storage.recent_models()[0] == ModelChoice(str(DATA / "lightconv"), device="cpu")
+
+    on_tab(page, "Model").get_by_role("button", name="rugpt2-fp16").click()
+    page.click("h1")
+    expect(heads).to_have_value("4")
+    expect(page.get_by_label("Path or hub id")).to_have_value(TINY.model)
+    expect(page.locator("#model-badge")).to_contain_text("lightconv")
+
+
+def test_browsing_for_a_model_and_cancelling_its_load(page, served, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(assemble, "prepare", lambda *choice: release.wait(120))
+    expect(on_tab(page, "Model").get_by_label("Path or hub id")).to_have_value(TINY.model)
+    page.get_by_role("button", name="Browse…").first.click()
+    for name in ("Up", "rwkv4", "rwkv-0.pth"):
+        page.locator("#folders").get_by_role("button", name=name).click()
+    expect(page.get_by_label("Path or hub id")).to_have_value(str(DATA / "rwkv4/rwkv-0.pth"))
+    expect(page.get_by_label("Attention heads")).to_have_value("")
+    page.click("#load")
+    page.click("#cancel-load")
+    expect(page.locator("#model-progress")).to_have_text("The load was cancelled.")
+    assert write_story(on_tab(page, "Write")) == STORY
+    release.set()
+    monkeypatch.undo()
+
+
+def test_errors_of_every_tab_are_in_russian_and_name_their_fields(visit, served, tmp_path):
+    page = on_tab(visit(served.url, locale="ru-RU"), "Модель")
+    expect(page.get_by_label("Головы внимания")).to_have_value("4")
+    page.get_by_label("Головы внимания").fill("7")
+    page.click("#load")
+    expect(page.locator("#model-progress")).to_contain_text("Укажите в поле «Головы внимания»")
+    assert not re.search("[a-z]", page.inner_text("#model-progress"))
+    (tmp_path / "а.csv").write_text("а,б\n1,2\n", encoding="utf-8")
+    on_tab(page, "Пакет").set_input_files("#prompt-file", tmp_path / "а.csv")
+    expect(page.locator("#preview .failure")).to_contain_text("в поле «Столбец с текстами»")
+    on_tab(page, "Обучение").get_by_role("button", name="Начать обучение").click()
+    expect(page.get_by_text("Сначала выберите тексты")).to_be_visible()
+    served.worker.load(TINY).done.wait()
+
+
+def test_a_stopped_batch_counts_truly_and_goes_on_after_a_restart(visit, tmp_path, monkeypatch):
+    (first_file := tmp_path / "six.txt").write_bytes((f"{PROMPT}\r\n\r\n" * 6).encode("utf-16"))
+    (second_file := tmp_path / "four.txt").write_text("кот\n" * 4, encoding="utf-8")
+    with monkeypatch.context() as patch, in_thread() as first:
+        hang_after(patch, 3)
+        page = visit(first.url)
+        choose(page, max_new_tokens=9, temperature=0.01)
+        six = run_batch(page, first_file)
+        expect(six).to_contain_text("Running, 3 of 6")
+        six.get_by_text("Stop the batch").click()
+        expect(six).to_contain_text("Stopped, 3 of 6")
+
+        four = run_batch(page, second_file)
+        expect(four).to_contain_text("Running, 3 of 4")
+        load(page, DATA / "rwkv4")
+        expect(page.locator("#model-message")).to_contain_text("stops the batch")
+        assert first.worker.wanted == TINY
+        page.get_by_text("Stop it and load").click()
+        on_tab(page, "Batch")
+        expect(four).to_contain_text(re.compile("Stopped, 3 of 4.*rugpt2-fp16.*model was changed"))
+
+    with in_thread(ModelChoice(str(DATA / "rwkv4")), port=first.port):
+        page.reload()
+        on_tab(page, "Batch")
+        six.get_by_text("Load its model and go on").click()
+        expect(six).to_contain_text("Finished, 6 of 6")
+        samples = map(json.loads, downloaded(six, "jsonl").read_bytes().splitlines())
+        assert [sample["prompt"] + sample["text"] for sample in samples] == [STORY] * 6
+        assert len(pandas.read_csv(downloaded(four, "csv"))) == 3
+
+
+def test_a_table_is_previewed_before_it_runs(page, tmp_path):
+    choose(page, max_new_tokens=9, temperature=0.01)
+    table = pandas.DataFrame({"id": ["<b>a"], "Начало": [PROMPT]})
+    table.to_csv(tmp_path / "a.csv", index=False, encoding="cp1251")
+    table.to_excel(tmp_path / "a.xlsx", index=False)
+    for name, said in (("a.csv", "read as cp1251"), ("a.xlsx", "a.xlsx")):
+        on_tab(page, "Batch").set_input_files("#prompt-file", tmp_path / name)
+        expect(page.locator("#preview")).to_contain_text(f"{name} has no column")
+        expect(page.locator("#preview")).to_contain_text(said)
+        page.locator("#preview").get_by_role("combobox", name="Prompt column").select_option(
+            "Начало"
+        )
+        expect(page.locator("#preview td")).to_have_text([PROMPT, "<b>a"])
+    page.click("#run")
+    expect(page.locator(".batch")).to_contain_text("Finished, 1 of 1")
+    for kind, read in (("xlsx", pandas.read_excel), ("csv", pandas.read_csv)):
+        [row] = read(downloaded(page.locator(".batch"), kind)).to_dict("records")
+        assert (row["row"], row["id"], row["prompt"] + row["text"]) == (1, "<b>a", STORY)
+
+
+def test_training_from_texts_and_drafts_with_a_stop_a_reload_and_a_restart(visit, tmp_path):
+    lines = sentences(300, tuning.RUSSIAN)
+    with in_thread() as first:
+        page = visit(first.url)
+        page.fill("#text", "<b>Кот</b> видел море.")
+        expect(page.locator("#saved")).to_have_text("Saved")
+        on_tab(page, "Train").get_by_role("button", name="Start training").click()
+        expect(page.get_by_text("Choose texts or drafts first.")).to_be_visible()
+        page.locator("#training-files input[type=file]").set_input_files(
+            text_file(tmp_path, lines, "мой кот.txt", "cp1251")
+        )
+        expect(page.locator("#training-files")).to_contain_text("мой кот")
+        expect(page.locator("#training-files a[href]:visible")).to_have_count(0)
+        page.locator("#training-drafts input").click()
+        page.get_by_role("option", name="Untitled").click()
+        page.keyboard.press("Escape")
+        page.get_by_role("button", name="All settings").click()
+        page.get_by_label("Epochs").fill("10000")
+        page.get_by_role("button", name="Start training").click()
+        expect(page.locator("#training polyline.trained")).to_have_attribute(
+            "points", re.compile(" ")
+        )
+        assert first.http.post("/v1/completions", json={"prompt": "кот"}).status_code == 503
+        page.reload()
+        expect(on_tab(page, "Train").locator("#training-samples")).to_contain_text(
+            "Before training"
+        )
+        on_tab(page, "Model").click("#load")
+        expect(page.locator("#model-message")).to_contain_text("stops the training run")
+        page.get_by_text("Stop it and load").click()
+        on_tab(page, "Train")
+        expect(page.locator("#training-progress")).to_contain_text("Stopped")
+        expect(page.locator("#model-badge .ready")).to_be_visible()
+        assert first.http.post("/v1/completions", json={"prompt": "кот"}).status_code == 200
+
+    [run] = (storage.home() / "training").iterdir()
+    corpus, [stopped] = samples_of(run).corpus, events(run, "end")
+    assert len(corpus.ends) == 2 and stopped["step"] > 0
+    record = read_json(run / "finetune.json")
+    edit_json(run / "finetune.json", options=record["options"] | {"max_steps": stopped["step"] + 3})
+    *earlier, _ = (run / "log.jsonl").read_bytes().splitlines(keepends=True)
+    (run / "log.jsonl").write_bytes(b"".join(earlier))  # as if it had crashed
+    with in_thread() as second:
+        page = on_tab(visit(second.url), "Train")
+        expect(page.locator("#training-progress")).to_contain_text("Interrupted")
+        page.click("#training-resume")
+        expect(page.locator("#training-progress")).to_contain_text("Finished")
+        page.click("#training-write")
+        expect(page.locator("#model-badge .ready")).to_contain_text("мой-кот")
+        choose(page, max_new_tokens=9, temperature=0)
+        page.fill("#text", PROMPT)
+        [sample] = model.load(run).generate(
+            PROMPT, max_new_tokens=9, top_k=1, no_repeat_ngram_size=6
+        )
+        assert press(page, "#generate") == PROMPT + sample.text != STORY

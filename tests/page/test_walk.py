@@ -1,0 +1,277 @@
+"""A seeded random walk over all that a writer does, checked after each step against a plain model.
+
+The model is a list of characters, each with the run of the model's words that it belongs to. What
+the model wrote is taken from the server's side of the stream, not from the page.
+"""
+
+import itertools
+import os
+import random
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import pytest
+
+from app.ui import drafts
+from app.ui.routes import writing
+from app.worker import ModelChoice
+from tests.page.steps import (
+    choose,
+    expect,
+    press,
+    put_caret,
+    ready,
+    rename,
+    saved,
+    second_tab,
+    stored,
+)
+from tests.serving import in_thread, until
+from tests.support import DATA
+
+pytestmark = pytest.mark.browser
+STEPS = int(os.getenv("SOLOTRON_WALK_STEPS", "60"))
+SEED = int(os.getenv("SOLOTRON_WALK_SEED", "1"))
+WORDS = (" ", "\n", " ёж", "Ж", " кот, ", "😀", " it's", "\n\nГлава", " день за")
+OWN = 0
+SEEN = """() => {
+    const field = document.getElementById("text");
+    const marks = [...document.querySelectorAll("#backdrop mark")].map((mark) => mark.textContent);
+    return [field.value, [...field.value.slice(0, field.selectionEnd)].length, marks.join("")];
+}"""
+PICKED_AT = """() => {
+    const range = new Range();
+    range.setStart(document.getElementById("tokens"), 0);
+    range.setEndBefore(document.querySelector(".token.picked"));
+    return [...range.toString()].length;
+}"""
+
+
+class Text(NamedTuple):
+    text: str = ""
+    runs: tuple = ()
+
+    def spliced(self, start, end, new, run):
+        """What follows a cut in a run is a run of its own."""
+        cut = (
+            self.runs[end]
+            if 0 < end < len(self.runs) and self.runs[end - 1] == self.runs[end]
+            else OWN
+        )
+        rest = object()
+        after = tuple(rest if one == cut != OWN else one for one in self.runs[end:])
+        return Text(
+            self.text[:start] + new + self.text[end:], self.runs[:start] + (run,) * len(new) + after
+        )
+
+    def run_around(self, at):
+        places = [place for place, run in enumerate(self.runs) if run == self.runs[at]]
+        return places[0], places[-1] + 1
+
+    def replaceable(self, caret):
+        """The caret's own place, and the runs that touch it."""
+        near = (
+            at for at in (caret - 1, caret) if 0 <= at < len(self.runs) and self.runs[at] != OWN
+        )
+        return {(caret, caret), *map(self.run_around, near)}
+
+
+class Walk:
+    def __init__(self, visit, choice, servers, monkeypatch):
+        self.random, self.choice, self.servers = random.Random(SEED), choice, servers
+        self.now, self.past, self.future, self.name = Text(), [], [], "Untitled"
+        self.written, self.rows, self.hang, self.names = set(), [], None, itertools.count()
+        self.write = writing._write
+        monkeypatch.setattr(writing, "_write", self.overheard)
+        self.server = servers.enter_context(in_thread(choice))
+        self.page = visit(self.server.url)
+        choose(self.page, max_new_tokens=7, temperature=3)
+
+    def overheard(self, loaded, job, asked, say):
+        asked.settings["seed"] = self.random.randrange(2**31)
+        tokens = itertools.count()
+        for event in self.write(loaded, job, asked, say):
+            if event and "seeds" in event:
+                self.rows = [event["picked"]] * len(event["seeds"])
+            elif event and "row" in event:
+                self.rows[event["row"]] += event["text"]
+            yield event
+            if event and next(tokens) == self.hang:
+                self.hang = "hanging"
+                job.cancelled.wait(120)
+                return
+
+    def seen(self):
+        return self.page.evaluate(SEEN)
+
+    def enabled(self, button):
+        return self.page.is_visible(button) and self.page.is_enabled(button)
+
+    def go(self, text, typed=False):
+        if text != self.now:
+            self.past.append((self.now, typed))
+            self.now, self.future = text, []
+
+    def replaced(self, spans, fits):
+        """One of the spans has given way to a text that `fits`, and the caret is after it."""
+        text, caret, _ = self.seen()
+        old = self.now.text
+        for start, end in sorted(spans, key=lambda span: span[0] - span[1]):
+            new = text[start:caret]
+            if (
+                text == old[:start] + new + old[end:]
+                and start <= caret
+                and fits(new, old[start:end])
+            ):
+                self.written.add(new)
+                return self.go(self.now.spliced(start, end, new, object()))
+        assert text == old
+
+    def check(self):
+        text, _, marked = self.seen()
+        models = (letter for letter, run in zip(*self.now) if run != OWN)
+        assert (text, marked) == (self.now.text, "".join(models).replace("\n", ""))
+
+    def select(self, start, end):
+        put_caret(
+            self.page, *(len(self.now.text[:at].encode("utf-16-le")) // 2 for at in (start, end))
+        )
+
+    def some_place(self):
+        length = len(self.now.text)
+        return self.random.choice([length, self.random.randint(0, length)])
+
+    def type(self):
+        at, words = self.some_place(), self.random.choice(WORDS)
+        self.select(at, at)
+        self.page.keyboard.insert_text(words)
+        self.go(self.now.spliced(at, at, words, OWN), typed=True)
+
+    def erase(self):
+        if end := self.some_place():
+            start = max(0, end - self.random.randint(1, 9))
+            self.select(start, end)
+            self.page.keyboard.press("Backspace")
+            self.go(self.now.spliced(start, end, "", OWN), typed=True)
+
+    def generate(self, stop=False):
+        self.select(at := self.some_place(), at)
+        if stop:
+            self.hang = 3
+            self.page.click("#generate")
+            until(lambda: self.hang == "hanging" or (self.rows and self.enabled("#generate")))
+            self.page.keyboard.press("Escape")
+            expect(self.page.locator("#generate")).to_be_enabled()
+            self.hang = None
+            self.replaced([(at, at)], lambda new, old: new and self.rows[0].startswith(new))
+        else:
+            press(self.page, "#generate")
+            self.written.add(self.rows[0])
+            self.go(self.now.spliced(at, at, self.rows[0], object()) if self.rows[0] else self.now)
+
+    def stop(self):
+        self.rows = []
+        self.generate(stop=True)
+
+    def retry(self):
+        if self.enabled("#retry"):
+            spans = self.now.replaceable(self.seen()[1])
+            press(self.page, "#retry")
+            ending = self.rows[0]
+            self.replaced(
+                spans,
+                lambda new, old: (
+                    new != old and new.endswith(ending) and old.startswith(new.removesuffix(ending))
+                ),
+            )
+
+    def compare(self):
+        at = self.seen()[1]
+        press(self.page, "#compare")
+        self.check()
+        self.written.update(offered := list(filter(None, self.rows)))
+        if offered and self.random.random() < 0.7:
+            number = self.random.randrange(-len(offered), 0)
+            self.page.locator("#cards button").nth(
+                self.page.locator("#cards button").count() + number
+            ).click()
+            self.go(self.now.spliced(at, at, offered[number], object()))
+
+    def step(self):
+        if self.enabled(button := self.random.choice(["#earlier", "#later"])):
+            spans = self.now.replaceable(self.seen()[1])
+            self.page.click(button)
+            self.replaced(
+                spans, lambda new, old: new and any(new in known for known in self.written)
+            )
+
+    def pick(self):
+        self.page.wait_for_selector("#token-view:not([inert])", state="attached")
+        if count := self.page.locator(".token").count():
+            self.page.locator(".token").nth(self.random.randrange(count)).dispatch_event("click")
+            at = self.page.evaluate(PICKED_AT)
+            start, end = self.now.run_around(at)
+            press(self.page, f"#alternatives button:has(b) >> nth={self.random.randrange(6)}")
+            if self.rows[0]:
+                self.written.add(new := self.now.text[start:at] + self.rows[0])
+                self.go(self.now.spliced(start, end, new, object()))
+
+    def undo(self):
+        """Typing without a pause is one step."""
+        assert self.enabled("#undo") == bool(self.past)
+        if self.past:
+            self.page.click("#undo")
+            self.future.append(self.now)
+            self.now, typed = self.past.pop()
+            while typed and self.now.text != self.seen()[0] and self.past[-1][1]:
+                self.now, typed = self.past.pop()
+
+    def redo(self):
+        if self.future:
+            self.page.click("#redo")
+            self.past.append((self.now, False))
+            self.now = self.future.pop()
+
+    def rename(self):
+        self.name = f"Война ({1941 + next(self.names)})"
+        rename(self.page, self.name)
+
+    def other_tab(self):
+        """It takes over. The first one follows it, and is closed."""
+        self.check_stored()
+        first, self.page = self.page, second_tab(self.page)
+        self.past, self.future = [], []
+        self.check()
+        self.rename()
+        self.type()
+        expect(first.locator("#text")).to_have_value(self.now.text)
+        first.close()
+
+    def restart(self):
+        self.servers.close()
+        self.type()
+        self.rename()
+        self.server = self.servers.enter_context(in_thread(self.choice, port=self.server.port))
+        self.check_stored()
+        ready(self.page)
+
+    def check_stored(self):
+        saved(self.page)
+        assert stored() == {self.name: self.now.text}
+        places = drafts.load(drafts.listed()[0].id).places
+        takes = [take["text"] for place in places.values() for take in place]
+        assert all(any(text in take for take in takes) for text in self.written if text)
+
+
+@pytest.mark.parametrize("name", ["rugpt3", "rugpt2-fp16"], ids=["byte-level", "YouTokenToMe"])
+def test_no_word_is_lost_or_changed(visit, monkeypatch, name):
+    with ExitStack() as servers:
+        walk = Walk(visit, ModelChoice(str(DATA / name), None, 4, "cpu"), servers, monkeypatch)
+        usual = "type type erase generate generate stop retry compare step pick pick undo undo redo rename"
+        steps = [*(usual.split() * STEPS)[:STEPS], *["other_tab", "restart"] * (STEPS // 50)]
+        walk.random.shuffle(steps)
+        for number, step in enumerate(["type", "generate", *steps]):
+            print(number, step, ascii(walk.now.text[-20:]))
+            getattr(walk, step)()
+            walk.check()
+        walk.check_stored()
