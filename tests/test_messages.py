@@ -30,7 +30,7 @@ The model needs {}, which|Give another --output|This run began|Leave it out, or|
 The options are"""
 # These are listed in the forms that they take.
 COMPOSED = """{} has {} {}.|{} is {}.|{}, such as|{}, so the model will|{} is not a file or folder here
-{} is an adapter, and"""
+{} is an adapter, and|It has no tokenizer"""
 
 
 def texts_in(node):

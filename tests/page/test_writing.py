@@ -21,6 +21,7 @@ from tests.page.steps import (
     saved,
     set_text_setting,
     stall_after,
+    stored,
     take_another,
     type_at,
     write_story,
@@ -202,7 +203,7 @@ def test_tokens_by_keyboard(page):
     expect(page.locator("#takes")).to_have_text("2 / 2")
 
 
-def test_only_the_end_of_a_long_text_is_sent(page):
+def test_a_long_text_is_shown_and_sent_in_part_and_kept_whole(page):
     sizes = []
     page.on(
         "request", lambda r: r.url.endswith(("write", "usage")) and sizes.append(len(r.post_data))
@@ -213,10 +214,22 @@ def test_only_the_end_of_a_long_text_is_sent(page):
         "(field, text) => (field.value = text, field.dispatchEvent(new Event('input')))", long
     )
     expect(page.locator("#usage")).to_contain_text("the rest has slid out")
-    text = press(page, "#generate")
-    assert text.startswith(long) and len(text) > len(long) > 2_000_000 > 500 * max(sizes)
-    page.click("#undo")
-    assert page.input_value("#text") == long
+    part = press(page, "#generate")
+    assert len(part) < 20_000 and len(long) > 2_000_000 > 500 * max(sizes)
+    written = "".join(marked(page))
+
+    page.click("#part-earlier")  # the caret goes to where the part began
+    at = len(long + written) - len(part)
+    page.focus("#text")
+    page.keyboard.insert_text("Middle. ")
+    page.keyboard.press("Control+Home")
+    page.keyboard.insert_text("First. ")
+    whole = f"First. {long[:at]}Middle. {long[at:]}{written}"
+    saved(page)
+    assert written and stored() == {"Untitled": whole}
+    page.keyboard.press("Control+a")
+    selected = page.locator("#text").evaluate("field => field.selectionEnd - field.selectionStart")
+    assert selected == len(whole)
 
 
 def test_markup_stays_text_and_the_users_text_is_never_altered(page):

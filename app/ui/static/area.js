@@ -1,115 +1,126 @@
-// The text field. Behind it lies an unseen copy of the text, which carries the marks on the model's words.
+// The text field. A browser's work for each key grows with all that a field holds, so of a long
+// draft it holds only the part around the caret.
 
-import { editBetween, endOf } from "./passages.js";
-import { make } from "./shared.js";
+import { Backdrop } from "./backdrop.js";
+import { byId, say } from "./shared.js";
 
-const LONG = 50_000; // characters: past this, a browser is slow to lay out a field's new value
+const LONG = 80_000; // characters
+const REACH = 15_000; // of a part, to either side of the caret
 
-/** The text's paragraphs, as {at, text, marks}. A mark is [start, end, class] within its paragraph. */
-function paragraphsOf(text, passages, current) {
-  const marked = passages.filter(({ take }) => take);
-  let [at, next] = [0, 0];
-  return text.split("\n").map((line) => {
-    const paragraph = { at, text: line, marks: [] };
-    while (next < marked.length && endOf(marked[next]) <= at) next++;
-    for (let index = next; marked[index]?.at < at + line.length; index++) {
-      const passage = marked[index];
-      const [start, end] = [Math.max(0, passage.at - at), Math.min(line.length, endOf(passage) - at)];
-      paragraph.marks.push([start, end, passage === current ? "current" : ""]);
-    }
-    at += line.length + 1;
-    return paragraph;
-  });
-}
-
-const alike = (a, b) => a.text === b.text && (!(a.marks.length || b.marks.length) || `${a.marks}` === `${b.marks}`);
-
-function elementOf({ text, marks }) {
-  const element = make("div");
-  let at = 0;
-  for (const [start, end, className] of marks) {
-    element.append(text.slice(at, start), make("mark", { className }, text.slice(start, end)));
-    at = end;
-  }
-  element.append(text.slice(at));
-  return element;
+/** A little after `at`: where a paragraph begins, or else a word. */
+function cutNear(text, at) {
+  if (at <= 0 || at >= text.length) return Math.min(Math.max(at, 0), text.length);
+  const ahead = text.slice(at, at + 2000);
+  return at + (ahead.indexOf("\n") + 1 || ahead.indexOf(" ") + 1);
 }
 
 export class Area {
-  #field;
-  #backdrop;
-  #paragraphs = [];
-  #changing = false;
-  #drawnCaret = 0;
+  #field = byId("text");
+  #backdrop = new Backdrop(byId("backdrop"));
+  #drawn; // the arguments of the latest `draw`
+  #before = 0; // how many characters of the draft are left out at its beginning
+  #after = 0; // and at its end
+  #whole = false; // asked for, so as to search or copy all of it
 
-  constructor(field, backdrop, { onType, onCaret }) {
-    [this.#field, this.#backdrop] = [field, backdrop];
-    field.oninput = () => this.#changing || onType(field.value, field.selectionEnd);
-    field.onblur = () => this.#changing || onCaret(field.selectionEnd);
-    field.onscroll = () => (backdrop.scrollTop = field.scrollTop);
+  constructor({ onType, onCaret }) {
+    const field = this.#field;
+    this.draw({ text: "", caret: 0, passages: [] }, null, true);
+    field.oninput = () => {
+      const { text } = this.#drawn.state;
+      onType(text.slice(0, this.#before) + field.value + text.slice(text.length - this.#after), this.#fieldsCaret);
+    };
+    field.onblur = () => onCaret(this.#fieldsCaret);
+    field.onscroll = () => (byId("backdrop").scrollTop = field.scrollTop);
     document.addEventListener("selectionchange", () => onCaret(this.caret));
+    document.addEventListener("keydown", (event) => this.#pressed(event, onCaret));
+    byId("part-earlier").onclick = () => onCaret(this.#before);
+    byId("part-later").onclick = () => onCaret(this.#drawn.state.text.length - this.#after);
+    byId("part-place").oninput = ({ target }) => onCaret(cutNear(this.#drawn.state.text, target.valueAsNumber));
+    byId("part-whole").onclick = () => this.#showWhole(!this.#whole);
   }
 
   get caret() {
-    const field = this.#field;
     // Chromium moves the caret of a field without focus by itself, a moment after a script has set it.
-    const lost = field.selectionEnd !== this.#drawnCaret && document.activeElement !== field;
-    if (lost) field.setSelectionRange(this.#drawnCaret, this.#drawnCaret);
-    return field.selectionEnd;
+    const { caret } = this.#drawn.state;
+    if (document.activeElement !== this.#field && this.#fieldsCaret !== caret) this.#putCaret(caret);
+    return this.#fieldsCaret;
   }
 
-  draw({ text, caret, passages }, current, locked) {
-    const field = this.#field;
-    const changed = field.value !== text;
-    if (changed) this.#show(text);
-    const moved = changed || field.selectionEnd !== caret;
-    this.#drawnCaret = caret;
-    if (moved) field.setSelectionRange(caret, caret);
+  get #fieldsCaret() {
+    return this.#before + this.#field.selectionEnd;
+  }
+
+  /** For another draft. */
+  reset() {
+    [this.#before, this.#after, this.#whole] = [0, 0, false];
+  }
+
+  draw(state, current, locked) {
+    const [field, { text, caret, passages }] = [this.#field, state];
+    this.#drawn = { state, current, locked };
+    this.#whole &&= !locked;
+    this.#choosePart(state);
+    const part = text.slice(this.#before, text.length - this.#after);
+    const changed = field.value !== part;
+    const moved = changed || this.#fieldsCaret !== caret;
+    const { scrollTop } = changed ? field : {};
+    if (changed) field.value = part;
+    if (moved) this.#putCaret(caret);
     if (field.readOnly !== locked) field.readOnly = locked;
-    this.#mark(paragraphsOf(text, passages, current));
-    if (moved) this.#reveal(caret);
-    this.#backdrop.scrollTop = field.scrollTop;
+    this.#backdrop.draw(part, this.#before, passages, current);
+    this.#drawPartBar(state, part, locked);
+    if (moved) this.#reveal(caret, scrollTop ?? field.scrollTop);
   }
 
-  #show(text) {
-    const field = this.#field;
-    const { scrollTop, value } = field;
-    const { at, removed, inserted } = editBetween(value, text);
-    if (text.length > LONG && removed + inserted < LONG / 10) {
-      // As if typed, so that only that paragraph is laid out again.
-      const focused = document.activeElement;
-      [this.#changing, field.readOnly] = [true, false];
-      field.focus({ preventScroll: true });
-      field.setSelectionRange(at, at + removed);
-      document.execCommand("insertText", false, text.slice(at, at + inserted));
-      focused.focus({ preventScroll: true });
-      this.#changing = false;
+  #putCaret(caret) {
+    this.#field.setSelectionRange(caret - this.#before, caret - this.#before);
+  }
+
+  /** The part stays until the caret reaches its edge. */
+  #choosePart({ text, caret }) {
+    const [start, end] = [this.#before, text.length - this.#after];
+    const selecting = this.#field.selectionStart !== this.#field.selectionEnd && this.#fieldsCaret === caret;
+    const inside = (caret > start || !start) && (caret < end || !this.#after);
+    if (this.#whole || text.length <= LONG) [this.#before, this.#after] = [0, 0];
+    else if (end - start > LONG || !(inside || selecting)) {
+      [this.#before, this.#after] = [cutNear(text, caret - REACH), text.length - cutNear(text, caret + REACH)];
     }
-    if (field.value !== text) field.value = text;
-    field.scrollTop = scrollTop;
   }
 
-  /** Only the paragraphs that have changed are replaced. */
-  #mark(fresh) {
-    const old = this.#paragraphs;
-    const most = Math.min(old.length, fresh.length);
-    let [head, tail] = [0, 0];
-    while (head < most && alike(old[head], fresh[head])) fresh[head].element = old[head++].element;
-    while (tail < most - head && alike(old.at(-1 - tail), fresh.at(-1 - tail))) {
-      fresh.at(-1 - tail).element = old.at(-1 - tail++).element;
-    }
-    for (const { element } of old.slice(head, old.length - tail)) element.remove();
-    const added = new DocumentFragment();
-    for (const paragraph of fresh.slice(head, fresh.length - tail)) added.append((paragraph.element = elementOf(paragraph)));
-    this.#backdrop.insertBefore(added, tail ? fresh.at(-tail).element : null);
-    this.#paragraphs = fresh;
+  #drawPartBar({ text, caret }, part, locked) {
+    const long = text.length > LONG;
+    if (byId("part").hidden === long) byId("part").hidden = !long;
+    if (!long) return;
+    const percent = (at) => Math.round((100 * at) / text.length);
+    const range = { from: percent(this.#before), to: percent(this.#before + part.length) };
+    byId("part").disabled = locked;
+    byId("part-range").textContent = say("A long text: {from}–{to}% is shown", range);
+    byId("part-earlier").disabled = !this.#before;
+    byId("part-later").disabled = !this.#after;
+    byId("part-whole").textContent = this.#whole ? say("Show a part") : say("Show all");
+    Object.assign(byId("part-place"), { max: text.length, value: caret });
   }
 
-  #reveal(caret) {
-    const field = this.#field;
-    const { at, text, element } = this.#paragraphs.findLast((paragraph) => paragraph.at <= caret);
-    const y = element.offsetTop + (element.offsetHeight * (caret - at)) / (text.length || 1);
-    const margin = field.clientHeight / 4;
-    field.scrollTop = Math.min(Math.max(field.scrollTop, y + margin - field.clientHeight), y - margin);
+  #showWhole(whole) {
+    const { state, current, locked } = this.#drawn;
+    this.#whole = whole;
+    this.draw(state, current, locked);
+  }
+
+  /** Keys that mean the whole text get it. */
+  #pressed({ code, ctrlKey, metaKey, shiftKey, target }, onCaret) {
+    if (!(ctrlKey || metaKey) || !(this.#before || this.#after) || !this.#field.offsetParent) return;
+    const edge = { Home: 0, End: this.#drawn.state.text.length }[code];
+    if (code === "KeyF") this.#showWhole(true);
+    else if (target !== this.#field) return;
+    else if (code === "KeyA" || (edge !== undefined && shiftKey)) this.#showWhole(true);
+    else if (edge !== undefined) onCaret(edge);
+  }
+
+  #reveal(caret, scrollTop) {
+    const [depth, { clientHeight }] = [this.#backdrop.depthOf(caret), this.#field];
+    const margin = clientHeight / 4;
+    this.#field.scrollTop = Math.min(Math.max(scrollTop, depth + margin - clientHeight), depth - margin);
+    byId("backdrop").scrollTop = this.#field.scrollTop;
   }
 }

@@ -91,10 +91,14 @@ function press(event, id) {
   byId(id).click();
 }
 
+function adopt(draft) {
+  area.reset();
+  history.begin(draft, panel.complete(draft.settings));
+}
+
 export async function mount({ examples, longest, ...controls }) {
-  const adopt = (draft) => history.begin(draft, panel.complete(draft.settings));
   const tokens = new TokenView(acting((...picked) => writer.pick(...picked)));
-  area = new Area(byId("text"), byId("backdrop"), { onType: (text, caret) => history.type(text, caret), onCaret: moveCaret });
+  area = new Area({ onType: (text, caret) => history.type(text, caret), onCaret: moveCaret });
   view = new View(history, writer, area, tokens, acting(keep));
   panel = new SettingsPanel(history, controls);
   drafts = new Drafts({ history, writer, message, adopt, longest });

@@ -23,14 +23,20 @@ export const passageOf = (at, place, take = null) => ({ at, place, take, from: 0
 
 const splitsPair = (text, at) => (text.charCodeAt(at) & 0xfc00) === 0xdc00;
 
+/** The greatest length up to `most` for which `agree(from, to)` holds all the way. */
+function sharedLength(most, agree) {
+  let length = 0;
+  for (const stride of [16384, 128, 1]) while (length + stride <= most && agree(length, length + stride)) length += stride;
+  return length;
+}
+
 /** The one edit that makes `after` of `before`, as {at, removed, inserted}. It ends at `caret`, or later. */
-export function editBetween(before, after, caret = 0) {
+export function editBetween(before, after, caret) {
   const most = Math.min(before.length, after.length);
-  const longestTail = Math.min(most, after.length - caret);
-  let [head, tail] = [0, 0];
-  while (tail < longestTail && before.charCodeAt(before.length - 1 - tail) === after.charCodeAt(after.length - 1 - tail)) tail++;
+  const fromEnd = (text, from, to) => text.slice(text.length - to, text.length - from);
+  let tail = sharedLength(Math.min(most, after.length - caret), (...span) => fromEnd(before, ...span) === fromEnd(after, ...span));
   if (tail && splitsPair(after, after.length - tail)) tail--;
-  while (head < most - tail && before.charCodeAt(head) === after.charCodeAt(head)) head++;
+  let head = sharedLength(most - tail, (...span) => before.slice(...span) === after.slice(...span));
   if (head && splitsPair(before, head)) head--;
   return { at: head, removed: before.length - head - tail, inserted: after.length - head - tail };
 }
