@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from model.engine import Model
     from model.generation.request import Update
 
-_PAUSE = 0.15  # between updates: the browser's drawing competes with the model for the cores
+_PAUSE = 0.25  # between updates: the browser's drawing competes with the model for the cores
 
 
 class Asked(BaseModel):

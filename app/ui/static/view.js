@@ -41,13 +41,13 @@ export class View {
   draw() {
     const { state, current } = this.#history;
     const { running, progress } = this.#writer;
-    this.#area.draw(state, current, running);
     this.#drawButtons(current, running);
     this.#drawOutcome(current, running, progress);
     this.#drawCards(current, running);
     const total = progress?.promptTokens + progress?.takes[0]?.tokens.length;
     if (running && total <= server.context) this.#drawUsage({ used: total, slid: 0 });
     this.#settleSoon();
+    this.#area.draw(state, current, running); // last, since it lays the page out
   }
 
   #drawButtons(current, running) {
