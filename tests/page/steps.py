@@ -12,6 +12,7 @@ playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=60_000)
 STORY = f"{PROMPT} жил рыжий кот. Утром кот считал лодки"  # nine greedy tokens
+PASTE = "(field, text) => (field.value = text, field.dispatchEvent(new Event('input')))"
 PHONE = {"viewport": {"width": 360, "height": 640}}
 
 

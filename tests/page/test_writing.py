@@ -8,6 +8,7 @@ from app.ui import controls, drafts
 from app.ui.translations import RUSSIAN
 from app.worker import ModelChoice
 from tests.page.steps import (
+    PASTE,
     PHONE,
     STORY,
     choose,
@@ -210,9 +211,7 @@ def test_a_long_text_is_shown_and_sent_in_part_and_kept_whole(page):
     )
     long = "".join(f"Chapter {number}. {'Long words. ' * 50}\n" for number in range(3500))
     choose(page, max_new_tokens=3, temperature=0)
-    page.locator("#text").evaluate(
-        "(field, text) => (field.value = text, field.dispatchEvent(new Event('input')))", long
-    )
+    page.locator("#text").evaluate(PASTE, long)
     expect(page.locator("#usage")).to_contain_text("the rest has slid out")
     part = press(page, "#generate")
     assert len(part) < 20_000 and len(long) > 2_000_000 > 500 * max(sizes)
@@ -230,6 +229,16 @@ def test_a_long_text_is_shown_and_sent_in_part_and_kept_whole(page):
     page.keyboard.press("Control+a")
     selected = page.locator("#text").evaluate("field => field.selectionEnd - field.selectionStart")
     assert selected == len(whole)
+
+
+def test_a_part_never_begins_inside_a_character(page):
+    long = "🐈" * 50_000 + "!"
+    page.locator("#text").evaluate(PASTE, long)
+    page.click("#part-earlier")
+    page.focus("#text")
+    page.keyboard.insert_text("-")
+    saved(page)
+    assert stored()["Untitled"].split("-") == ["🐈" * 42_501, "🐈" * 7499 + "!"]
 
 
 def test_markup_stays_text_and_the_users_text_is_never_altered(page):

@@ -7,11 +7,11 @@ import { byId, say } from "./shared.js";
 const LONG = 80_000; // characters
 const REACH = 15_000; // of a part, to either side of the caret
 
-/** A little after `at`: where a paragraph begins, or else a word. */
+/** A little after `at`: where a paragraph begins, or else a word, or else a character. */
 function cutNear(text, at) {
   if (at <= 0 || at >= text.length) return Math.min(Math.max(at, 0), text.length);
   const ahead = text.slice(at, at + 2000);
-  return at + (ahead.indexOf("\n") + 1 || ahead.indexOf(" ") + 1);
+  return at + (ahead.indexOf("\n") + 1 || ahead.indexOf(" ") + 1 || Number(/^[\udc00-\udfff]/.test(ahead)));
 }
 
 export class Area {
@@ -82,7 +82,7 @@ export class Area {
     const selecting = this.#field.selectionStart !== this.#field.selectionEnd && this.#fieldsCaret === caret;
     const inside = (caret > start || !start) && (caret < end || !this.#after);
     if (this.#whole || text.length <= LONG) [this.#before, this.#after] = [0, 0];
-    else if (end - start > LONG || !(inside || selecting)) {
+    else if (end < start || end - start > LONG || !(inside || selecting)) {
       [this.#before, this.#after] = [cutNear(text, caret - REACH), text.length - cutNear(text, caret + REACH)];
     }
   }
