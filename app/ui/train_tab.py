@@ -28,7 +28,7 @@ def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
             )
             picked = gr.Dropdown(
                 [],
-                label=say("Drafts"),
+                label=say("Or drafts"),
                 multiselect=True,
                 allow_custom_value=True,
                 elem_id="training-drafts",
