@@ -13,6 +13,7 @@ ARG PIP_NO_CACHE_DIR=1
 
 WORKDIR /opt/solotron
 COPY pyproject.toml constraints.txt start.py docker/dependencies.py ./
+COPY app/launcher app/launcher
 COPY model/cards.py model/
 RUN python3 dependencies.py "${TORCH_VARIANT}"
 

@@ -1,4 +1,4 @@
-"""Set Solotron up in .venv and run it. Needs only Python 3.11 or later.
+"""Set Solotron up in .venv and run it. Needs only Python, 3.11 to 3.14.
 
     python start.py                            the web UI
     python start.py generate --prompt "..."    any other command
@@ -11,21 +11,35 @@ import compileall
 import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-if sys.version_info < (3, 11):  # noqa: UP036
-    sys.exit("Solotron needs Python 3.11 or later. Get it from https://www.python.org/downloads/")
-
-from model import cards
+from app.launcher import pythons
 
 HOME = Path(__file__).resolve().parent
 VENV = HOME / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 STAMP = VENV / "solotron.json"
 STAMP_FORMAT = 1
+LOG = VENV / "install.log"
+LEAST_PIP = 25  # older ones reject wheels on PyTorch's index, and cannot report progress
+
+
+def hand_over(command: "list[str]") -> int:
+    if os.name != "nt":
+        os.execv(command[0], command)  # so that signals reach it
+    signal.signal(signal.SIGINT, lambda *_: None)  # the console sends Ctrl-C to the child too
+    return subprocess.run(command).returncode
+
+
+if __name__ == "__main__" and pythons.misfit():
+    sys.exit(hand_over([pythons.find_another(PYTHON), __file__, *sys.argv[1:]]))
+
+from app.launcher import pip_output  # noqa: E402 (an old Python cannot load these)
+from model import cards  # noqa: E402
 
 
 def say(message: str) -> None:
@@ -33,14 +47,14 @@ def say(message: str) -> None:
 
 
 def pip_install(*arguments: str) -> bool:
-    """Wheels only, so no compiler is ever wanted. pip's output stays out of stdout."""
+    """Wheels only, so no compiler is ever wanted."""
     command = [str(PYTHON), "-P", "-m", "pip", "install", "--disable-pip-version-check"]
     command += ["--only-binary", ":all:", *arguments]
+    command += ["--progress-bar", "raw" if pip_version() >= LEAST_PIP else "off"]
     # PyTorch's index has only some versions of torch's dependencies. The next step pins them.
     if "--index-url" not in arguments:
         command += ["-c", "constraints.txt"]
-    result = subprocess.run(command, cwd=HOME, stdin=subprocess.DEVNULL, stdout=sys.stderr)
-    return result.returncode == 0
+    return pip_output.run(command, HOME, LOG)
 
 
 def ask(*arguments: str) -> "subprocess.CompletedProcess[str]":
@@ -48,6 +62,19 @@ def ask(*arguments: str) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
     )
+
+
+def pip_version() -> int:
+    """Its year; 0 if the environment has no pip that runs."""
+    found = PYTHON.exists() and re.match(r"pip (\d+)", ask("-m", "pip", "--version").stdout)
+    return int(found[1]) if found else 0
+
+
+def update_pip() -> None:
+    if pip_version() < LEAST_PIP:
+        say("Updating pip")
+        if not pip_install("--upgrade", "pip"):
+            say("Note: pip could not be updated. Going on with the old one.")
 
 
 def has_own_index() -> bool:
@@ -59,13 +86,16 @@ def has_own_index() -> bool:
 
 def choose_build() -> str:
     card = cards.best_card()
-    build = os.getenv("SOLOTRON_TORCH") or cards.build_for(card)
+    build = os.getenv("SOLOTRON_TORCH") or cards.shared_build(card)
     if build not in cards.BUILDS:
         sys.exit(f"SOLOTRON_TORCH must be one of {', '.join(cards.BUILDS)}.")
     found = f"Found the {card.name}" if card else "No NVIDIA card found"
     say(f"{found}: installing torch for {build}.")
     if card and (problem := cards.card_problem(card)):
         say(f"Note: {problem} Until then, models run on the CPU.")
+    for other in cards.visible_cards()[1:] if build != "cpu" else []:
+        if not cards.serves(build, other):
+            say(f"Note: this build cannot also run the {other.name}.")
     return build
 
 
@@ -82,13 +112,14 @@ def install_torch(build: str) -> bool:
 
 
 def make_venv() -> None:
-    if PYTHON.exists() and ask("-m", "pip", "--version").returncode == 0:
-        return
-    say(f"Making {VENV}")
-    if subprocess.run(
-        [sys.executable, "-m", "venv", "--clear", str(VENV)], stdout=sys.stderr
-    ).returncode:
-        sys.exit("Could not make .venv. On Debian or Ubuntu, run: sudo apt install python3-venv")
+    if not pip_version():
+        say(f"Making {VENV}")
+        make = [sys.executable, "-m", "venv", "--clear", str(VENV)]
+        if subprocess.run(make, stdout=sys.stderr).returncode:
+            package = f"python3.{sys.version_info[1]}-venv"
+            sys.exit(f"Could not make .venv. On Debian or Ubuntu, run: sudo apt install {package}")
+    LOG.unlink(missing_ok=True)
+    update_pip()
 
 
 def read_stamp() -> "dict[str, object]":
@@ -119,11 +150,12 @@ def set_up(for_tests: bool) -> None:
         if step == "torch":
             done = install_torch(choose_build())
         else:
+            say(f"Installing the libraries{' and the tools for tests' * for_tests}")
             done = pip_install("-e", ".[test]" if step == "tests" else ".")
         if not done:
             sys.exit(
-                "The install did not finish; pip's message above says why. Run this again to "
-                "resume. To do without the card, set SOLOTRON_TORCH=cpu first."
+                f"{pip_output.ending(LOG)}The install did not finish. Run this again to resume."
+                + " To do without the card, set SOLOTRON_TORCH=cpu first." * (step == "torch")
             )
         stamp |= {"format": STAMP_FORMAT, step: value}
         if step == "tests":
@@ -140,14 +172,13 @@ def main(arguments: "list[str]") -> int:
     except KeyboardInterrupt:
         say("Interrupted. Run this again to resume.")
         return 130
+    except OSError as error:
+        say(f"The install did not finish: {error}. Mend that, and run this again to resume.")
+        return 1
     module = ["pytest", *arguments[1:]] if testing else ["app", *arguments]
-    command = [str(PYTHON), "-P", "-m", *module]
     if testing:
         os.chdir(HOME)
-    if os.name != "nt":
-        os.execv(command[0], command)  # so that signals reach it
-    signal.signal(signal.SIGINT, lambda *_: None)  # the console sends Ctrl-C to the child too
-    return subprocess.run(command).returncode
+    return hand_over([str(PYTHON), "-P", "-m", *module])
 
 
 if __name__ == "__main__":

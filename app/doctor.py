@@ -33,7 +33,7 @@ class Fault:
 
 
 def _install_torch(*flags: str) -> str:
-    build = cards.build_for(cards.best_card())
+    build = cards.shared_build(cards.best_card())
     return cards.pip_command("install", *flags, *cards.pip_arguments(build))
 
 
@@ -92,15 +92,18 @@ def _cpu_kernel_fault() -> Fault | None:
 def _card_fault(card: cards.Card, torch: dict[str, Any]) -> Fault | None:
     if torch["gpu_works"]:
         return None
+    windows = sys.platform == "win32"
+    if cards.all_hidden():
+        fix = "set CUDA_VISIBLE_DEVICES=" if windows else "unset CUDA_VISIBLE_DEVICES"
+        return Fault(f"CUDA_VISIBLE_DEVICES hides the {card.name}.", fix)
     if problem := cards.card_problem(card):
         if cards.build_for(card) == "cpu":
             return Fault(problem, "")
-        windows = sys.platform == "win32"
         fix = (
             "explorer https://www.nvidia.com/drivers" if windows else "sudo ubuntu-drivers install"
         )
         return Fault(problem, fix)
-    wanted = cards.build_for(card)
+    wanted = cards.shared_build(card)
     problem = f"The {card.name} cannot be used: {torch['gpu_failure']}."
     if torch["build"] == wanted:
         return Fault(problem, _install_torch("--force-reinstall"))

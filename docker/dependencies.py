@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 import start
+from app.launcher import pip_output
 from model import cards
 
 
@@ -29,6 +30,7 @@ def main(variant: str) -> bool:
     make = [sys.executable, "-m", "venv", "--system-site-packages", str(start.VENV)]
     if subprocess.run(make, capture_output=True).returncode:  # no ensurepip: use the base's pip
         subprocess.run([*make, "--without-pip"], check=True)
+    start.update_pip()
 
     if (torch := importlib.util.find_spec("torch")) and torch.origin:
         start.say("The base image has torch: keeping it.")
@@ -40,4 +42,4 @@ def main(variant: str) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main(sys.argv[1]) else 1)
+    sys.exit(0 if main(sys.argv[1]) else pip_output.ending(start.LOG))

@@ -11,6 +11,13 @@ from torch import Tensor, nn
 from mpu_compat.apex_kind import apex_kind
 
 
+def _run(fused: nn.Module, input: Tensor) -> Tensor:
+    """Unlike torch's operations, apex launches on the current card, wherever its input is."""
+    with torch.cuda.device_of(input):
+        output: Tensor = fused(input)
+    return output
+
+
 @cache
 def proven_fused_class(device: torch.device) -> Any:
     """apex's FusedLayerNorm if it computes the right result on `device`, else None."""
@@ -19,7 +26,7 @@ def proven_fused_class(device: torch.device) -> Any:
     try:
         fused = importlib.import_module("apex.normalization.fused_layer_norm").FusedLayerNorm
         x = torch.arange(128.0, device=device).sin().view(2, 64) * 3 + 1
-        right = torch.allclose(fused(64).to(device)(x), F.layer_norm(x, (64,)), atol=1e-4)
+        right = torch.allclose(_run(fused(64).to(device), x), F.layer_norm(x, (64,)), atol=1e-4)
     except Exception:  # one built for another torch or card fails in many ways
         return None
     return fused if right else None
@@ -40,5 +47,4 @@ class LayerNorm(nn.LayerNorm):
             vars(self)["_twin"] = fused(self.normalized_shape, self.eps, self.elementwise_affine)
         twin = vars(self)["_twin"]
         twin.weight, twin.bias = self.weight, self.bias
-        output: Tensor = twin(input)
-        return output
+        return _run(twin, input)

@@ -90,3 +90,10 @@ def test_a_torch_that_lacks_a_dll_names_the_runtime(tmp_path, command, code):
     done = python("-m", "app", *command.split(), stdin=b"Once", env=env)
     assert done.returncode == code and "Visual C++" in done.out + done.err
     assert "Traceback" not in done.err
+
+
+def test_a_hidden_card_is_not_blamed_on_torch(examine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    monkeypatch.setattr(cards, "installed_cards", lambda: [GTX_1080])
+    [fault] = examine(GTX_1080, "12.6", "No CUDA GPUs are available")["faults"]
+    assert "hides" in fault["problem"] and "CUDA_VISIBLE_DEVICES" in fault["fix"]

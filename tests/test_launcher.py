@@ -1,12 +1,29 @@
+import os
 import subprocess
+import sys
+import zipfile
 from types import SimpleNamespace
 
 import pytest
 
 import start
+from app.launcher import pip_output, pythons
 from model import cards
 from model.cards import Card
-from tests.support import ROOT
+from tests.support import ROOT, environment, python, write_files
+
+
+def fake_smi(monkeypatch, answer):
+    """It ends with 14, as the real one does after a warning about a card's infoROM."""
+
+    def run(command, check=False, **_):
+        done = subprocess.CompletedProcess(command, 14, answer)
+        return done.check_returncode() if check else done
+
+    for name in ("SOLOTRON_TORCH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr(subprocess, "run", run)
 
 
 @pytest.mark.parametrize(
@@ -19,16 +36,43 @@ from tests.support import ROOT
         ("NVIDIA GeForce RTX 5090, 12.0, 581.57, 32000", "cu130"),
         ("NVIDIA GeForce RTX 5090, 12.0, 572.16, 32000", "cu130"),
         ("GeForce GT 710, 3.5, 581.57, 1\r\nGeForce RTX 3060, 8.6, 581.57, 1\r\n", "cu130"),
+        ("GeForce RTX 3060, 8.6, 581.57, 1\nGeForce GTX 1080, 6.1, 581.57, 1", "cu126"),
         ("GeForce GTX 780, 3.5, 470.1, 3000", "cpu"),
         ("GeForce GTX 1080, 456.71, 8000", "cu126"),  # a driver that knows no compute_cap
         ("No devices were found", "cpu"),
+        ("Failed to talk to the driver, so reboot, or wait, or reinstall", "cpu"),
     ],
 )
 def test_the_build_follows_the_card_and_the_driver(answer, build, monkeypatch):
-    monkeypatch.delenv("SOLOTRON_TORCH", raising=False)
-    monkeypatch.setattr("shutil.which", lambda name: name)
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=answer))
+    fake_smi(monkeypatch, answer)
     assert start.choose_build() == build
+
+
+@pytest.mark.parametrize(
+    ("visible", "order", "build", "left_out"),
+    [
+        (None, "", "cu130", "GTX 1080"),
+        ("1", "", "cu126", None),  # CUDA counts the fastest first
+        ("0", "", "cu130", None),
+        ("0", "PCI_BUS_ID", "cu126", None),
+        ("1,0", "", "cu126", "RTX 5090"),
+        ("GPU-a1", "", "cu126", None),
+        ("0,7,1", "", "cu130", None),
+        ("-1", "", "cu130", None),
+    ],
+)
+def test_where_no_build_serves_both_cards_the_visible_one_decides(
+    visible, order, build, left_out, monkeypatch, capsys
+):
+    rows = {"GTX 1080, 6.1, 581.57, 1": ", GPU-a1b2", "RTX 5090, 12.0, 581.57, 1": ", GPU-c3d4"}
+    by_uuid = "GPU" in (visible or "")
+    fake_smi(monkeypatch, "\n".join(row + uuid * by_uuid for row, uuid in rows.items()))
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert start.choose_build() == build
+    notes = capsys.readouterr().err.splitlines()[1:]
+    assert notes == [f"Note: this build cannot also run the {left_out}."] * bool(left_out)
 
 
 @pytest.fixture
@@ -43,6 +87,7 @@ def pip(tmp_path, monkeypatch):
     monkeypatch.delenv("SOLOTRON_TORCH", raising=False)
     monkeypatch.setattr(start, "PYTHON", tmp_path / "python")
     monkeypatch.setattr(start, "STAMP", tmp_path / "stamp.json")
+    monkeypatch.setattr(start, "LOG", tmp_path / "install.log")
     monkeypatch.setattr(start, "make_venv", start.PYTHON.touch)
     monkeypatch.setattr(start, "pip_install", install)
     monkeypatch.setattr(start, "has_own_index", lambda: fake.own_index)
@@ -107,8 +152,9 @@ def test_a_chosen_build_stays_in_force(pip, monkeypatch):
 
 
 def test_pins_apply_except_on_pytorchs_index_which_lacks_some_of_them(monkeypatch):
-    calls, done = [], SimpleNamespace(returncode=0)
-    monkeypatch.setattr(subprocess, "run", lambda command, **_: calls.append(command) or done)
+    calls = []
+    monkeypatch.setattr(start, "pip_version", lambda: 25)
+    monkeypatch.setattr(pip_output, "run", lambda command, *_: not calls.append(command))
     assert start.install_torch("cu126") and start.pip_install("-e", ".")
     assert ["constraints.txt" in call for call in calls] == [False, True]
     assert all("--only-binary" in call for call in calls)
@@ -117,3 +163,67 @@ def test_pins_apply_except_on_pytorchs_index_which_lacks_some_of_them(monkeypatc
 def test_the_launcher_and_the_constraints_pin_one_torch():
     pins = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
     assert f"torch=={cards.TORCH_VERSION}" in pins
+    assert any(pin.startswith("audioop-lts==") for pin in pins)  # Gradio's, from Python 3.13 on
+
+
+@pytest.mark.parametrize(("version", "fails", "calls"), [(23, 0, 1), (23, 1, 1), (25, 0, 0)])
+def test_an_old_pip_is_updated_before_anything_else(version, fails, calls, monkeypatch, tmp_path):
+    asked = []
+    monkeypatch.setattr(start, "LOG", tmp_path / "log")
+    monkeypatch.setattr(start, "pip_version", lambda: version)
+    monkeypatch.setattr(pip_output, "run", lambda command, *_: asked.append(command) or not fails)
+    start.make_venv()
+    assert len(asked) == calls
+    assert all("--upgrade pip --progress-bar off" in " ".join(command) for command in asked)
+
+
+@pytest.mark.windows
+def test_pips_output_goes_to_a_log_whose_end_is_shown_on_failure(tmp_path, monkeypatch, capfd):
+    with zipfile.ZipFile(tmp_path / "lamp-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("lamp-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        about = "Metadata-Version: 2.1\nName: lamp\nVersion: 1\nRequires-Dist: lamp-oil\n"
+        wheel.writestr("lamp-1.dist-info/METADATA", about)
+    monkeypatch.setattr(start, "PYTHON", start.Path(sys.executable))
+    monkeypatch.setattr(start, "LOG", tmp_path / "журнал.log")
+    start.LOG.write_text("an earlier step\n" * 100, encoding="utf-8")
+    assert not start.pip_install("--dry-run", "--no-index", "--find-links", str(tmp_path), "lamp")
+    assert "lamp-oil" not in "".join(capfd.readouterr())
+    ending = pip_output.ending(start.LOG).splitlines()
+    assert len(ending) == 21 and "lamp-oil" in ending[-2] and str(start.LOG) in ending[-1]
+
+
+def test_progress_is_read_from_pips_lines():
+    activity, shown = pip_output.Activity(), []
+    for line in (
+        "Collecting torch==2.13.0+cu126",
+        "  Downloading torch-2.13.0%2Bcu126-cp312-cp312-win_amd64.whl (2600.0 MB)",
+        "Progress 520000000 of 2600000000",
+        "Progress 5 of 0",
+        "Installing collected packages: mpmath, sympy, torch",
+    ):
+        activity.read(line)
+        shown.append(activity.words)
+    sized = "fetching torch, 520 of 2600 MB"
+    assert shown == ["fetching torch", "fetching torch", sized, sized, "unpacking 3 packages"]
+
+
+@pytest.mark.parametrize("minor", [10, 15])
+def test_a_python_without_wheels_hands_over_to_one_that_has_them(minor, tmp_path):
+    """This Python plays both: the one that fits is tried in isolation, without the pretence."""
+    pretence = f"""import os, sys
+if not os.getenv("HANDED_OVER"):
+    os.environ["HANDED_OVER"], sys.version_info = "yes", (3, {minor}, 0)"""
+    launcher = (ROOT / "start.py").read_text(encoding="utf-8")
+    launcher = launcher.replace("sys.exit(main(sys.argv[1:]))", "print(sys.argv[1:])")
+    write_files(tmp_path, {"sitecustomize.py": pretence, "start.py": launcher})
+    here = os.path.dirname(sys.executable)
+    done = python(tmp_path / "start.py", "a b", env=environment(tmp_path, PATH=here))
+    assert (done.returncode, done.out) == (0, "['a b']\n"), done.err
+    done = python(tmp_path / "start.py", env=environment(tmp_path, PATH=""), cwd=tmp_path)
+    assert done.returncode == 1 and f"Python 3.{minor}." in done.err and "3.11 to 3.14" in done.err
+
+
+def test_a_32_bit_python_does_not_fit(monkeypatch):
+    assert pythons.misfit() is None
+    monkeypatch.setattr(sys, "maxsize", 2**31 - 1)
+    assert "32-bit" in pythons.misfit()

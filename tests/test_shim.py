@@ -1,5 +1,6 @@
 import inspect
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -149,3 +150,19 @@ def test_a_fake_compiled_apex_is_used_only_if_it_proves_itself(fake_apex, flaw, 
     assert_close(norm(x), F.layer_norm(x, (8,), norm.weight))
     assert sys.modules["apex.normalization.fused_layer_norm"].FusedLayerNorm.calls == calls
     assert list(norm.state_dict()) == ["weight", "bias"]
+
+
+def test_a_fake_apex_is_only_called_with_its_inputs_card_current(fake_apex, monkeypatch):
+    fake_apex(FAKE_APEXES["compiled"])
+    calls_inside = []
+
+    @contextmanager
+    def device_of(tensor):
+        fused = sys.modules["apex.normalization.fused_layer_norm"].FusedLayerNorm
+        before = fused.calls
+        yield
+        calls_inside.append((tensor.shape, fused.calls - before))
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    mpu.LayerNorm(8)(torch.randn(2, 8))
+    assert calls_inside == [((2, 64), 1), ((2, 8), 1)]  # the proof, and the use

@@ -57,11 +57,16 @@ def find_gpu(device: str) -> Gpu | None:
             free = min(free, seen[0] << 20)
         return Gpu(target, torch.cuda.get_device_capability(target), free)
 
-    card = cards.best_card()
+    card, visible = cards.best_card(), cards.visible_cards()
     if card is None:
         why = f"No NVIDIA card can be used: {failure}, and nvidia-smi shows none."
+    elif target.index >= len(visible):
+        why = f"There is no {target} among {len(visible)} cards, numbered from 0."
+        if len(visible) < len(cards.installed_cards()):
+            why += " CUDA_VISIBLE_DEVICES hides the rest."
     else:
-        fix = cards.pip_command("install", *cards.pip_arguments(cards.build_for(card)))
+        card = visible[target.index]
+        fix = cards.pip_command("install", *cards.pip_arguments(cards.shared_build(card)))
         why = cards.card_problem(card) or (
             f"The {card.name} cannot be used: {failure}. To fix that, run:\n  {fix}\n"
         )

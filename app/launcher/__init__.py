@@ -1,0 +1,1 @@
+"""The parts of `start.py`. They run before anything is installed: standard library only."""
