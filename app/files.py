@@ -6,6 +6,7 @@ from typing import IO, TYPE_CHECKING, TypeVar
 
 from model import ModelError
 from model.encodings import decode
+from model.settings import MAX_PROMPT_CHARACTERS
 
 if TYPE_CHECKING:
     from model.generation.request import Update
@@ -38,7 +39,12 @@ def read_file(path: Path, encoding: str | None = None) -> str:
 
 
 def prompt_lines(text: str, name: str) -> list[str]:
-    prompts = [line for line in text.split("\n") if line.strip()]
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_PROMPT_CHARACTERS:
+            where = f"Line {number} of {name}"
+            raise ModelError(f"{where} is past {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+    prompts = [line for line in lines if line.strip()]
     if not prompts:
         raise ModelError(f"{name} holds no prompts. Write one on each line.")
     return prompts

@@ -1,7 +1,4 @@
-"""Text from bytes, as Notepad, PowerShell and older Russian editors save it.
-
-General detectors take a short cp1251 line for Chinese, so only a few code pages are considered.
-"""
+"""Text from bytes, as Notepad, PowerShell and older editors save it."""
 
 import codecs
 import re
@@ -11,13 +8,35 @@ from itertools import chain
 from . import report
 from .errors import ModelError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
+CODE_PAGES = {
+    "cp1251": "Cyrillic, Windows",
+    "cp866": "Cyrillic, DOS",
+    "koi8-r": "Russian, Unix",
+    "koi8-u": "Ukrainian, Unix",
+    "cp1252": "Western European",
+    "cp1250": "Central European",
+    "cp1253": "Greek",
+    "cp1254": "Turkish",
+    "cp1255": "Hebrew",
+    "cp1256": "Arabic",
+    "cp1257": "Baltic",
+    "gb18030": "Chinese, simplified",
+    "big5hkscs": "Chinese, traditional",
+    "cp932": "Japanese",
+    "cp949": "Korean",
 }
+_UNICODE = (
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+)
+_LEAST_CONFIDENCE = 0.005  # UTF-8 with a stray byte gets 0.001, and one real word 0.02
+_PADDING = "\x1a\x00"  # what DOS and a power cut leave at the end of a file
 _NOT_TEXT = (
     b"PK\x03\x04",
     b"\xd0\xcf\x11\xe0",
@@ -27,56 +46,34 @@ _NOT_TEXT = (
     b"Rar!\x1a",
     b"7z\xbc",
 )
-_CODE_PAGES = ("cp1251", "cp1252", "cp866", "koi8-r")
-_RUSSIAN = "оеаинтсрвлкмдпуяыьгзбчйхжшюцщэфъё"  # commonest first
-_PUNCTUATION = "«»—–…№“”„‘’°•€£©®™§±·×\xa0\xad"
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
-def _plausibility(text: str) -> float:
-    """From -1 to 1: how much the characters outside ASCII look like Russian or Western prose."""
-    scores: list[float] = []
-    for word in re.findall(r"[^\W\d_]+|[^\x00-\x7f]", text):
-        foreign = [c for c in word.lower() if not c.isascii()]
-        if not foreign:
-            continue
-        if not word.isalpha():
-            scores.append(0.8 if word in _PUNCTUATION else -1)
-        elif not (word.islower() or word.istitle() or word.isupper()):
-            scores += [-0.5] * len(foreign)
-        elif all(c in _RUSSIAN for c in word.lower()):
-            weight = 0.8 if word.isupper() and len(word) > 1 else 1
-            scores += [weight * (1 - _RUSSIAN.index(c) / 40) for c in foreign]
-        elif all(c < "\u0180" for c in foreign):  # accents are a minority in a Western word
-            likely = 3 * len(foreign) <= 2 * len(word) or word in "àéè"
-            scores += [0.9 if likely else -1] * len(foreign)
-        else:
-            scores += [-0.2] * len(foreign)
-    return sum(scores) / max(1, len(scores))
+def _detect(raw: bytes, name: str) -> str:
+    import chardet  # `--help` and `doctor` do without it
 
-
-def _guess(raw: bytes, name: str) -> str:
-    if marked := next((e for mark, e in _MARKS.items() if raw.startswith(mark)), None):
-        return marked
-    for encoding, high in (("utf-16-le", raw[1:4096:2]), ("utf-16-be", raw[0:4096:2])):
-        if high and high.count(0) + high.count(4) > 0.8 * len(high):  # Latin or Cyrillic
-            return encoding
-    lenient = raw.decode("utf-8", errors="replace")
-    broken = lenient.count("\ufffd") - raw.count("\ufffd".encode())
-    if not broken or len(lenient) - len(lenient.encode("ascii", "ignore")) > 3 * broken:
-        return "utf-8"  # if it is broken in places, the error will say where
-
-    sample = b"\n".join(line for line in raw.splitlines() if not line.isascii())[:50_000]
-    scores = {page: _plausibility(sample.decode(page, errors="replace")) for page in _CODE_PAGES}
-    best, second = sorted(scores, key=lambda page: -scores[page])[:2]
-    differ = sample.decode(best, "replace") != sample.decode(second, "replace")
-    if scores[best] < 0.3 or (differ and scores[best] - scores[second] < 0.03):
+    unpadded = raw.rstrip(_PADDING.encode())
+    found = chardet.detect(
+        raw if 0 in unpadded else unpadded,  # in UTF-16 and UTF-32, zeros are part of the text
+        include_encodings=["ascii", *_UNICODE, *CODE_PAGES],
+        max_bytes=len(raw) + 1,
+        compat_names=False,
+        no_match_encoding="utf-8",
+    )
+    if found["confidence"] < _LEAST_CONFIDENCE:
         raise ModelError(
-            f"{name} is not UTF-8, and its encoding is not clear. "
-            f"Save it as UTF-8, or name the encoding, as in --encoding {best}."
+            f"{name} is not UTF-8 throughout, and its encoding is not clear. "
+            "Save it as UTF-8, or give --encoding."
         )
-    report.notice(report.ReadAs.of(name, best))
-    return best
+    # As UTF-8, a later part may go beyond ASCII, and what is not text fails with its line.
+    return (found["encoding"] or "utf-8").replace("ascii", "utf-8")
+
+
+def _first_line(text: str) -> str:
+    """The first that another encoding would change, or enough of it to judge by."""
+    at = beyond.start() if (beyond := re.search(r"[^\x00-\x7f]", text)) else 0
+    start = max(text.rfind("\n", 0, at) + 1, at - 30)
+    return text[start : start + 70].partition("\n")[0].strip()
 
 
 def decode(raw: bytes, name: str, encoding: str | None = None) -> str:
@@ -90,13 +87,21 @@ def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> I
     first = next(blocks, b"")
     if first.startswith(_NOT_TEXT):
         raise ModelError(f"{name} is a document or an archive. Save it as plain text (.txt).")
-    encoding = encoding or _guess(first, name)
+    chosen = encoding or _detect(first, name)
+    texts = _decoded(chain([first], blocks), name, chosen)
+    opening = next(texts)
+    if not encoding and chosen not in _UNICODE:
+        report.notice(report.ReadAs.of(name, chosen, _first_line(opening)))
+    yield from chain([opening], texts)
+
+
+def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
     try:
         "".encode(encoding)  # unlike the look-up below, this refuses codecs that are not of text
     except LookupError:
         raise ModelError(f"There is no encoding {encoding!r}. Try utf-8 or cp1251.") from None
     decoder, lines, held = codecs.getincrementaldecoder(encoding)(), 1, ""
-    for raw in chain([first], blocks, [b""]):
+    for raw in chain(blocks, [b""]):
         try:
             text = held + decoder.decode(raw, final=not raw).replace("\ufeff", "")
         except UnicodeError as error:
@@ -107,7 +112,7 @@ def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> I
             ) from None
         lines += raw.count(b"\n")
         # What these characters mean at the end depends on what follows.
-        settled = text.rstrip("\x1a\x00\r" if raw else "\x1a\x00")
+        settled = text.rstrip(f"{_PADDING}\r" if raw else _PADDING)
         if _CONTROL.search(settled):
             raise ModelError(
                 f"{name} does not look like text. Save it as UTF-8, or give --encoding."

@@ -31,8 +31,11 @@ class ReadAs(Notice):
     encoding: str
 
     @classmethod
-    def of(cls, name: str, encoding: str) -> "ReadAs":
-        notice = cls(f"Reading {name} as {encoding}. If that is wrong, give --encoding.")
+    def of(cls, name: str, encoding: str, first_line: str) -> "ReadAs":
+        notice = cls(
+            f"Reading {name} as {encoding}, which gives “{first_line}”. "
+            "If that is wrong, give --encoding."
+        )
         notice.encoding = encoding
         return notice
 

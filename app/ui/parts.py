@@ -9,28 +9,10 @@ import gradio as gr
 
 from app.ui.routes import STATIC
 from app.ui.translations import Words
+from model.encodings import CODE_PAGES
 
 ASSETS = "/ui/assets"
-ENCODINGS = {
-    "utf-8": "Unicode",
-    "utf-16": "Unicode",
-    "cp1251": "Cyrillic, Windows",
-    "cp866": "Cyrillic, DOS",
-    "koi8-r": "Russian, Unix",
-    "koi8-u": "Ukrainian, Unix",
-    "mac-cyrillic": "Cyrillic, Mac",
-    "cp1252": "Western European",
-    "cp1250": "Central European",
-    "cp1253": "Greek",
-    "cp1254": "Turkish",
-    "cp1255": "Hebrew",
-    "cp1256": "Arabic",
-    "cp1257": "Baltic",
-    "gb18030": "Chinese, simplified",
-    "big5": "Chinese, traditional",
-    "cp932": "Japanese",
-    "cp949": "Korean",
-}
+ENCODINGS = {"utf-8": "Unicode", "utf-16": "Unicode", **CODE_PAGES, "mac-cyrillic": "Cyrillic, Mac"}
 
 
 def encodings(say: Words) -> list[tuple[str, str]]:
