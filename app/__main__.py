@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import FrameType
 
 
 def _guard_path() -> None:
@@ -14,13 +15,27 @@ def _guard_path() -> None:
         sys.path[:] = [entry for entry in sys.path if Path(entry or ".").resolve() != here]
 
 
-def main(arguments: list[str] | None = None) -> None:
-    _guard_path()
-    # So that a command cleans up, and because a container's first process ignores it otherwise.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    from app.cli import run
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """A library that is being imported may swallow the exception, or blame its install for it."""
+    while frame:
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            os._exit(130)
+        frame = frame.f_back
+    raise KeyboardInterrupt
 
-    sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+
+def main(arguments: list[str] | None = None) -> None:
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _interrupt)
+    # So that a command cleans up, and because a container's first process ignores it otherwise.
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        _guard_path()
+        from app.cli import run
+
+        sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def generate() -> None:

@@ -1,11 +1,15 @@
 """The terminal: text to stdout, and notices, progress and errors to stderr."""
 
+import errno
 import io
+import os
 import re
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
+from model import ModelError
 from model.report import Stage
 
 # These get a bar only after a second.
@@ -15,6 +19,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def use_utf8() -> None:
     """Pipes and files get UTF-8 whatever the code page. A console has its own way."""
+    if (
+        isinstance(raw := getattr(sys.stdout, "buffer", None), io.FileIO)
+        and sys.stdout is sys.__stdout__
+    ):
+        # Unbuffered, as PYTHONUNBUFFERED has it, Python overlooks a write that is cut short.
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding=sys.stdout.encoding)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
@@ -22,8 +32,27 @@ def use_utf8() -> None:
 
 def show(text: str) -> None:
     """Neither a model nor a checkpoint gets to send a terminal commands."""
-    sys.stdout.write(_CONTROL.sub("", text) if sys.stdout.isatty() else text)
-    sys.stdout.flush()
+    size = None
+    with suppress(OSError):
+        size = os.fstat(sys.stdout.fileno()).st_size
+    try:
+        sys.stdout.write(_CONTROL.sub("", text) if sys.stdout.isatty() else text)
+        sys.stdout.flush()
+    except OSError as error:
+        _give_up_stdout(size)
+        if error.errno in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for it
+            raise BrokenPipeError from None
+        raise ModelError(
+            f"Cannot write the output: {error.strerror}. Make room, or send it elsewhere."
+        ) from None
+
+
+def _give_up_stdout(whole_size: int | None) -> None:
+    """A file loses its torn line, and Python does not try the rest again as it ends."""
+    with suppress(OSError):
+        if whole_size is not None:
+            os.ftruncate(sys.stdout.fileno(), whole_size)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def tell(message: str) -> None:

@@ -20,6 +20,7 @@ from .generation.slots import shared_prefix
 from .generation.task import Priority, Task, never
 from .generation.writing import Writing
 from .settings import MAX_PROMPT_CHARACTERS, Settings, parse_settings
+from .tokenization import long_texts
 from .tokenization.base import Tokenizer
 from .tokenization.chat_template import ChatTemplate
 
@@ -42,7 +43,7 @@ class Model:
         self.chat_template, self._vocabulary = chat_template, Vocabulary.of(tokenizer, vocab)
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(self._checked_text(text, _MAX_SCORED_CHARACTERS))
+        return long_texts.encode(self.tokenizer, self._checked_text(text, _MAX_SCORED_CHARACTERS))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(self.checked_ids(ids))
@@ -144,7 +145,8 @@ class Model:
     def prompt_ids(self, prompt: str) -> list[int]:
         """Where tokens carry their space in front, one left at the end would derail the model."""
         text = self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
-        return self.tokenizer.encode(text.rstrip(" ") if self.tokenizer.spaces_lead else text)
+        text = text.rstrip(" ") if self.tokenizer.spaces_lead else text
+        return long_texts.encode(self.tokenizer, text)
 
     def requests(
         self, prompts: Sequence[Any], settings: Settings, alternatives: int | None = None

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -90,11 +91,17 @@ class ResultFile:
                     self._finish_workbook(self._workbook)
 
     def write(self, text: str) -> None:
+        """All of `text`, or none of it."""
         assert self._file
-        rest = memoryview(text.encode("utf-8"))
+        raw, written = text.encode("utf-8"), 0
         with self._faults():
-            while rest:
-                rest = rest[self._file.write(rest) :]
+            try:
+                while written < len(raw):
+                    written += self._file.write(raw[written:])
+            except OSError:
+                with suppress(OSError):  # a pipe cannot take anything back
+                    self._file.truncate(self._file.seek(-written, os.SEEK_CUR))
+                raise
 
     def _finish_workbook(self, columns: Columns) -> None:
         fresh = self.path.with_name(f"{self.path.name}.new")

@@ -3,6 +3,8 @@
 import math
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,41 +33,58 @@ def convert(
     precision: str = "auto",
     base: Name | None = None,
 ) -> Checkpoint:
-    """`output` appears whole or not at all: it is written under another name and then renamed."""
+    """`output` appears whole or not at all."""
     format = FORMATS.get(precision)  # None keeps the stored types
     if format and not format.dtype:
         raise ModelError(
             f"A standard folder cannot hold {precision} weights. Use fp32, fp16 or bf16."
         )
     output = Path(os.path.abspath(output))
+    partial = (output if output.is_dir() else output.parent) / f".{output.name}.partial"
     with file_faults():
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise ModelError(
-                f"{output} exists already, and is never overwritten. Give a new folder."
-            )
+        _check_free(output, partial)
         opened = open_model(name, tokenizer, num_attention_heads, base)
         form = opened.checkpoint.standard_form(opened.checkpoint)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        partial = output.with_name(f".{output.name}.partial")
-        lock = FileLock(f"{partial}.lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise ModelError(f"Another run is writing {output}. Wait for it.") from None
-        try:
-            shutil.rmtree(partial, ignore_errors=True)  # what a killed run left
-            partial.mkdir()
-            _write(opened, form, format.dtype if format else None, partial)
-            if output.exists():
-                output.rmdir()
-            partial.rename(output)
-        except SafetensorError as error:
-            raise ModelError(f"Cannot write {output}: {error}. Check the free space.") from None
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-            lock.release()
-            Path(lock.lock_file).unlink(missing_ok=True)
+        with _staging(partial, output):
+            try:
+                _write(opened, form, format.dtype if format else None, partial)
+            except SafetensorError as error:
+                raise ModelError(f"Cannot write {output}: {error}. Check the free space.") from None
     return opened.checkpoint
+
+
+def _check_free(output: Path, partial: Path) -> None:
+    ours = {partial.name, f"{partial.name}.lock", "lost+found"}  # the last is on any new disk
+    if os.path.lexists(output) and (not output.is_dir() or set(os.listdir(output)) - ours):
+        raise ModelError(f"{output} exists already, and is never overwritten. Give a new folder.")
+
+
+@contextmanager
+def _staging(partial: Path, output: Path) -> Iterator[None]:
+    """What is written to `partial` meanwhile becomes `output`.
+
+    An empty folder is filled and not replaced, since it may be a link or a mount point.
+    """
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{partial}.lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ModelError(f"Another run is writing {output}. Wait for it.") from None
+    try:
+        _check_free(output, partial)  # another run may have finished since
+        shutil.rmtree(partial, ignore_errors=True)  # what a killed run left
+        partial.mkdir()
+        yield
+        if output.is_dir():
+            for file in sorted(partial.iterdir(), key=lambda file: file.name.startswith("model")):
+                file.rename(output / file.name)
+        else:
+            partial.rename(output)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def _write(opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder: Path) -> None:
@@ -133,3 +152,12 @@ def _write_weights(weights: Tensors, dtype: torch.dtype | None, folder: Path) ->
         save_file(tensors, folder / f"{file}.safetensors", metadata={"format": "pt"})
     if len(shards) > 1:
         write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
+    give_usual_mode(folder)
+
+
+def give_usual_mode(folder: Path) -> None:
+    """safetensors makes files that only their owner can read."""
+    usual = folder.stat().st_mode & 0o666
+    for file in folder.glob("*.safetensors"):
+        with suppress(OSError):  # some disks have no modes
+            file.chmod(usual)

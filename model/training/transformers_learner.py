@@ -15,7 +15,7 @@ from ..backends.transformers import Transformers
 from ..checkpoints.options import read_json
 from ..errors import ModelError, cause_of
 from ..loading import transformers_model
-from ..loading.export import write_config
+from ..loading.export import give_usual_mode, write_config
 from ..loading.placement import Plan
 from ..networks.formats import FP32, Linear
 from ..networks.quantised import QuantisedLinear
@@ -152,3 +152,4 @@ class TransformersLearner(Learner):
                 self.network.save_pretrained(folder, max_shard_size=1 << 50)
                 grown = {"vocab_size": origin.rows} if origin.new_ids else {}
                 write_config(self._settings | grown, origin.tokenizer, None, folder)
+        give_usual_mode(folder)

@@ -7,13 +7,13 @@ Each number is computed in one fixed order: threads, batching and caching do not
 
 import zlib
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
-from numba import carray, njit
+from numba import carray
 
 from . import attention, matmul, vectors
+from .cache import compile_cached
 from .simd import atomic_add, atomic_read, integer_pointer, relax
 from .vectors import compiled, inlined
 
@@ -133,10 +133,7 @@ def _compile(version: int) -> Any:
             atomic_add((visitors, -1))
 
     signature = "void(int64[::1], int64[::1], int64)"
-    try:
-        return njit(signature, nogil=True, cache=True, error_model="numpy")(run)
-    except (RuntimeError, OSError, EOFError, UnpicklingError):  # nowhere to cache, or a damaged one
-        return njit(signature, nogil=True, error_model="numpy")(run)
+    return compile_cached(run, signature, nogil=True, error_model="numpy")
 
 
 def _version() -> int:
