@@ -17,7 +17,7 @@ COPY app/launcher app/launcher
 COPY model/cards.py model/
 RUN python3 dependencies.py "${TORCH_VARIANT}"
 
-COPY README.md ./
+COPY README.md NOTICE ./
 COPY mpu_compat mpu_compat
 COPY model model
 COPY solotron solotron

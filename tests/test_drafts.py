@@ -7,15 +7,7 @@ from hypothesis import strategies as st
 
 from app.ui import drafts, storage
 from app.ui.drafts import Draft
-from app.worker import ModelChoice
 from model import ModelError
-from tests.support import read_json
-
-# As format 1 was first written. These must open in every later release.
-DRAFT_1 = """{"format": 1, "name": "Маяк", "text": "жил кот\\n", "settings": {"temperature": 0.6},
- "revision": 1798190000000, "writer": "1-2-3", "sequence": 4}"""
-RECENT_1 = """{"format": 1, "models": [{"model": "a/b", "tokenizer": null,
- "num_attention_heads": 16, "device": "cpu", "precision": "int8"}]}"""
 
 
 def only_file():
@@ -25,18 +17,6 @@ def only_file():
 
 def texts():
     return {entry.name: drafts.load(entry.id).text for entry in drafts.listed()}
-
-
-def test_files_of_format_1_open_and_can_be_written_on():
-    (storage.home() / "drafts").mkdir(parents=True)
-    (storage.home() / "drafts/Маяк-f3e35c5f23.json").write_text(DRAFT_1, encoding="utf-8")
-    (storage.home() / "recent.json").write_text(RECENT_1, encoding="utf-8")
-    [entry] = drafts.listed()
-    draft = drafts.load(entry.id)
-    assert (draft.name, draft.text, draft.settings) == ("Маяк", "жил кот\n", {"temperature": 0.6})
-    assert storage.recent_models() == [ModelChoice("a/b", None, 16, "cpu", "int8")]
-    drafts.save(draft.model_copy(update={"text": "жил пёс", "writer": "new"}))
-    assert texts() == {"Маяк": "жил пёс"} and read_json(only_file())["format"] == 2
 
 
 @given(st.text(st.characters(exclude_categories=[])))

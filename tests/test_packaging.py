@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import CONTINUATION, PROMPT, ROOT, RUGPT2, environment, python, write_files
 
-BUILT_FROM = ("app", "model", "mpu_compat", "solotron", "pyproject.toml", "README.md")
+BUILT_FROM = ("app", "model", "mpu_compat", "solotron", "pyproject.toml", "README.md", "NOTICE")
 
 
 def succeed(*arguments, **options):
@@ -78,6 +78,7 @@ def test_an_install_gives_working_commands(form, tmp_path):
     ):
         shipped = {path.name for path in packages.glob(pattern)}
         assert shipped and shipped == {path.name for path in ROOT.glob(pattern)}
+    assert list(packages.glob("solotron-*.dist-info/licenses/NOTICE"))
     checkout = write_files(tmp_path / "ruGPT2", {"model/__init__.py": "raise SystemExit('theirs')"})
     flags = (*RUGPT2, "--prompt", PROMPT, "--greedy", "--max-new-tokens", 5)
     assert (

@@ -7,7 +7,9 @@ import pytest
 import model
 from tests.support import DATA, FIXTURES, load_fixture
 
-CASES = [json.loads(line) for line in (DATA / "released_seeds.jsonl").read_bytes().splitlines()]
+CASES = [
+    json.loads(line) for line in (DATA / "release-aa4310b/seeds.jsonl").read_bytes().splitlines()
+]
 MODELS = [
     pytest.param(name, precision, marks=[] if name in FIXTURES else [pytest.mark.hub])
     for name, precision in sorted({(case["model"], case["precision"]) for case in CASES})
