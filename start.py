@@ -2,7 +2,7 @@
 
     python start.py                            the web UI
     python start.py generate --prompt "..."    any other command
-    python start.py test                       the tests; further arguments go to pytest
+    python start.py test                       the quick tests; further arguments go to pytest
 
 SOLOTRON_TORCH=cpu, cu126 or cu130 overrides the choice of the torch build.
 """

@@ -19,12 +19,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def use_utf8() -> None:
     """Pipes and files get UTF-8 whatever the code page. A console has its own way."""
-    if (
-        isinstance(raw := getattr(sys.stdout, "buffer", None), io.FileIO)
-        and sys.stdout is sys.__stdout__
-    ):
+    if isinstance(raw := getattr(sys.stdout, "buffer", None), io.FileIO) and raw.fileno() == 1:
         # Unbuffered, as PYTHONUNBUFFERED has it, Python overlooks a write that is cut short.
-        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding=sys.stdout.encoding)
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding="utf-8")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")

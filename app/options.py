@@ -117,6 +117,70 @@ def _encoding_flag(group: Any) -> None:
     group.add_argument("--encoding", metavar="NAME", help="of input files, if it is not detected")
 
 
+def _server_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "--host",
+        default=os.getenv("SOLOTRON_HOST", "127.0.0.1"),
+        help="any but loopback needs a key",
+    )
+    add("--port", type=int, help="by default 7860, or the next free one")
+    add("--no-browser", action="store_true", help="do not open the page")
+    add(
+        "--api-key",
+        metavar="KEY",
+        default=os.getenv("SOLOTRON_API_KEY"),
+        help="or set SOLOTRON_API_KEY",
+    )
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="let the pages of this site use the API; may be repeated",
+    )
+
+
+def _generate_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    group = parser.add_argument_group("input (else piped text, or an interactive prompt)")
+    group.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    group.add_argument("--prompt-file", type=as_path, metavar="FILE", help="one prompt")
+    group.add_argument(
+        "--input-file", type=as_path, metavar="FILE", help="a prompt on each line, or a table"
+    )
+    group.add_argument(
+        "--prompt-column", metavar="NAME", help="of that table, if it is not prompt or text"
+    )
+    _encoding_flag(group)
+    _sampling_flags(parser)
+    add("--output-file", type=as_path, metavar="FILE", help=".txt, .jsonl, .csv, .tsv or .xlsx")
+    add("--overwrite", action="store_true", help="replace an existing output file")
+    add("--resume", action="store_true", help="finish the output file of an interrupted run")
+    old_flags.add_to(parser)
+
+
+def _convert_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--output", type=as_path, required=True, metavar="DIR", help="a new or empty folder")
+
+
+def _perplexity_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("files", type=as_path, nargs="+", metavar="FILE", help="texts of any length")
+    add("--stride", type=int, metavar="N", help="tokens between windows (half the context)")
+    _encoding_flag(parser)
+
+
+_OWN_FLAGS = {
+    None: _server_flags,
+    "generate": _generate_flags,
+    "finetune": _training_flags,
+    "convert": _convert_flags,
+    "perplexity": _perplexity_flags,
+}
+
+
 def build_parser(command: str | None) -> Parser:
     listing = "\n".join(f"  {name:12}{meaning}" for name, meaning in COMMANDS.items())
     parser = Parser(
@@ -131,54 +195,12 @@ def build_parser(command: str | None) -> Parser:
         allow_abbrev=False,
     )
     _model_flags(parser)
-    add = parser.add_argument
-    if command is None:
-        add(
-            "--host",
-            default=os.getenv("SOLOTRON_HOST", "127.0.0.1"),
-            help="any but loopback needs a key",
-        )
-        add("--port", type=int, help="by default 7860, or the next free one")
-        add("--no-browser", action="store_true", help="do not open the page")
-        add(
-            "--api-key",
-            metavar="KEY",
-            default=os.getenv("SOLOTRON_API_KEY"),
-            help="or set SOLOTRON_API_KEY",
-        )
-        add(
-            "--allow-origin",
-            action="append",
-            default=[],
-            metavar="URL",
-            help="let the pages of this site use the API; may be repeated",
-        )
-    elif command == "generate":
-        group = parser.add_argument_group("input (else piped text, or an interactive prompt)")
-        group.add_argument("--prompt", metavar="TEXT", help="the text to continue")
-        group.add_argument("--prompt-file", type=as_path, metavar="FILE", help="one prompt")
-        group.add_argument(
-            "--input-file", type=as_path, metavar="FILE", help="a prompt on each line, or a table"
-        )
-        group.add_argument(
-            "--prompt-column", metavar="NAME", help="of that table, if it is not prompt or text"
-        )
-        _encoding_flag(group)
-        _sampling_flags(parser)
-        add("--output-file", type=as_path, metavar="FILE", help=".txt, .jsonl, .csv, .tsv or .xlsx")
-        add("--overwrite", action="store_true", help="replace an existing output file")
-        add("--resume", action="store_true", help="finish the output file of an interrupted run")
-        old_flags.add_to(parser)
-    elif command == "finetune":
-        _training_flags(parser)
-    elif command == "convert":
-        add("--output", type=as_path, required=True, metavar="DIR", help="a new or empty folder")
-    elif command == "perplexity":
-        add("files", type=as_path, nargs="+", metavar="FILE", help="texts of any length")
-        add("--stride", type=int, metavar="N", help="tokens between windows (half the context)")
-        _encoding_flag(parser)
+    if command in _OWN_FLAGS:
+        _OWN_FLAGS[command](parser)
     if command not in (None, "convert"):
-        add("--json", action="store_true", help="print JSON, one object on each line")
+        parser.add_argument(
+            "--json", action="store_true", help="print JSON, one object on each line"
+        )
     return parser
 
 

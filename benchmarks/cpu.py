@@ -16,6 +16,7 @@ import torch
 
 import model
 from benchmarks import peers, synthetic
+from benchmarks.common import PROSE
 from benchmarks.timing import heading, interleaved, row
 from model.backends import sampling
 from model.generation.penalties import Penalties
@@ -25,7 +26,6 @@ from model.loading import export
 
 GPT2, OTHER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW, THREADS = "The old lighthouse keeper had", 128, 2
-PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
 NARROW = ("fp16", "int8", "int4")
 TOP_K_ONLY = {"top_k": peers.TOP_K, "top_p": 0, "temperature": 1, "no_repeat_ngram_size": 0}
 

@@ -11,14 +11,11 @@ from benchmarks.timing import heading, row
 
 MIB = 2**20
 CHILD = """
-import json, sys, time, psutil, model, model.loading.assemble, model.backends.cpu.backend
+import json, sys, time, benchmarks.common, model, model.loading.assemble, model.backends.cpu.backend
 began = time.perf_counter()
 loaded = model.load(sys.argv[1], num_attention_heads=16, device="cpu", precision=sys.argv[2])
 seconds = time.perf_counter() - began
-if sys.platform == "win32":
-    peak = psutil.Process().memory_info().peak_wset
-else:
-    peak = 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+peak = benchmarks.common.peak_resident_bytes()
 print(json.dumps([seconds, peak, loaded.facts["memory"][loaded.facts["running"]["precision"]]]))
 """
 

@@ -1,22 +1,17 @@
 """python -m benchmarks.page: in Chromium, streaming against the command line, and typing."""
 
 import json
-import os
-import re
 import shutil
 import statistics
 import subprocess
-import sys
-import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from benchmarks.common import APP, PROSE, served
 from benchmarks.timing import heading, row
 
 PROMPT, NEW, ROUNDS = "The old lighthouse keeper had", 256, 9
-APP = [sys.executable, "-m", "app"]
 # From the click until the last token is on the page, by the browser's own clock.
 TIMED_CLICK = """() => new Promise(done => {
     const button = document.getElementById("generate"), began = performance.now();
@@ -43,22 +38,13 @@ def command_line(precision: str) -> float:
 
 @contextmanager
 def opened(browser, precision: str):
-    command = [*APP, "--no-browser", "--port", "0", "--precision", precision]
-    with (
-        tempfile.TemporaryDirectory() as home,
-        subprocess.Popen(
-            command, stderr=subprocess.PIPE, env=os.environ | {"SOLOTRON_HOME": home}
-        ) as server,
-    ):
-        try:
-            page = browser.new_page()
-            page.goto(re.search(r"http\S+", server.stderr.readline().decode())[0])
-            page.wait_for_selector("#model-badge .ready", timeout=120_000)
-            page.locator("input[name=preset]").nth(1).check()  # the command line's settings
-            yield page
-            page.close()
-        finally:
-            server.terminate()
+    with served("--precision", precision) as url:
+        page = browser.new_page()
+        page.goto(url)
+        page.wait_for_selector("#model-badge .ready", timeout=120_000)
+        page.locator("input[name=preset]").nth(1).check()  # the command line's settings
+        yield page
+        page.close()
 
 
 def streaming(page, precision: str) -> None:
@@ -87,9 +73,8 @@ def typing(page, name: str, text: str) -> None:
 
 
 def main() -> None:
-    prose = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
-    million = (prose * (1_000_000 // len(prose) + 1))[:1_000_000]
-    drafts = {"Short": prose, "A million": million, "In one paragraph": million.replace("\n", " ")}
+    million = (PROSE * (1_000_000 // len(PROSE) + 1))[:1_000_000]
+    drafts = {"Short": PROSE, "A million": million, "In one paragraph": million.replace("\n", " ")}
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)

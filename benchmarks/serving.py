@@ -1,28 +1,23 @@
 """python -m benchmarks.serving: API clients together and one at a time, and the host's own work."""
 
 import itertools
-import os
 import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 
 import model
+from benchmarks.common import PROSE, served
 from benchmarks.timing import heading, interleaved, row
 from model.backends import Backend, Limits
 from model.backends.draws import Choice
 from model.engine import Model
 
 MODEL, NEW, ROUNDS = "distilbert/distilgpt2", 128, 5
-PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
 CLIENTS = [
     {},
     {"temperature": 0},
@@ -37,23 +32,13 @@ CLIENTS = [
 
 @contextmanager
 def server() -> Iterator[httpx.Client]:
-    command = [sys.executable, "-m", "app", "--no-browser", "--port", "0", "--model", MODEL]
     with (
-        tempfile.TemporaryDirectory() as home,
-        subprocess.Popen(
-            [*command, "--device", "cpu", "--precision", "int8"],
-            stderr=subprocess.PIPE,
-            env=os.environ | {"SOLOTRON_HOME": home},
-        ) as process,
+        served("--model", MODEL, "--device", "cpu", "--precision", "int8") as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=600) as http,
     ):
-        try:
-            url = re.search(r"http\S+", process.stderr.readline().decode())[0]
-            with httpx.Client(base_url=url, trust_env=False, timeout=600) as http:
-                while "loading" in http.get("health").text:
-                    time.sleep(0.2)
-                yield http
-        finally:
-            process.terminate()
+        while "loading" in http.get("health").text:
+            time.sleep(0.2)
+        yield http
 
 
 def clients() -> None:

@@ -12,25 +12,20 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-import psutil
 import torch
 
 from benchmarks import synthetic
+from benchmarks.common import PROSE, peak_resident_bytes
 from benchmarks.timing import heading, interleaved, row
 
 MODEL, TOKENS, STEPS, RANK, ROUNDS = "distilbert/distilgpt2", 512, 7, 16, 3
-TEXT = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8") * 40
+TEXT = PROSE * 40
 LEAN = {"precision": "fp16", "checkpointing": "on"}
 MIB = 2**20
 
 
 def peak_memory(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_reserved()
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    status = Path("/proc/self/status").read_text(encoding="ascii")
-    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+    return torch.cuda.max_memory_reserved() if device == "cuda" else peak_resident_bytes()
 
 
 def ours(folder: Path, device: str, **options: object) -> dict[str, object]:

@@ -18,3 +18,8 @@ def as_path(text: str | os.PathLike[str]) -> Path:
     if not text:
         raise ModelError("The path is empty. Give a file or a folder, or a hub id for a model.")
     return Path(os.path.expanduser(text))
+
+
+def lasting_name(name: str) -> str:
+    """A path that holds from any current folder. A hub id stays as it is."""
+    return os.path.abspath(path) if os.path.exists(path := as_path(name)) else name

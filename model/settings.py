@@ -163,9 +163,9 @@ class Settings(BaseModel):
         return self.greedy or self.temperature == 0 or self.top_k == 1
 
     @property
-    def banned_run(self) -> int:
-        """The length of the runs that may not be repeated; 0 for none."""
-        return self.no_repeat_ngram_size
+    def samples_together(self) -> int:
+        """Of one prompt: a beam search gives all of its samples at once."""
+        return self.num_samples if self.num_beams > 1 else 1
 
 
 def parse_settings(values: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Settings:

@@ -1,6 +1,6 @@
 """The YouTokenToMe model file, read and checked: the real package checks nothing."""
 
-import codecs
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,12 +19,11 @@ class Vocabulary:
     pad: int  # this and the next two are -1 when absent
     bos: int
     eos: int
-    plain_ascii: bool  # no byte order mark, which the real package cannot skip
+    plain_ascii: bool  # the real package reads nothing else
 
 
 def _text(raw: bytes) -> str:
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
 def looks_like_vocabulary(path: Path) -> bool:
@@ -96,4 +95,6 @@ def _parse(raw: bytes) -> Vocabulary:
     if sorted(pieces) != list(range(len(pieces))):
         raise ValueError("its ids have gaps")
     ordered = [pieces[token] for token in range(len(pieces))]
-    return Vocabulary(characters, rules, ordered, unk, pad, bos, eos, raw.isascii())
+    return Vocabulary(
+        characters, rules, ordered, unk, pad, bos, eos, raw.isascii() and 0 not in raw
+    )

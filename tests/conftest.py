@@ -16,7 +16,18 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+LONG = ("slow", "browser", "hub")
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+
+def pytest_collection_modifyitems(config, items):
+    """With nothing chosen, only the quick tests run."""
+    named = config.args_source == config.ArgsSource.ARGS
+    if named or config.option.markexpr or config.option.keyword or os.getenv("SOLOTRON_TEST_ALL"):
+        return
+    long = {item for item in items for mark in item.iter_markers() if mark.name in LONG}
+    config.hook.pytest_deselected(items=list(long))
+    items[:] = [item for item in items if item not in long]
 
 
 def pytest_runtest_setup(item):

@@ -282,6 +282,7 @@ def test_twenty_clients_at_once_each_get_their_seeds_text(complete, rugpt2):
         )
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_a_thousand_requests(served):
     def memory_after(count):
         for number in range(count):

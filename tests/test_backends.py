@@ -75,6 +75,7 @@ def test_gpt(name, precision, make):
     [("odd", "int8"), ("wide heads", "fp16"), ("sparse", "fp32"), ("qwen3", "bf16")]
     + [(name, "fp32") for name in VARIANTS],
 )
+@pytest.mark.slow
 def test_gpt_replayed_from_recordings(name, precision):
     backend = check_gpt(name, precision, lambda *parts: Graphed(*parts, lambda device: traced))
     assert backend.name == "CUDA graphs"

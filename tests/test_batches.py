@@ -103,6 +103,8 @@ def test_a_workbooks_values_are_read_as_they_look(tmp_path):
         ("a.csv", "prompt,prompt\na,b\n", "two columns 'prompt'"),
         ("a.csv", "id,prompt,note\n1,a,b\n2,yes, and no,\n", "Line 3 of a.csv has more cells"),
         ("a.csv", "id,prompt\n", "no prompts"),
+        ("a.csv", "\u3000\n\x0c\n", "no prompts"),
+        ("a.csv", "sep=;\n", "no prompts"),
         ("a.jsonl", '{"prompt": "a", "n": 1}\n{"n": 2}', "Line 2 of a.jsonl has no column"),
         ("a.xlsx", as_xlsx([["id", "question"], [1, "who"]]), "It has 'id', 'question'"),
         ("a.xlsx", as_xlsx([["prompt"], ["=A1&A1"]]), "Row 2.*formula without a result"),
@@ -123,6 +125,7 @@ def test_a_named_column_a_lone_one_and_a_row_without_a_prompt(tmp_path, notices)
     ]
     assert read(tmp_path, "a.csv", 'Once upon\n"a, time"\n').texts == ["Once upon", "a, time"]
     assert "Line 2 of a.dat has no prompt" in notices[0] and "first row counts" in notices[1]
+    assert read(tmp_path, "a.csv", "sep=;\nOnce upon\na time\n").texts == ["Once upon", "a time"]
     assert read(tmp_path, "a.txt", "prompt\nHello, text\nb").texts == ["prompt", "Hello, text", "b"]
 
 

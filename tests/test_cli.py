@@ -179,7 +179,7 @@ def test_ru_gpts_flags_keep_their_meaning_and_stay_out_of_the_help():
     s = options.settings_of(args)
     assert (args.model, args.device, s.stop) == ("m", "cpu", ("</s>",))
     assert (s.top_k, s.top_p, s.max_new_tokens, s.num_samples) == (5, 0.95, 100, 2)
-    assert (s.temperature, s.banned_run) == (1, 0)
+    assert (s.temperature, s.no_repeat_ngram_size) == (1, 0)
     shown = options.build_parser("generate").format_help()
     assert not any(flag in shown for flag in ("--load", "--length ", "--top_k", "--genfile"))
 

@@ -122,6 +122,7 @@ def test_a_state_dict_that_contains_itself_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kind", fuzz.KINDS)
+@pytest.mark.slow
 def test_damaged_files_open_or_are_refused(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert fuzz.fuzz(kind, range(40), tmp_path)["refused"]

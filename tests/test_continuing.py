@@ -60,6 +60,7 @@ def test_stop_strings_and_whole_sentences_never_cut_what_was_there(rugpt2, beams
     assert (picked, text) == (" кот", " считал")
 
 
+@pytest.mark.hub
 def test_a_line_break_as_stop_string_gives_the_next_line(gpt2):
     poem = "Roses are red,\nViolets are blue,\nRoses are red,\nViolets are blue,"
     assert gpt2.generate(poem, greedy=True, stop="\n")[0].text == ""

@@ -39,6 +39,7 @@ def product_sources(row_counts):
 
 
 @pytest.mark.parametrize("architecture", ["sm_52", "sm_61", "sm_75", "sm_89"])
+@pytest.mark.slow
 def test_every_variant_compiles_and_one_row_stays_in_registers(compiler, architecture):
     one_row = {Source("rows"), Source("sample"), *product_sources([1])}
     for size, dtype in product((64, 80, 96, 128), FLOAT_FORMATS):

@@ -17,6 +17,7 @@ assert solotron.Settings(seed=1).seed == 1
     ("file", "before", "after"),
     [("model.py", "import model", ""), ("model/__init__.py", "", "import model.engine")],
 )
+@pytest.mark.slow
 def test_beside_someones_own_model(tmp_path, file, before, after):
     save_model(tmp_path / "phi", "phi", ATTENDING)
     script = f"""{before}

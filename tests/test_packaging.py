@@ -41,6 +41,7 @@ def as_git_url(source):
 
 
 @pytest.mark.parametrize("form", [as_folder, as_wheel, as_git_url])
+@pytest.mark.slow
 def test_an_install_gives_working_commands(form, tmp_path):
     (source := tmp_path / "source").mkdir()
     for name in BUILT_FROM:

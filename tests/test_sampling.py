@@ -135,8 +135,8 @@ def test_non_finite_logits_are_caught_in_their_own_row(value):
 
 
 def test_greedy_drops_the_default_penalty_but_not_one_asked_for():
-    assert Settings().banned_run and not Settings(greedy=True).banned_run
-    assert Settings(greedy=True, no_repeat_ngram_size=3).banned_run == 3
+    assert Settings().no_repeat_ngram_size and not Settings(greedy=True).no_repeat_ngram_size
+    assert Settings(greedy=True, no_repeat_ngram_size=3).no_repeat_ngram_size == 3
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_settings_behave_the_same_once_saved_and_loaded(values):
         Settings(**chosen.model_dump()),
         Settings.model_validate_json(chosen.model_dump_json()),
     ):
-        assert again == chosen and again.banned_run == chosen.banned_run
+        assert again == chosen and again.no_repeat_ngram_size == chosen.no_repeat_ngram_size
 
 
 @pytest.mark.parametrize(

@@ -31,5 +31,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: .\start.bat test -q
+      - run: .\start.bat test -q tests
         shell: cmd

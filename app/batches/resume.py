@@ -40,7 +40,7 @@ def find(results: ResultFile, loaded: "Model", prompts: list[str], settings: Set
         for place, sample in zip(places, stored)
         if sample.record.get("finish_reason") != "cancelled"
     }
-    together = settings.num_samples if settings.num_beams > 1 else 1  # one search gives them all
+    together = settings.samples_together
     kept = next(place for place in range(len(whole) + 1) if place not in whole)
     kept -= kept % together
     if whole and (settings.seed is not None or settings.takes_likeliest):

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from app.batches.forms import Columns, Record
 from app.batches.prompts import Prompts
 from app.batches.results import form_for
-from app.ui.storage import home
+from app.ui.storage import damaged, home, read_stored
 from app.worker import ModelChoice
 from model import ModelError
 from model.errors import file_faults
@@ -97,7 +97,7 @@ class Batch:
         except ModelError as error:
             return About(error=str(error))
         except ValueError:
-            return About(error=str(_damaged(self._record)))
+            return About(error=str(damaged(self._record)))
         if about.state == "running":
             with suppress(Timeout), self.lock().acquire(timeout=0):
                 about = About(**_read(self._record))  # it may have ended just now
@@ -126,16 +126,6 @@ class Batch:
         return (form.head + "".join(lines)).encode()
 
 
-def _damaged(path: Path) -> ModelError:
-    return ModelError(f"{path} is damaged. It is left as it is; open it in an editor.")
-
-
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        with file_faults():
-            stored: dict[str, Any] = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise ModelError(f"{path.name} was saved by a newer Solotron. Update to open it.")
-    except (ValueError, TypeError, KeyError):
-        raise _damaged(path) from None
-    return stored
+    with file_faults():
+        return read_stored(path, FORMAT)

@@ -62,7 +62,7 @@ class Run:
 
     def _missing(self, loaded: "Model") -> Iterator["Request"]:
         settings, done = self._settings, set(self.done)
-        together = settings.num_samples if settings.num_beams > 1 else 1  # one search gives all
+        together = settings.samples_together
         for number, request in enumerate(loaded.requests(self._prompts.texts, settings)):
             first = number - number % together
             if not done.issuperset(range(first, first + together)):

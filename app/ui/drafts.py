@@ -4,11 +4,10 @@ Nothing here replaces, renames or deletes text that the asker has not seen.
 """
 
 import hashlib
-import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 from pydantic import BaseModel, Field, SkipValidation
 
-from app.ui.storage import home
+from app.ui.storage import damaged, home, read_stored
 from model import ModelError
 from model.whole_files import put_in_place, save_json
 
@@ -85,15 +84,11 @@ def _derived_id(name: str, key: str) -> str:
 
 
 def _read(path: Path) -> Draft:
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise ModelError(f"{path.name} was saved by a newer Solotron. Update to open it.")
-        if not isinstance(stored["text"], str):
-            raise TypeError
-        return Draft(**stored | {"id": path.stem})
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise ModelError(f"{path} is damaged. It is left as it is; open it in an editor.") from None
+    stored = read_stored(path, FORMAT)
+    with suppress(ValueError):
+        if isinstance(stored.get("text"), str):
+            return Draft(**stored | {"id": path.stem})
+    raise damaged(path)
 
 
 def _write(path: Path, draft: Draft) -> None:

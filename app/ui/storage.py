@@ -1,15 +1,17 @@
-"""The user's data folder, whole-file saves, and the list of recent models."""
+"""The user's data folder, its versioned files, and the list of recent models."""
 
 import json
 import os
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from app.worker import ModelChoice
-from model.paths import as_path
+from model import ModelError
+from model.paths import lasting_name
 from model.whole_files import save_json
 
 RECENT_FORMAT = 1
@@ -20,6 +22,20 @@ def home() -> Path:
     return Path(
         os.getenv("SOLOTRON_HOME") or platformdirs.user_data_dir("solotron", appauthor=False)
     )
+
+
+def damaged(path: Path) -> ModelError:
+    return ModelError(f"{path} is damaged. It is left as it is; open it in an editor.")
+
+
+def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        if stored["format"] > newest_format:
+            raise ModelError(f"{path.name} was saved by a newer Solotron. Update to open it.")
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise damaged(path) from None
+    return stored
 
 
 def recent_models() -> list[ModelChoice]:
@@ -34,8 +50,7 @@ def absolute(choice: ModelChoice) -> ModelChoice:
     """The next start may be from another folder."""
     entry = asdict(choice)
     for key in ("model", "tokenizer", "base"):
-        if entry[key] and os.path.exists(path := as_path(entry[key])):
-            entry[key] = os.path.abspath(path)
+        entry[key] = entry[key] and lasting_name(entry[key])
     return ModelChoice(**entry)
 
 

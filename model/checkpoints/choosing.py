@@ -76,7 +76,7 @@ def main_file(tree: Tree, folder: PurePath, adapters: bool = True) -> PurePath:
 
 
 def main_file_at(listing: Listing, name: str, adapters: bool) -> PurePath:
-    """Of the checkpoint that `name` is, holds or is a part of."""
+    """`name` is the checkpoint's main file, its folder or one of its parts."""
     place = listing.place(name)
     if name not in listing.names:
         return main_file(listing, place, adapters)

@@ -1,6 +1,5 @@
 """Hugging Face repositories: the cache when it has all that is needed, else just those files."""
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -9,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from .. import report
-from ..errors import ModelError
+from ..errors import ModelError, cause_of
 from ..hub_cache import cached_folder, repository_folder, unnamed_snapshots
+from ..whole_files import save_json
 from . import parts
 from .choosing import ADAPTER_FILES, WEIGHT_FILES, NoWeights, SeveralCheckpoints, main_file_at
 from .options import read_json
@@ -109,7 +109,7 @@ def _explained(reference: Reference, error: Exception) -> str:
             "Check the spelling, set HF_TOKEN if it is private"
         )
     else:
-        detail = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        detail = cause_of(error)[:200]
         cause = f"it could not be downloaded ({detail}). Check the connection and try again"
     spelled = PurePosixPath(name, reference.path)
     return f"{spelled} is not a file or folder here, and {cause}, or give a path."
@@ -199,9 +199,8 @@ def _download(reference: Reference, wanted: _Wanted) -> Path:
         raise ModelError(f"{repository} holds no tokenizer. Give another.")
     snapshots = [get(name).parents[name.count("/")] for name in needed]
     with suppress(OSError):  # a commit's files never change, so the hub need not be asked again
-        saved = _listing_file(reference, snapshots[-1])
-        saved.parent.mkdir(exist_ok=True)
-        saved.write_text(json.dumps({"format": LISTING_FORMAT, "files": names}), encoding="ascii")
+        listing = {"format": LISTING_FORMAT, "files": names}
+        save_json(_listing_file(reference, snapshots[-1]), listing, indent=None)
     return snapshots[-1] / target
 
 

@@ -16,7 +16,7 @@ from .record import HEAD, Checkpoint, StandardForm, Tensors, check_weights
 from .standard_forms import standard_form
 
 MODEL_TYPE = "solotron_gpt"
-_VERSION = 1
+FORMAT_VERSION = 1  # of every folder that we write
 
 
 def form_of(checkpoint: Checkpoint) -> StandardForm:
@@ -26,7 +26,7 @@ def form_of(checkpoint: Checkpoint) -> StandardForm:
 
 
 def read(settings: Options, tensors: Tensors) -> Checkpoint:
-    if settings.get("solotron_format") != _VERSION:
+    if settings.get("solotron_format") not in range(1, FORMAT_VERSION + 1):
         raise ModelError("This model was saved by a newer Solotron. Update to open it.")
     try:
         config = TypeAdapter(GPTConfig).validate_json(json.dumps(settings.get("network")))
@@ -40,7 +40,7 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
 
 
 def _is_sound(config: GPTConfig, weights: int) -> bool:
-    """In what the shapes of the weights do not check."""
+    """Checks the settings that the weights' shapes do not."""
     pattern = astuple(config.sparsity)[:-1] if config.sparsity else ()
     counts = (config.layers, config.heads, config.kv_heads, config.context, *pattern)
     if not all(0 < count < 1 << 31 for count in counts) or config.layers > weights:

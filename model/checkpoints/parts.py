@@ -15,15 +15,22 @@ from .choosing import (
 from .options import read_json
 from .trees import Listing
 
+MAX_CONFIG_BYTES = 1 << 18
 VOCABULARY = re.compile(
     r".*(tokenizer|vocab.*|encoder)\.json|.*(merges|vocab).*\.txt|dict.*\.txt|meta\.pkl"
     r"|.*\.(bpe|model|spm|tiktoken)"
 )
-_SETTINGS = re.compile(
-    r"(.*config|special_tokens_map|added_tokens|hparams|metadata)\.json|.*codes|.*\.ya?ml"
-    r"|latest.*\.txt|latest|checkpoint|common\.pt|chat_template\.jinja"
+BPE_CODES = re.compile(  # subword-nmt's merges, and not a script or weights with a like name
+    r"(?!.*(en|de)code|.*\.(py|sh|ipynb|json|md|bin|pth?|ckpt|safetensors|zip)$)"
+    r".*codes?([\W_\d].*)?"
 )
-_SIDE_FOLDERS = re.compile(r"configs|context|nemo_tokenizer|tokenizer|data-bin|data(/[^/]+)?")
+_SETTINGS = re.compile(
+    r"(.*(config|deepspeed|sparse).*|special_tokens_map|added_tokens|hparams|metadata)\.json"
+    r"|.*\.ya?ml|latest.*\.txt|latest|checkpoint|common\.pt|chat_template\.jinja|input\.txt"
+)
+_SIDE_FOLDERS = re.compile(
+    r"configs|context|nemo_tokenizer|tokenizer|bpe_3w_new|data-bin|data(/[^/]+)?"
+)
 
 
 def index_of(shard: str) -> str | None:
@@ -89,6 +96,6 @@ def small_files(listing: Listing, folder: PurePath) -> list[str]:
     return [
         str(path)
         for path in paths
-        if (VOCABULARY.fullmatch(path.name) or _SETTINGS.fullmatch(path.name))
+        if any(kind.fullmatch(path.name) for kind in (VOCABULARY, BPE_CODES, _SETTINGS))
         and is_near(path.parent)
     ]

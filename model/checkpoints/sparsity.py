@@ -8,6 +8,7 @@ from ..errors import ModelError, Unsupported
 from ..networks.config import GPTConfig, Sparsity
 from .locate import Source
 from .options import Options, as_options, count, read_json, read_text, shown
+from .parts import MAX_CONFIG_BYTES
 
 _RUGPT3_XL = (24, 2048, 2048, 50264)  # layers, width, context, embedding rows
 _RUGPT3_XL_SPARSITY = {
@@ -24,7 +25,7 @@ def _configs(source: Source) -> dict[Path, Options]:
         found = {}
         for path in sorted(folder.glob("*.json")):
             try:
-                text = read_text(path) if path.stat().st_size < 1 << 18 else ""
+                text = read_text(path) if path.stat().st_size < MAX_CONFIG_BYTES else ""
             except (ModelError, OSError):
                 if re.search("deepspeed|ds_config", path.name):
                     raise

@@ -25,7 +25,7 @@ _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError,
 
 
 def is_zip(file: Path) -> bool:
-    """Of other files: torch's own files are zips too."""
+    """Whether it is a zip of files, and not one that torch.save wrote."""
     with suppress(zipfile.BadZipFile), file.open("rb") as stream:
         if stream.read(2) == b"PK" and zipfile.is_zipfile(stream):
             return not holds_tensors(Region.whole(file))
@@ -49,6 +49,7 @@ def unpack(file: Path, inside: str, target: Path, adapters: bool) -> Path:
                 return target / name
 
             main, wanted = _choose(Listing(file.name, members, fetch), inside, adapters)
+            wanted += [name for name, member in members.items() if _may_be_a_config(member)]
             sizes = {name: members[name].file_size for name in wanted if name in members}
             _check_room(file, sum(sizes.values()), target)
             for done, name in enumerate(sizes):
@@ -99,6 +100,11 @@ def _choose(listing: Listing, inside: str, adapters: bool) -> tuple[str, list[st
     else:
         wanted = parts.small_files(listing, main.parent) + parts.weight_files(listing, main)
     return listing.name_of(main or start), wanted
+
+
+def _may_be_a_config(member: zipfile.ZipInfo) -> bool:
+    """DeepSpeed's has any name, and says whether attention is sparse."""
+    return member.filename.endswith(".json") and member.file_size < parts.MAX_CONFIG_BYTES
 
 
 def _check_room(file: Path, size: int, target: Path) -> None:

@@ -67,7 +67,8 @@ class Penalties:
             np.concatenate([never, np.array(tokenizer.end_ids, np.int64)])
         )
 
-        self._ngrams = Ngrams(settings.banned_run) if settings.banned_run else None
+        size = settings.no_repeat_ngram_size
+        self._ngrams = Ngrams(size) if size else None
         self._dry = Dry(settings, tokenizer) if settings.dry_multiplier else None
         self._phrases = phrases_of(tokenizer, settings.ban) if settings.ban else []
         spaced = request.prompt[-1:].isspace()

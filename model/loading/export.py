@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from .. import report
+from ..checkpoints.own_form import FORMAT_VERSION
 from ..checkpoints.record import Checkpoint, StandardForm, Tensors
 from ..errors import ModelError, file_faults
 from ..networks.formats import FORMATS, narrowed
@@ -21,7 +22,6 @@ from ..tokenization.base import Tokenizer, write_json
 from ..tokenization.standard import name_padding_rows
 from .assemble import Name, Opened, open_model
 
-FORMAT_VERSION = 1
 SHARD_BYTES = 2 << 30
 
 

@@ -95,6 +95,13 @@ class GPTConfig:
     def sparsity_of(self, layer: int) -> Sparsity | SlidingWindow | None:
         return self.sparsity if self.sparsity and layer in self.sparsity.layers else None
 
+    def pattern_of(self, layer: int) -> tuple[int, int, int]:
+        """The window, stripe and patterns that the kernels take, each 0 where there is none."""
+        sparsity = self.sparsity_of(layer)
+        if isinstance(sparsity, Sparsity):
+            return sparsity.window, sparsity.stripe, sparsity.patterns
+        return sparsity.window if sparsity else 0, 0, 0
+
     def has_bias(self, part: Biased) -> bool:
         return part in self.biases and not (part == "norm" and self.norm == "rms")
 

@@ -108,7 +108,7 @@ def unused_name(name: str, taken: Sequence[str]) -> str:
 def check_headerless(rows: Sequence[Cells], wanted: Wanted, table: str) -> str:
     """A lone column needs no header, unless its first cell looks like one. Returns the notice."""
     header = likely_header(rows)
-    first, *rest = [len(cell.split()) for row in rows for cell in filled(row)]
+    first, *rest = [len(cell.split()) for row in rows for cell in filled(row)] or [0]
     if wanted.given or len(filled(header)) > 1 or (first == 1 and max(rest, default=0) > 1):
         raise wanted.unclear(header, table)
     return (

@@ -22,6 +22,7 @@ from .columns import (
 
 _SEPARATORS, _RARE_SEPARATORS = ",;\t|", ":~^#"
 _NO_SEPARATOR = "\x1f"  # decoded text never holds it
+_BLANK = re.compile(rf'[\s"{_SEPARATORS}]*')
 
 
 class _Layout(NamedTuple):
@@ -59,8 +60,7 @@ def looks_like_one(lines: list[str], wanted: Wanted) -> bool:
     return any(one.is_even for one in _layouts(lines[:HEADER_WITHIN], _SEPARATORS, wanted))
 
 
-def _find_layout(lines: list[str], name: str, wanted: Wanted) -> _Layout | None:
-    """None for one column without a header."""
+def _find_layout(lines: list[str], name: str, wanted: Wanted) -> _Layout:
     stated = re.fullmatch(r'(?i)"?sep=([^"\n])"?\s*', lines[0])  # as Excel reads it
     separators = stated[1] if stated else _SEPARATORS
     layouts = _layouts(lines, separators, wanted)
@@ -68,25 +68,25 @@ def _find_layout(lines: list[str], name: str, wanted: Wanted) -> _Layout | None:
         one for one in _layouts(lines, _RARE_SEPARATORS, wanted) if one.is_even
     ]:
         return layouts[0]
+    above = 1 if stated else 0
     for separator in separators:
-        rows = [row for row in _split(lines[bool(stated) :], separator) if filled(row)]
+        rows = [row for row in _split(lines[above:], separator) if filled(row)]
         wide = [row for row in rows if len(row) == len(rows[-1]) > 1]
         if rows and (len(rows[0]) > 1 or len(wide) > max(1, len(rows) / 2 - 1)):
             raise wanted.unclear((wide or rows)[0], name)
-    report.notice(check_headerless(_split(lines, _NO_SEPARATOR), wanted, name))
-    return None
+    report.notice(check_headerless(_split(lines[above:], _NO_SEPARATOR), wanted, name))
+    return _Layout(_NO_SEPARATOR, above, [*wanted.usual[:1]], set())
 
 
 def read(lines: Iterable[str], name: str, wanted: Wanted) -> Iterator[Row]:
     """The lines keep their line feeds. Empty rows are left out."""
     lines, blank = iter(lines), 0
-    while (line := next(lines, None)) is not None and not line.strip(_SEPARATORS + ' \n"\xa0'):
+    while (line := next(lines, None)) is not None and _BLANK.fullmatch(line):
         blank += 1
     if line is None:
         return
     first = [line, *islice(lines, HEADER_WITHIN - 1)]
-    lone = _Layout(_NO_SEPARATOR, 0, [*wanted.usual[:1]], set())
-    separator, above, names, lengths = _find_layout(first, name, wanted) or lone
+    separator, above, names, lengths = _find_layout(first, name, wanted)
     header = Header(names, wanted, name)
     longest = max(len(names), min(lengths, default=0))  # every row may end in a separator
     titles = csv.reader(first, delimiter=separator)  # read leniently, unlike the data

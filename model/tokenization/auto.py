@@ -70,7 +70,7 @@ def from_pair(vocab: Path, merges: Path | None, rows: int, hints: TextHints) -> 
 def _build_pair(
     vocab: Path, merges: Path | None, declared: Declarations, rows: int, hints: TextHints
 ) -> tuple[Tokenizer, bool]:
-    """And whether its own library is sure to give the same."""
+    """The tokenizer, and whether transformers is sure to build the same one."""
     if merges is None:
         raise ModelError(f"{vocab} needs its merges.txt beside it. Download that too.")
     core, sure = cores.from_pair(vocab, merges), not declared.class_name
@@ -103,14 +103,14 @@ def from_sentencepiece(path: Path, rows: int, hints: TextHints) -> Tokenizer:
 
 
 def _has_class(declared: Declarations) -> bool:
-    """One that may read other files than GPT-2's."""
+    """Whether the folder names or implies a class that may read files other than GPT-2's."""
     return bool(declared.class_name) or declared.model_type not in (*_TRUSTING_TYPES, "mistral")
 
 
 def _by_transformers(
     path: Path, declared: Declarations, rows: int, hints: TextHints, ours: Callable[[], Tokenizer]
 ) -> Tokenizer:
-    """Else ours: transformers reads only files of its own names, and runs no folder's code."""
+    """`ours` serves for a file name that transformers does not read, or if it fails."""
     if path.name not in _STANDARD_NAMES and path.suffix not in (".model", ".spm"):
         return ours()
     try:
@@ -124,7 +124,7 @@ def _by_transformers(
         return tokenizer
 
 
-def _is_understood(core: Any, declared: Declarations) -> bool:
+def _is_understood(declared: Declarations) -> bool:
     lists = [declared.settings.get(key) or [] for key in LISTS]
     return (
         declared.model_type in _TRUSTING_TYPES
@@ -137,7 +137,7 @@ def _is_understood(core: Any, declared: Declarations) -> bool:
 def _follows_stored(core: Any, declared: Declarations) -> bool:
     return (
         _add(core, declared.added, named_tokens(declared.settings))
-        and _is_understood(core, declared)
+        and _is_understood(declared)
         and not declared.settings.get("add_prefix_space")
     )
 
@@ -146,7 +146,7 @@ def _follows_gpt2(core: Any, declared: Declarations, described: bool) -> bool:
     """Makes `core` what GPT2Tokenizer would. `described`: it is from a `tokenizer.json`."""
     settings = _GPT2_ROLES | declared.settings
     implied = not declared.class_name and declared.model_type in _GPT2_TYPES
-    sure = _is_understood(core, declared) and _is_plain_bpe(core.model)
+    sure = _is_understood(declared) and _is_plain_bpe(core.model)
     cores.as_byte_level(core, bool(settings.get("add_prefix_space")))
     sure &= _add(core, declared.added, named_tokens(settings))
     start = core.token_to_id(piece_of(settings["bos_token"]) or "")

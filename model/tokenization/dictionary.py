@@ -6,9 +6,11 @@ from pathlib import Path
 
 from .. import report
 from ..checkpoints.options import read_text
+from ..checkpoints.parts import BPE_CODES
 from ..errors import ModelError
 from .base import Tokenizer
 
+SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
 _BOS, _PAD, _EOS, _UNK = range(4)
 _JOINER = "@@"
 _LONGEST_WORD = 1000  # merging is quadratic in a word's length
@@ -25,7 +27,7 @@ class Dictionary(Tokenizer):
     spaces_trail = True
 
     def __init__(self, path: Path, start: int) -> None:
-        self._symbols = ["<s>", "<pad>", "</s>", "<unk>"]
+        self._symbols = list(SPECIAL_SYMBOLS)
         self._files = {"dict.txt": path}
         self._uncut: set[str] = set()  # never counted, so added by hand and not made by merges
         for line in _lines(path):
@@ -49,7 +51,8 @@ class Dictionary(Tokenizer):
             self._read_codes(path.parent)
 
     def _read_codes(self, folder: Path) -> None:
-        codes = next((p for p in sorted(folder.glob("*code*")) if p.is_file()), None)
+        files = filter(Path.is_file, sorted(folder.iterdir()))
+        codes = next((file for file in files if BPE_CODES.fullmatch(file.name)), None)
         if codes is None:
             report.notice(
                 f"The dictionary has subwords, but there is no bpecodes file in {folder}. "

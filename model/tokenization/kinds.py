@@ -57,7 +57,7 @@ def _head(path: Path) -> bytes:
 
 
 def _has_own_rules(path: Path) -> bool:
-    """Which a tokenizer.json that was made from it follows less exactly."""
+    """YouTokenToMe's and CPM-1's have, which a tokenizer.json only approximates."""
     return looks_like_vocabulary(path) or sentencepiece.looks_like_cpm(_head(path))
 
 

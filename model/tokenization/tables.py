@@ -99,8 +99,8 @@ def from_training_text(path: Path, rows: int) -> Characters:
 
 
 def is_world_vocabulary(head: bytes) -> bool:
-    first = head.removeprefix(b"\xef\xbb\xbf").split(b"\n")[0].rstrip()
-    return _WORLD_LINE.fullmatch(first.decode("latin-1")) is not None
+    first = head.decode("utf-8-sig", "replace").partition("\n")[0].rstrip()
+    return _WORLD_LINE.fullmatch(first) is not None
 
 
 class World(Tokenizer):

@@ -1,6 +1,5 @@
 """The texts as token ids on disk, written once, and read a sample at a time."""
 
-import json
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from .. import report
 from ..errors import ModelError
@@ -16,10 +16,16 @@ from ..tokenization.dictionary import Dictionary
 from ..whole_files import save_json
 from .documents import TOKEN_IDS, Document, Reader
 from .options import Options
+from .run_folder import FORMAT, read_versioned
 
 _ID = np.dtype("<u4")
 _IDS_AT_ONCE = 1 << 22
 _MANY_UNKNOWN, _TOO_MANY_UNKNOWN = 0.01, 0.5
+
+
+class _About(BaseModel):
+    format: int = FORMAT
+    training_documents: int
 
 
 @dataclass(frozen=True)
@@ -30,9 +36,9 @@ class Corpus:
 
     @classmethod
     def open(cls, folder: Path) -> "Corpus":
-        about = json.loads((folder / "corpus.json").read_bytes())
+        about = read_versioned(folder / "corpus.json", _About)
         ends = np.fromfile(folder / "ends.bin", "<i8")
-        corpus = cls(folder / "tokens.bin", ends, about["training_documents"])
+        corpus = cls(folder / "tokens.bin", ends, about.training_documents)
         if not len(ends) or corpus.file.stat().st_size != ends[-1] * _ID.itemsize:
             raise ModelError(f"{corpus.file} is cut short. Copy the run's folder again.")
         return corpus
@@ -48,9 +54,8 @@ class Corpus:
         )
 
     def read(self, start: int, end: int) -> NDArray[np.int64]:
-        with self.file.open("rb") as file:
-            file.seek(start * _ID.itemsize)
-            return np.frombuffer(file.read((end - start) * _ID.itemsize), _ID).astype(np.int64)
+        ids = np.fromfile(self.file, _ID, end - start, offset=start * _ID.itemsize)
+        return ids.astype(np.int64)
 
 
 class Encoder:
@@ -167,4 +172,4 @@ def write_corpus(
                 raise ModelError(f"The files given as {flag} hold no text. Give others.")
     encoder.report_losses()
     (folder / "ends.bin").write_bytes(np.array(ends, "<i8").tobytes())
-    save_json(folder / "corpus.json", {"format": 1, "training_documents": counts[0]})
+    save_json(folder / "corpus.json", _About(training_documents=counts[0]).model_dump())

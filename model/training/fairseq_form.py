@@ -79,7 +79,7 @@ class FairseqFile:
 
 
 def _was_namespace(sections: Any) -> bool:
-    """By that, fairseq knows a model that is set up from flags, as this one is."""
+    """Whether `cfg.model` was a Namespace, which fairseq needs it to be again."""
     return as_options(as_options(sections).get("model")).get(CLASS_KEY) == "argparse.Namespace"
 
 

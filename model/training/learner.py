@@ -43,7 +43,7 @@ class Learner(ABC):
     def begin_new_rows(
         self, tables: list[nn.Parameter], ids: range, rows: int, alone: bool
     ) -> None:
-        """Each table ends with row `rows - 1`. With `alone`, its other rows stay as they are."""
+        """New tokens, up to id `rows - 1`, begin at the mean. With `alone`, only they learn."""
         for table in {id(table): table for table in tables}.values():
             first = ids.start - rows + len(table)
             new = slice(first, first + len(ids))

@@ -13,10 +13,11 @@ from ..errors import ModelError, NotFinite, OutOfMemory
 from . import wording
 from .journal import Journal
 from .optimiser import learning_rate
+from .progress import Evaluation, Mean
 from .recipe import Recipe
 from .run_folder import Result
 from .samples import Samples, Spans
-from .saving import Evaluation, Mean, Saver
+from .saving import Saver
 from .stepping import Stepper, Stopped
 
 Ending = Literal["finished", "early stop", "stopped"]

@@ -106,10 +106,10 @@ def estimate(
 
 
 def disk_space(checkpoint: Checkpoint, method: Method, options: Options, adapter: bool) -> int:
-    """For the checkpoints that are kept, one that is being written, and the result."""
+    """For the latest checkpoints, the best, one that is being written, and the result."""
     trained = _FLOAT * trained_weights(checkpoint, method, options)
     model = trained if adapter else _FLOAT * checkpoint.parameters
-    return model + (options.keep_checkpoints + 1) * (model + 3 * trained)
+    return model + (options.keep_checkpoints + 2) * (model + 3 * trained)
 
 
 def _saving(checkpoint: Checkpoint, layout: Layout) -> int:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
@@ -12,7 +13,7 @@ from ..checkpoints.record import TextHints
 from ..errors import SettingError
 from ..tokenization import cores, open_tokenizer
 from ..tokenization.base import Tokenizer, save_core
-from ..tokenization.dictionary import Dictionary
+from ..tokenization.dictionary import SPECIAL_SYMBOLS, Dictionary
 from ..tokenization.sentencepiece import Cpm
 from ..tokenization.standard import END
 
@@ -32,7 +33,7 @@ def learn(texts: Iterable[str], size: int, folder: Path) -> None:
         )
         core.train_from_iterator(texts, trainer)
     else:
-        characters = sorted({"\n"}.union(*map(set, texts)))
+        characters = sorted({"\n"}.union(chain.from_iterable(texts)))
         core = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(characters)}, []))
         core.decoder = decoders.Fuse()
         core.add_special_tokens([END])
@@ -50,7 +51,7 @@ def learn_dictionary(texts: Iterable[str], size: int, folder: Path) -> None:
     learned = json.loads(core.to_str())["model"]
     pieces = {*learned["vocab"], *(c + _WORD_END for c in learned["vocab"] if len(c) == 1)}
     symbols = {p.removesuffix(_WORD_END) if p.endswith(_WORD_END) else f"{p}@@" for p in pieces}
-    symbols -= {"", "<s>", "<pad>", "</s>", "<unk>"}
+    symbols -= {"", *SPECIAL_SYMBOLS}
     _write_lines(folder / "dict.txt", (f"{symbol} 1" for symbol in sorted(symbols)))
     _write_lines(folder / "bpecodes", ["#version: 0.2", *map(" ".join, learned["merges"])])
 
@@ -71,7 +72,7 @@ def with_special_tokens(
         if any(len(mark.split()) > 1 for mark in marks):
             raise _cannot("A fairseq dictionary cannot hold a token with a space in it.")
         lines = read_text(file).rstrip("\r\n").split("\n")
-        known = {line.split(" ")[0] for line in lines} | {"<s>", "<pad>", "</s>", "<unk>"}
+        known = {line.split(" ")[0] for line in lines} | {*SPECIAL_SYMBOLS}
         _write_lines(file, [*lines, *(f"{m} 0" for m in dict.fromkeys(marks) if m not in known)])
         return open_tokenizer(file, hints).tokenizer
 

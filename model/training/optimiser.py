@@ -51,7 +51,7 @@ class Optimiser:
             self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
 
     def step(self, rate: float, scale: float) -> float | None:
-        """Gradients come `scale` times too large. Their norm; if not finite, None and no step."""
+        """Divides the gradients by `scale`. Returns their norm, or None if it skips a NaN."""
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
         norm = float(nn.utils.get_total_norm(gradients)) / scale
         if not math.isfinite(norm):

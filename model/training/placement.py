@@ -119,7 +119,8 @@ class Planner:
             )
         usual = _RECURRENT_BLOCK if context == RECURRENT_CONTEXT else context
         sizes = [given or min(usual, _LONGEST_DEFAULT_BLOCK)]
-        while not given and sizes[-1] >= 2 * _SHORTEST_BLOCK:
+        fixed = given or self.options.from_scratch == "gpt"  # it is built with that context
+        while not fixed and sizes[-1] >= 2 * _SHORTEST_BLOCK:
             sizes.append(sizes[-1] // 2)
         return sizes
 

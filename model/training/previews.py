@@ -30,7 +30,7 @@ class Previews:
 
 
 def _first_words(samples: Samples, tokenizer: Tokenizer, whole: bool) -> str:
-    """Of a line that is held out, if any is. Unless it is `whole`, a sample begins anywhere."""
+    """The first words of a sample, held out if any is. Unless `whole`, it begins mid-line."""
     start, end = (samples.held_out if len(samples.held_out) else samples.training)[0].tolist()
     ids = samples.corpus.read(start, min(end, start + 500)).tolist()
     marks = {*tokenizer.end_ids, *tokenizer.encode(""), tokenizer.unknown_id}

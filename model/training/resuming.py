@@ -1,13 +1,12 @@
 """Whether a run begins or goes on, and with which options."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from .. import report
 from ..checkpoints.locate import Source
 from ..errors import ModelError, SettingError
-from ..paths import as_path
+from ..paths import lasting_name
 from .journal import read_events
 from .options import Options, flag, parse_options
 from .run_folder import Record, RunFolder
@@ -20,19 +19,14 @@ _FIXED = """
 _NAMES = ("model", "base", "tokenizer")
 
 
-def _absolute(name: str) -> str:
-    """The run may go on from another folder. A hub id stays as it is."""
-    return os.path.abspath(path) if (path := as_path(name)).exists() else name
-
-
 def with_whole_paths(options: Options) -> Options:
     changed: dict[str, Any] = {}
     for name in _NAMES:
         if (value := getattr(options, name)) is not None:
-            changed[name] = _absolute(value)
+            changed[name] = lasting_name(value)
     for name in ("data", "eval_data"):
         if values := getattr(options, name):
-            changed[name] = tuple(map(_absolute, values))
+            changed[name] = tuple(map(lasting_name, values))
     return options.model_copy(update=changed)
 
 

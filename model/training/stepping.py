@@ -17,8 +17,8 @@ from .losses import Loss
 from .memory import Layout
 from .optimiser import Optimiser
 from .options import Options
+from .progress import Progress
 from .samples import Samples, Spans, targets_in
-from .saving import Progress
 
 _STEPS_BEFORE_DOUBLING = 1000  # of the loss scale
 

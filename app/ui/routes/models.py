@@ -80,7 +80,6 @@ def routes(worker: Worker, batches: Batches, trainer: Trainer) -> APIRouter:
                 "context": loaded and loaded.context,
                 "stage": stage and (say.message(stage[0]), *stage[1:]),
                 "cancelled": bool(job and job.cancelled.is_set()),
-                "failed": bool(job and job.error),
                 "batch": batches.running,
             }
         )

@@ -69,7 +69,7 @@ export class History {
     if (!this.takesAt(place).includes(take)) this.#places.set(place, [...this.takesAt(place), take]);
   }
 
-  /** Of one that no state holds. */
+  /** Forget a take. No state in the history may refer to it. */
   dropTake(place, take) {
     this.#places.set(place, this.takesAt(place).filter((other) => other !== take));
   }
@@ -124,7 +124,7 @@ export class History {
     this.#onChange(false);
   }
 
-  /** Put `take` in the stead of `passage`, as a step. With null, only mark the place, as none. */
+  /** Replace `passage` with `take`, as one Undo step. With null, leave an empty mark there. */
   choose(passage, take) {
     const state = replaced(this.state, passage, take);
     if (take || passage.take) this.push(state, endOf(passage));

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mpu_compat.files.stored import aligned_empty
 
-from ...networks.config import Activation, Sparsity
+from ...networks.config import Activation
 from ...networks.formats import BF16, FP16, FP32, INT4, INT8
 from ...networks.gpt import GPT
 from . import kernels, matmul, simd, tiles, vectors
@@ -91,11 +91,7 @@ class Program:
         return _operation(kernels.NORMALISE, x, out, *shape, norm.weight, bias, eps, centred)
 
     def _attention(self, code: int, layer: int) -> Operation:
-        config, sparsity = self._config, self._config.sparsity_of(layer)
-        if isinstance(sparsity, Sparsity):
-            pattern = sparsity.window, sparsity.stripe, sparsity.patterns
-        else:
-            pattern = sparsity.window if sparsity else 0, 0, 0
+        config, pattern = self._config, self._config.pattern_of(layer)
         shape = config.heads, config.kv_heads, config.head_size
         return _operation(code, self._mixed, self._attended, *shape, layer, *pattern, self._slopes)
 

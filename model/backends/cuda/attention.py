@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...networks.config import Sparsity
 from ...networks.gpt import GPT, attend
 from ...networks.masks import attention_mask
 from .card import Card
@@ -47,12 +46,8 @@ class Attention:
             query = Norm.of(attention.q_layernorm, config.norm)
             key = Norm.of(attention.k_layernorm, config.norm)
         norms = query.kind, query.gain, query.shift, key.gain, key.shift, query.eps
-        rotary, sparsity = config.rotary, config.sparsity_of(layer)
+        rotary, pattern = config.rotary, config.pattern_of(layer)
         rotation = (rotary.channels // 2, rotary.interleaved) if rotary else (0, 0)
-        if isinstance(sparsity, Sparsity):
-            pattern = sparsity.window, sparsity.stripe, sparsity.patterns
-        else:
-            pattern = sparsity.window if sparsity else 0, 0, 0
         before = layer, config.heads, config.kv_heads, *norms
         return before, (*rotation, self._network.slopes, *pattern)
 

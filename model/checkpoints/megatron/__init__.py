@@ -191,7 +191,7 @@ def _config(recipe: Recipe, shard: Tensors, ranks: int) -> GPTConfig:
 
 
 def _heads_change_no_shape(config: GPTConfig) -> bool:
-    """Then the count may still be given, or measured."""
+    """Whether any head count fits the weights, so that it may still be given or measured."""
     sized = config.query_groups or config.channels_per_head is not None or config.qk_norm
     return config.positions == "learned" and not sized
 

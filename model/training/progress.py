@@ -1,0 +1,37 @@
+"""How far a run has come, as each checkpoint stores it."""
+
+from pydantic import BaseModel
+
+from .run_folder import FORMAT
+
+
+class Mean(BaseModel):
+    total: float = 0
+    count: int = 0
+
+    def add(self, total: float, count: int) -> None:
+        self.total, self.count = self.total + total, self.count + count
+
+    @property
+    def value(self) -> float:
+        return self.total / self.count
+
+
+class Evaluation(BaseModel):
+    step: int
+    eval_loss: float
+    training_loss: float | None  # since the one before
+
+
+class Progress(BaseModel):
+    """With the optimiser's state, all that a step depends on or that the log goes on from."""
+
+    format: int = FORMAT
+    step: int = 0
+    loss_scale: float = 65536
+    scaled_at: int = 0  # the step at which that last changed
+    since_log: Mean = Mean()
+    since_evaluation: Mean = Mean()
+    evaluations: list[Evaluation] = []
+    sampled_at: int = -1
+    warned: bool = False  # of a rising held-out loss
