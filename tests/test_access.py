@@ -140,6 +140,7 @@ def test_it_starts_behind_a_dead_proxy_on_a_taken_port_and_stops_cleanly():
                 assert running.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_any_other_address_gets_a_key_made_for_it():
     with in_process(*RUGPT2, "--port", 0, "--host", "0.0.0.0") as running:
         key = re.fullmatch(r"Access key: (\S{20,})\n", running.process.stdout.readline())[1]

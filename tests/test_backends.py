@@ -65,7 +65,7 @@ def tolerance_of(precision):
 
 
 @pytest.mark.parametrize(("name", "precision"), CASES)
-@pytest.mark.parametrize("make", [Eager, Kernels])
+@pytest.mark.parametrize("make", [pytest.param(Eager, marks=pytest.mark.slow), Kernels])
 def test_gpt(name, precision, make):
     check_gpt(name, precision, make, tolerance=tolerance_of(precision) if make is Kernels else None)
 
@@ -85,6 +85,7 @@ def test_gpt_replayed_from_recordings(name, precision):
 @pytest.mark.parametrize(
     ("precision", "arithmetic"), [("fp16", torch.float16), ("bf16", torch.bfloat16)]
 )
+@pytest.mark.slow
 def test_gpt_in_a_cards_16_bit_arithmetic(name, precision, arithmetic):
     check_gpt(name, precision, Eager, CPU, arithmetic)
 
@@ -138,6 +139,7 @@ def test_recurrent_networks(name, precision):
 
 
 @pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.slow
 def test_recurrent_networks_replayed_from_recordings(name, notices):
     def graphed(network):
         return GraphedRecurrent(network, LIMITS, lambda device: traced)

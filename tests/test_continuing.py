@@ -26,6 +26,7 @@ def write(loaded, text, lead=(), pick=None, **settings):
 
 
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=6), st.booleans())
+@pytest.mark.slow
 def test_short_runs_add_up_to_one_long_one(loaded, lengths, tidy):
     settings = {"greedy": True, "tidy_spaces": tidy, "min_new_tokens": 1}
     text, lead = "", []

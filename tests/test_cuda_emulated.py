@@ -18,16 +18,16 @@ from tests.fused import ALL_CONFIGS, EVERY_CASE, HALF_TYPES, check_kernels, chec
 from tests.support import DATA, assert_close
 from tests.test_graphs import traced
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("name", "precision"), EVERY_CASE)
-@pytest.mark.slow
 def test_contract(name, precision):
     check_kernels(Emulator(list(ALL_CONFIGS).index(name)), name, precision, steps=6)
 
 
 @pytest.mark.parametrize("name", ["odd", "qwen3", "heads of 80"])
 @pytest.mark.parametrize("precision", HALF_TYPES)
-@pytest.mark.slow
 def test_contract_with_16_bit_caches(name, precision):
     check_kernels(Emulator(), name, precision, HALF_TYPES[precision], steps=6)
 
@@ -65,7 +65,6 @@ def test_a_large_matrix_is_expanded_in_bands(monkeypatch):
         ("odd", "threadIdx.x; i < width;", "threadIdx.x; i <= width;"),
     ],
 )
-@pytest.mark.slow
 def test_planted_faults_are_caught(name, old, new):
     """Missing barriers, then indices that go one too far."""
     assert sum(Source(file).text().count(old) for file in ("product", "attention", "rows")) == 1

@@ -139,6 +139,7 @@ class StaleGraphs(Graphed):
 
 
 @pytest.mark.parametrize("faulty", [FrozenPositions, StaleGraphs])
+@pytest.mark.slow
 def test_planted_replay_faults_are_caught(faulty):
     with pytest.raises(AssertionError):
         follow_eager(faulty(network(), LIMITS, lambda _: traced))

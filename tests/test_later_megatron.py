@@ -160,6 +160,7 @@ def save_core(folder, config, weights, arguments, ranks, turns):
 
 
 @pytest.mark.parametrize("name", CORE)
+@pytest.mark.slow
 def test_core_blocks_in_both_formats_and_as_hugging_face_folders(name, tmp_path, notices):
     config, arguments, family = CORE[name]
     odd = list(CORE).index(name) % 2

@@ -31,6 +31,7 @@ def test_an_old_script_runs_as_it_is_on_a_broken_machine(tmp_path):
         (("--load", DATA / "yttm"), "random weights"),
     ],
 )
+@pytest.mark.slow
 def test_what_one_process_cannot_run_gets_a_message(flags, message):
     done = python("-m", "mpu_compat", SCRIPT, *flags)
     assert done.returncode == 2 and message in done.err and "Traceback" not in done.err

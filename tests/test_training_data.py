@@ -133,7 +133,7 @@ def test_each_document_ends_with_one_end_token(tmp_path):
     corpus = Corpus.open(tmp_path)
     text = tokenizer.decode(corpus.read(0, corpus.ends[-1]).tolist())
     assert text == "one\ntwo<|endoftext|>three<|endoftext|>four"
-    for content, message in (("", "not valid JSON"), ('{"format": 2}', "newer")):
+    for content, message in (("{", "not valid JSON"), ('{"format": 2}', "newer")):
         with pytest.raises(ModelError, match=message):
             Corpus.open(write_files(tmp_path, {"corpus.json": content}))
 

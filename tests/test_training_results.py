@@ -56,6 +56,7 @@ def fingerprints(folder):
 
 @METHODS
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.slow
 def test_every_variant_of_the_block(name, method, tmp_path):
     outcome = tune(our_gpt(tmp_path / "source", CONFIGS[name]), tmp_path, method=method)
     loaded = assert_result_is_what_was_trained(outcome)
@@ -69,6 +70,7 @@ def test_every_variant_of_the_block(name, method, tmp_path):
 
 @METHODS
 @pytest.mark.parametrize("kind", OTHERS)
+@pytest.mark.slow
 def test_hugging_face_families_stay_what_they_are(kind, method, tmp_path):
     source = tmp_path / "source"
     save_model(source, kind, OTHERS[kind])
@@ -86,6 +88,7 @@ def test_hugging_face_families_stay_what_they_are(kind, method, tmp_path):
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
 @pytest.mark.parametrize("kind", ["gpt2", "phi", "rwkv"])
+@pytest.mark.slow
 def test_a_lora_over_narrow_weights_serves_the_whole_ones(kind, precision, tmp_path):
     source = DATA / "rwkv4" if kind == "rwkv" else tmp_path / "source"
     if kind != "rwkv":

@@ -81,6 +81,7 @@ def test_the_best_model_is_kept_and_overfitting_ends_the_run(source, tmp_path, n
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path, cli):
     command = [
         "finetune",

@@ -7,7 +7,7 @@ import shutil
 import zipfile
 import zlib
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from mpu_compat.files.containers import MAX_COMPRESSION, holds_tensors
 from mpu_compat.files.stored import Region
@@ -49,7 +49,7 @@ def unpack(file: Path, inside: str, target: Path, adapters: bool) -> Path:
                 return target / name
 
             main, wanted = _choose(Listing(file.name, members, fetch), inside, adapters)
-            wanted += [name for name, member in members.items() if _may_be_a_config(member)]
+            wanted += _possible_configs(members, main)
             sizes = {name: members[name].file_size for name in wanted if name in members}
             _check_room(file, sum(sizes.values()), target)
             for done, name in enumerate(sizes):
@@ -102,9 +102,11 @@ def _choose(listing: Listing, inside: str, adapters: bool) -> tuple[str, list[st
     return listing.name_of(main or start), wanted
 
 
-def _may_be_a_config(member: zipfile.ZipInfo) -> bool:
+def _possible_configs(members: dict[str, zipfile.ZipInfo], main: str) -> list[str]:
     """DeepSpeed's has any name, and says whether attention is sparse."""
-    return member.filename.endswith(".json") and member.file_size < parts.MAX_CONFIG_BYTES
+    small = (n for n, member in members.items() if member.file_size < parts.MAX_CONFIG_BYTES)
+    above = PurePosixPath(main).parents
+    return [n for n in small if n.endswith(".json") and PurePosixPath(n).parent in above]
 
 
 def _check_room(file: Path, size: int, target: Path) -> None:
