@@ -1,5 +1,6 @@
 import io
 import os
+import random
 import sys
 from types import SimpleNamespace
 
@@ -38,6 +39,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def own_data_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SOLOTRON_HOME", str(tmp_path / "data folder"))
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(monkeypatch):
+    """A run without a seed draws a new one each time, but the same ones whenever a test is run."""
+    monkeypatch.setattr("secrets.randbelow", random.Random(0).randrange)
 
 
 @pytest.fixture
