@@ -186,6 +186,7 @@ def test_a_torn_file_is_finished_as_an_unbroken_run(batch, tmp_path, kind):
 def test_ctrl_c_then_resume(batch, tmp_path, monkeypatch, kind, more):
     seed = ("--seed", 7) if kind == "txt" else ()  # the other forms hold theirs
     with monkeypatch.context() as patch:
+        patch.setattr("secrets.randbelow", lambda _: 7)  # with some, all beams end in one step
         watch_updates(patch, lambda count: count == 100 and signal.raise_signal(signal.SIGINT))
         stopped = batch(f"a.{kind}", *seed, *more)
     assert stopped.code == 130 and "of 12 samples" in stopped.err and "Wrote 12" not in stopped.err
