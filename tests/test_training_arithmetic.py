@@ -60,7 +60,11 @@ def test_ten_steps_equal_transformers_with_torchs_adamw(method, tmp_path):
     kind = hf.AutoModelForCausalLM if method == "full" else peft.AutoPeftModelForCausalLM
     result = kind.from_pretrained(ours).state_dict()
     for name, weight in theirs.state_dict().items():
-        assert_close(result[name], weight)
+        if name.endswith("c_attn.bias"):
+            # Softmax ignores the keys' bias: its gradient is rounding noise, which Adam scales up.
+            assert_close(result[name].view(3, -1)[::2], weight.view(3, -1)[::2])
+        else:
+            assert_close(result[name], weight)
 
 
 @settings(max_examples=30)
