@@ -122,6 +122,7 @@ def test_a_key_guards_the_page_and_the_api_even_with_no_model(tmp_path):
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_it_starts_behind_a_dead_proxy_on_a_taken_port_and_stops_cleanly():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

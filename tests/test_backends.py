@@ -64,7 +64,11 @@ def tolerance_of(precision):
     return 3e-3 if precision == "int4" else 1e-4
 
 
-@pytest.mark.parametrize(("name", "precision"), CASES)
+def slow_if_large(case):
+    return pytest.param(*case, marks=[pytest.mark.slow] if case[0] == "qwen3" else [])
+
+
+@pytest.mark.parametrize(("name", "precision"), [slow_if_large(case) for case in CASES])
 @pytest.mark.parametrize("make", [pytest.param(Eager, marks=pytest.mark.slow), Kernels])
 def test_gpt(name, precision, make):
     check_gpt(name, precision, make, tolerance=tolerance_of(precision) if make is Kernels else None)

@@ -68,6 +68,7 @@ app.__main__.main()
 
 @posix
 @pytest.mark.parametrize("output", [("--output-file", "out.jsonl"), ("--json",)])
+@pytest.mark.slow
 def test_a_full_disk_gives_one_error_and_whole_lines(output, tmp_path):
     flags = ("--prompt", PROMPT, "--num-samples", 20, "--max-new-tokens", 5)
     done = python("-u", "-c", ON_A_SMALL_DISK, *GENERATE, *flags, *output, cwd=tmp_path)
@@ -100,6 +101,7 @@ print(json.dumps(seen))
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_a_damaged_kernel_cache_is_made_again_once(tmp_path):
     write_files(tmp_path, {"kernel.py": CACHED})
     env = environment(tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache"))

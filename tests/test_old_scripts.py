@@ -72,6 +72,7 @@ assert torch.load("trap.pt", weights_only=False)["weight"].sum() == 2 and not os
 """
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing_and_install_does(tmp_path):
     write_files(tmp_path, {"src/__init__.py": "", "notebook.py": NOTEBOOK})
     done = python("notebook.py", DATA / "rugpt3", cwd=tmp_path)
