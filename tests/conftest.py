@@ -1,6 +1,7 @@
 import io
 import os
 import random
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -19,6 +20,8 @@ settings.register_profile(
 settings.load_profile("quick")
 LONG = ("slow", "browser", "hub")
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
