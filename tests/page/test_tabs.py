@@ -204,7 +204,8 @@ def test_training_from_texts_and_drafts_with_a_stop_a_reload_and_a_restart(visit
     corpus, [stopped] = samples_of(run).corpus, events(run, "end")
     assert len(corpus.ends) == 2 and stopped["step"] > 0
     record = read_json(run / "finetune.json")
-    edit_json(run / "finetune.json", options=record["options"] | {"max_steps": stopped["step"] + 3})
+    steps = stopped["step"] + 100  # enough to change its text, however early the stop came
+    edit_json(run / "finetune.json", options=record["options"] | {"max_steps": steps})
     *earlier, _ = (run / "log.jsonl").read_bytes().splitlines(keepends=True)
     (run / "log.jsonl").write_bytes(b"".join(earlier))  # as if it had crashed
     with in_thread() as second:
