@@ -41,6 +41,7 @@ def opened(browser, precision: str):
     with served("--precision", precision) as url:
         page = browser.new_page()
         page.goto(url)
+        page.wait_for_selector("#editor-pane:not([inert])")
         page.wait_for_selector("#model-badge .ready", timeout=120_000)
         page.locator("input[name=preset]").nth(1).check()  # the command line's settings
         yield page

@@ -25,8 +25,11 @@ def pane(name: str, say: Words, **setup: Any) -> None:
     template = (STATIC / f"{name}.html").read_text(encoding="utf-8")
     markup = re.sub(r"\[\[(.+?)]]", lambda found: html.escape(say(found[1])), template)
     common = {"words": say.table, "language": say.language, "encodings": encodings(say)}
-    script = f"""import("{ASSETS}/shared.js")
-        .then((shared) => shared.setUp({json.dumps(common)}))
-        .then(() => import("{ASSETS}/{name}.js"))
-        .then((own) => own.mount({json.dumps(setup)}))"""
-    gr.HTML(markup, js_on_load=script, apply_default_css=False, padding=False, elem_classes="pane")
+    arguments = json.dumps([name, common, setup])
+    gr.HTML(
+        f'<div id="{name}-pane" inert>{markup}</div>',
+        js_on_load=f'import("{ASSETS}/panes.js").then((panes) => panes.mount(...{arguments}))',
+        apply_default_css=False,
+        padding=False,
+        elem_classes="pane",
+    )

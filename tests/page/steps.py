@@ -17,7 +17,7 @@ PHONE = {"viewport": {"width": 360, "height": 640}}
 
 
 def ready(page):
-    page.wait_for_selector("#writing:not([inert])", state="attached")
+    page.wait_for_selector("#editor-pane:not([inert])", state="attached")
     expect(page.locator("#model-badge .ready")).to_be_visible()
     return page
 
@@ -29,7 +29,11 @@ def second_tab(page):
 
 
 def on_tab(page, name):
-    page.get_by_role("tab", name=name).click()
+    """Waits until it takes input: Playwright would fill an inert field, which no user can."""
+    tab = page.get_by_role("tab", name=name)
+    tab.click()
+    expect(tab).to_have_attribute("aria-selected", "true")
+    page.wait_for_selector("[role=tabpanel]:visible [id$=-pane]:not([inert])", state="attached")
     return page
 
 

@@ -12,7 +12,17 @@ from app.ui import batches, storage
 from app.worker import ModelChoice
 from model.loading import assemble
 from tests import tuning
-from tests.page.steps import STORY, choose, expect, on_tab, press, write_story
+from tests.page.steps import (
+    STORY,
+    choose,
+    expect,
+    has_text,
+    on_tab,
+    press,
+    ready,
+    saved,
+    write_story,
+)
 from tests.serving import TINY, in_thread
 from tests.support import DATA, PROMPT, edit_json, expected, read_json
 from tests.tuning import events, samples_of, sentences, text_file
@@ -50,6 +60,43 @@ def hang_after(monkeypatch, samples):
                 return
 
     monkeypatch.setattr(batches.Run, "_endings", hanging)
+
+
+def test_a_tab_that_is_first_opened_while_the_server_is_away_works(page, tmp_path):
+    page.context.set_offline(True)
+    for name in ("Batch", "Model"):
+        on_tab(page, name)
+    page.context.set_offline(False)
+    expect(page.get_by_label("Path or hub id")).to_have_value(TINY.model)
+    (tmp_path / "one.txt").write_text(PROMPT, encoding="utf-8")
+    on_tab(page, "Batch").set_input_files("#prompt-file", tmp_path / "one.txt")
+    expect(page.locator("#preview td")).to_have_text([PROMPT])
+
+
+def test_gradios_reload_after_the_train_tab_missed_the_server_loses_no_word(page):
+    page.context.set_offline(True)
+    on_tab(page, "Train")
+    on_tab(page, "Write").fill("#text", "Written meanwhile")
+    with page.expect_event("load", timeout=60_000):
+        page.context.set_offline(False)
+    has_text(ready(page), "Written meanwhile")
+    saved(page)
+    expect(on_tab(page, "Train").locator("#training-controls")).to_contain_text("will appear")
+
+
+def test_a_tab_takes_no_input_before_it_is_ready_for_it(page):
+    held = []
+    page.route("**/ui/model?*", lambda route: held.append(route))
+    with page.expect_request("**/ui/model?*"):
+        page.get_by_role("tab", name="Model").click()
+    field = page.locator("#model-name")
+    field.focus()
+    page.keyboard.type("early")
+    assert field.input_value() == ""
+    page.unroute_all()  # which lets the held ones go
+    expect(field).to_have_value(TINY.model)
+    on_tab(page, "Model").get_by_label("Path or hub id").fill("in time")
+    expect(field).to_have_value("in time")
 
 
 def test_a_failed_load_leaves_the_old_model_and_heads_belong_to_one_model(page, tmp_path):

@@ -107,7 +107,6 @@ export async function mount({ examples, longest, ...controls }) {
   for (const [id, action] of Object.entries(ACTIONS)) byId(id).onclick = acting(action);
   mountDraftBar(drafts, history, message);
   await drafts.resume().catch((error) => (drafts.startNew(), message.fail(error)));
-  byId("writing").inert = false;
 
   on("keydown", (event) => isShown("text") && press(event, shortcut(event)));
   byId("text").onbeforeinput = (event) => press(event, { historyUndo: "undo", historyRedo: "redo" }[event.inputType]);

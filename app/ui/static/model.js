@@ -94,7 +94,7 @@ async function refresh() {
   draw(byId("model-status"), [about.notices, about.facts], () => [...notesOf(about.notices), factsOf(about.facts)]);
 }
 
-export function mount({ precisions }) {
+export async function mount({ precisions }) {
   fields().precision.append(...precisions.map((name) => new Option(name)));
   owner = "";
   byId("model-form").onsubmit = message.handling(submit);
@@ -108,4 +108,5 @@ export function mount({ precisions }) {
       });
   }
   on("status", refresh);
+  await refresh(); // so that the form is not filled in under the user's hands
 }
