@@ -1,4 +1,4 @@
-"""Set Solotron up in .venv and run it. Needs only Python, 3.11 to 3.14.
+"""Set Solotron up and run it. Needs only Python, 3.11 to 3.14.
 
     python start.py                            the web UI
     python start.py generate --prompt "..."    any other command
@@ -15,12 +15,23 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
-from app.launcher import pythons
+from app.launcher import location, pythons
 
 HOME = Path(__file__).resolve().parent
-VENV = HOME / ".venv"
+
+
+def place_for_venv(home: Path) -> Path:
+    """An environment that was installed in `home` stays in use."""
+    usual = home / ".venv"
+    if os.name != "nt" or (usual / "solotron.json").exists():
+        return usual
+    on_windows = PureWindowsPath(home)
+    return Path(location.elsewhere(on_windows)) if location.objection(on_windows) else usual
+
+
+VENV = place_for_venv(HOME)
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 STAMP = VENV / "solotron.json"
 STAMP_FORMAT = 1
@@ -39,7 +50,7 @@ if __name__ == "__main__" and pythons.misfit():
     sys.exit(hand_over([pythons.find_another(PYTHON), __file__, *sys.argv[1:]]))
 
 from app.launcher import pip_output  # noqa: E402 (an old Python cannot load these)
-from model import cards  # noqa: E402
+from model import cards, windows  # noqa: E402
 
 
 def say(message: str) -> None:
@@ -113,11 +124,16 @@ def install_torch(build: str) -> bool:
 
 def make_venv() -> None:
     if not pip_version():
+        if VENV.parent != HOME:
+            why = location.objection(PureWindowsPath(HOME))
+            say(f"Note: the libraries cannot go into this folder, because {why}.")
         say(f"Making {VENV}")
-        make = [sys.executable, "-m", "venv", "--clear", str(VENV)]
+        # Without our stamp it may be the user's own environment, such as one that uv made.
+        make = [sys.executable, "-m", "venv", *["--clear"] * STAMP.exists(), str(VENV)]
         if subprocess.run(make, stdout=sys.stderr).returncode:
             package = f"python3.{sys.version_info[1]}-venv"
-            sys.exit(f"Could not make .venv. On Debian or Ubuntu, run: sudo apt install {package}")
+            advice = f"On Debian or Ubuntu, run: sudo apt install {package}"
+            sys.exit(f"Could not make {VENV}. {'Check the disk.' if os.name == 'nt' else advice}")
     LOG.unlink(missing_ok=True)
     update_pip()
 
@@ -127,6 +143,16 @@ def read_stamp() -> "dict[str, object]":
         return dict(json.loads(STAMP.read_text(encoding="utf-8"))) if PYTHON.exists() else {}
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def advice_after(failed_step: str) -> str:
+    if re.search(r"WinError 206|Long Path", pip_output.ending(LOG)):
+        return (
+            "A path was too long for Windows. Move Solotron's folder to a short one, such as "
+            "C:\\solotron, and run this again."
+        )
+    without_gpu = " To do without the GPU, set SOLOTRON_TORCH=cpu first."
+    return "Run this again to resume." + without_gpu * (failed_step == "torch")
 
 
 def set_up(for_tests: bool) -> None:
@@ -153,10 +179,7 @@ def set_up(for_tests: bool) -> None:
             say(f"Installing the libraries{' and the tools for tests' * for_tests}")
             done = pip_install("-e", ".[test]" if step == "tests" else ".")
         if not done:
-            sys.exit(
-                f"{pip_output.ending(LOG)}The install did not finish. Run this again to resume."
-                + " To do without the card, set SOLOTRON_TORCH=cpu first." * (step == "torch")
-            )
+            sys.exit(f"{pip_output.ending(LOG)}The install did not finish. {advice_after(step)}")
         stamp |= {"format": STAMP_FORMAT, step: value}
         if step == "tests":
             stamp["app"] = value
@@ -168,7 +191,8 @@ def set_up(for_tests: bool) -> None:
 def main(arguments: "list[str]") -> int:
     testing = arguments[:1] == ["test"]
     try:
-        set_up(testing)
+        with windows.staying_awake():
+            set_up(testing)
     except KeyboardInterrupt:
         say("Interrupted. Run this again to resume.")
         return 130

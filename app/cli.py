@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import model
 from app import console, doctor, facts, files, finetune, generate, options
-from model import ModelError, report
+from model import ModelError, report, vram, windows
 from model.hub_cache import cached_folder
 from mpu_compat.files import read_ahead
 
@@ -28,9 +28,10 @@ def run(arguments: list[str]) -> int:
     console.use_utf8()
     os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    windows.keep_full_speed()
     reporter = console.Reporter()
     try:
-        with report.listening(reporter):
+        with report.listening(reporter), vram.capping():
             try:
                 args = options.parse(arguments)
                 return _COMMANDS[args.command](args)
@@ -85,6 +86,7 @@ def _load(name: str, args: argparse.Namespace) -> "Model":
                 args.device,
                 args.precision,
                 args.base,
+                args.backend,
             )
 
 
@@ -104,6 +106,7 @@ def _inspect(args: argparse.Namespace) -> int:
     return 0
 
 
+@windows.staying_awake()
 def _convert(args: argparse.Namespace) -> int:
     _need_torch()
     from model.loading.export import convert
@@ -116,6 +119,7 @@ def _convert(args: argparse.Namespace) -> int:
     return 0
 
 
+@windows.staying_awake()
 def _perplexity(args: argparse.Namespace) -> int:
     texts = [files.read_file(path, args.encoding) for path in args.files]
     for name in args.models:

@@ -37,6 +37,12 @@ def _install_torch(*flags: str) -> str:
     return cards.pip_command("install", *flags, *cards.pip_arguments(build))
 
 
+def _update_driver() -> str:
+    if sys.platform == "win32":
+        return "explorer https://www.nvidia.com/drivers"
+    return "sudo ubuntu-drivers install"
+
+
 def torch_import_fault() -> Fault | None:
     try:
         importlib.import_module("torch")
@@ -70,12 +76,28 @@ def _examine_torch() -> dict[str, Any]:
 
 
 def _cuda_kernel_fault() -> Fault | None:
-    from model.loading.card_backends import kernel_failure
+    from model.loading import card_backends
 
-    if cause := kernel_failure():
-        problem = f"The CUDA kernels cannot be used ({cause}), so the card writes more slowly."
-        return Fault(problem, _install_torch("--force-reinstall"))
-    return None
+    if not (cause := card_backends.kernel_failure()):
+        return None
+    slower = "Models run on torch's operations instead, which is slower."
+    if isinstance(cause, card_backends.NoRoom):
+        advice = "Close the programs that use the GPU; this command lists them."
+        return Fault(
+            f"There is too little free VRAM to try the CUDA kernels. {advice}", "nvidia-smi"
+        )
+    if isinstance(cause, card_backends.Crashed):
+        advice = "A newer driver may help; then load a model with --backend kernels to try again."
+        problem = f"The CUDA kernels crashed on this GPU ({cause}). {slower} {advice}"
+        return Fault(problem, _update_driver())
+    if isinstance(cause, card_backends.WrongResults):
+        advice = "Undo any overclocking, and try a newer driver."
+        problem = f"The CUDA kernels give wrong results on this GPU ({cause}). {slower} {advice}"
+        return Fault(problem, _update_driver())
+    problem = f"The CUDA kernels cannot be compiled or loaded ({cause}). {slower}"
+    if "CUDA_ERROR" in cause:  # the driver's own code; the compiler comes with torch
+        return Fault(problem, _update_driver())
+    return Fault(problem, _install_torch("--force-reinstall"))
 
 
 def _cpu_kernel_fault() -> Fault | None:
@@ -97,12 +119,7 @@ def _card_fault(card: cards.Card, torch: dict[str, Any]) -> Fault | None:
         fix = "set CUDA_VISIBLE_DEVICES=" if windows else "unset CUDA_VISIBLE_DEVICES"
         return Fault(f"CUDA_VISIBLE_DEVICES hides the {card.name}.", fix)
     if problem := cards.card_problem(card):
-        if cards.build_for(card) == "cpu":
-            return Fault(problem, "")
-        fix = (
-            "explorer https://www.nvidia.com/drivers" if windows else "sudo ubuntu-drivers install"
-        )
-        return Fault(problem, fix)
+        return Fault(problem, "" if cards.build_for(card) == "cpu" else _update_driver())
     wanted = cards.shared_build(card)
     problem = f"The {card.name} cannot be used: {torch['gpu_failure']}."
     if torch["build"] == wanted:

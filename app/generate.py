@@ -13,7 +13,7 @@ from app.batches.prompts import Prompts, read_prompt_file
 from app.batches.results import ResultFile, form_for
 from app.facts import headline
 from app.options import settings_of
-from model import ModelError, report
+from model import ModelError, report, windows
 from model.interrupts import gentle_interrupt
 from model.settings import Settings
 
@@ -60,14 +60,12 @@ def _result_file(
         )
     if not path:
         return None
-    sources = (source for source in (args.prompt_file, args.input_file) if source)
-    if path.exists() and any(path.samefile(source) for source in sources):
-        raise ModelError(f"{path} holds the prompts. Give another --output-file.")
+    sources = [source for source in (args.prompt_file, args.input_file) if source]
     if path.suffix.lower() in (".xls", ".ods"):
         raise ModelError(f"{path.suffix} files are not written. Give an .xlsx as --output-file.")
     kind = ".jsonl" if args.json and path.suffix.lower() != ".xlsx" else ""
     results = ResultFile(path, prompts or Prompts([]), settings.num_samples, kind)
-    results.check_free(args.overwrite or args.resume)
+    results.check_free(args.overwrite or args.resume, sources)
     return results
 
 
@@ -78,13 +76,15 @@ def run(args: argparse.Namespace, load: Callable[[], "Model"]) -> int:
     console.tell(headline(loaded.facts))
     loaded.requests(texts, settings)  # refuses bad prompts before a file is replaced
     start = resume.Resumed(settings)
-    if results and args.resume:
-        start = resume.find(results, loaded, texts, settings)
-        console.tell(f"Keeping {start.samples} samples of {results.path}.")
+    if results and prompts and args.resume:
+        start = resume.find(results, loaded, prompts, settings)
+        console.tell(f"Keeping {sum(map(bool, start.parts))} samples of {results.path}.")
 
-    with results.opened(start.content) if results else nullcontext():
-        if prompts:
-            return 0 if _Run(prompts, start, args, results).write(loaded) else 130
+    if prompts:
+        batch = _Run(prompts, start, args, results)
+        with results.opened(batch.fill_gaps(loaded)) if results else nullcontext():
+            return 0 if batch.write(loaded) else 130
+    with results.opened() if results else nullcontext():
         console.tell("Type a text to continue. Ctrl-C stops a sample, or quits from here.")
         while True:
             print("\n> ", end="", file=sys.stderr, flush=True)
@@ -116,20 +116,35 @@ class _Run:
     ) -> None:
         self._prompts, self._start, self._args, self._results = prompts, start, args, results
         self._each = start.settings.num_samples
-        self._total, self._ended = len(prompts.texts) * self._each, start.samples
-        self._whole, self._begun = start.samples, start.samples - 1
+        self._total, self._ended = len(prompts.texts) * self._each, len(start.parts)
+        self._whole, self._begun = len(start.parts), len(start.parts) - 1
+        self._failures: dict[int, Exception] = {}  # by the sample's number, from 1
         on_screen = form_for(".jsonl" if args.json else ".txt", prompts, self._each)
         self._form = results.form if results else on_screen
         self._shown = results is None or args.echo
         # On one terminal, a bar and streamed text would write over each other.
         self._has_bar = self._total > 1 and not (self._shown and sys.stdout.isatty())
 
+    def fill_gaps(self, loaded: "Model") -> str:
+        """Returns the earlier run's text, with the samples that are missing between its others."""
+        settings, parts = self._start.settings, list(self._start.parts)
+        if gaps := [place for place, part in enumerate(parts) if not part]:
+            console.tell(f"Writing the {len(gaps)} that are missing between them.")
+            with windows.staying_awake():
+                ends = resume.write_again(loaded, self._prompts.texts, settings, gaps)
+            for place, update in sorted(ends.items()):
+                if update.sample:
+                    parts[place] = self._line(place, update.sample)
+                elif update.error:
+                    self._failures[place + 1] = update.error
+                    self._whole -= 1
+        return "".join(parts)
+
     def write(self, loaded: "Model") -> bool:
         """False if it was interrupted. A failed sample is raised once the others have finished."""
-        failures: dict[int, Exception] = {}
-        settings, first, _ = self._start
+        settings, first, failures = self._start.settings, len(self._start.parts), self._failures
         self._count(0)
-        with gentle_interrupt() as interrupted:
+        with gentle_interrupt() as interrupted, windows.staying_awake():
             requests = islice(loaded.requests(self._prompts.texts, settings), first, None)
             for update in files.in_order(loaded.run(requests, interrupted.is_set), self._count):
                 index = first + update.index
@@ -168,9 +183,13 @@ class _Run:
             if sample:
                 console.tell(_summary(sample, carried.get("row")))
         elif sample:
-            old = {"length": len(sample.ids), "finished": sample.finish_reason == "eos"}
-            record = forms.record_of(sample, carried | (old if self._args.genfile else {}))
-            self._emit(form.line(record, first=not index))
+            self._emit(self._line(index, sample))
+
+    def _line(self, index: int, sample: "Sample") -> str:
+        carried = self._prompts.carried(index // self._each)
+        old = {"length": len(sample.ids), "finished": sample.finish_reason == "eos"}
+        record = forms.record_of(sample, carried | (old if self._args.genfile else {}))
+        return self._form.line(record, first=not index)
 
     def _emit(self, text: str) -> None:
         if self._shown:

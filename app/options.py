@@ -9,7 +9,7 @@ from app import old_flags, old_training_flags
 from model import ModelError, report
 from model.errors import SettingError
 from model.paths import as_path
-from model.settings import DEFAULT_MODEL, PRECISIONS, TEXT_LISTS, Settings, parse_settings
+from model.settings import BACKENDS, DEFAULT_MODEL, PRECISIONS, TEXT_LISTS, Settings, parse_settings
 from model.training.options import Options, flag
 
 COMMANDS = {
@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
         raise ModelError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
-def _model_flags(parser: Parser) -> None:
+def _model_flags(parser: Parser, command: str | None) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
@@ -51,6 +51,13 @@ def _model_flags(parser: Parser) -> None:
     add("--num-attention-heads", type=int, metavar="N", help="if it cannot be found out")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--precision", default="auto", choices=PRECISIONS, help="how weights are kept in memory")
+    if command in (None, "generate", "perplexity"):
+        add(
+            "--backend",
+            default="auto",
+            choices=BACKENDS,
+            help="Solotron's kernels or torch's operations; auto takes the kernels if they work",
+        )
 
 
 def _sampling_flags(parser: Parser) -> None:
@@ -59,7 +66,7 @@ def _sampling_flags(parser: Parser) -> None:
         field = Settings.model_fields[name]
         options: dict[str, Any] = {"dest": name, "default": None}
         meaning = re.sub("^[A-Z](?![A-Z])", lambda first: first[0].lower(), field.description or "")
-        if name == "whole_sentences":  # a preset may have switched it on
+        if name in ("whole_sentences", "spare_words"):  # they may be on without being asked for
             options["action"] = argparse.BooleanOptionalAction
         elif field.annotation is bool:
             options["action"] = "store_true"
@@ -194,7 +201,7 @@ def build_parser(command: str | None) -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    _model_flags(parser)
+    _model_flags(parser, command)
     if command in _OWN_FLAGS:
         _OWN_FLAGS[command](parser)
     if command not in (None, "convert"):

@@ -103,6 +103,7 @@ def serve(args: argparse.Namespace) -> int:
             args.device,
             args.precision,
             args.base,
+            args.backend,
         )
     )
     console.tell(f"Solotron is at {url if args.api_key else link} (Ctrl-C stops it)")

@@ -1,6 +1,5 @@
 """One thread owns the model. Everything else hands it jobs, which share the model's steps."""
 
-import gc
 import queue
 import threading
 import traceback
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from app import console, doctor
 from app.facts import headline
 from app.job import Job
-from model import ModelError, report
+from model import ModelError, report, vram, windows
 
 if TYPE_CHECKING:
     from model.engine import Model
@@ -45,6 +44,7 @@ class ModelChoice:
     device: str = "auto"
     precision: str = "auto"
     base: str | None = None
+    backend: str = "auto"
 
 
 class _Load(Job):
@@ -144,18 +144,26 @@ class Worker:
         return job
 
     def _serve(self) -> None:
+        with vram.capping():
+            closing = False
+            while not closing and (first := self._jobs.get()):
+                self._waiting.append(first)
+                with windows.staying_awake():
+                    closing = self._work_until_idle()
+
+    def _work_until_idle(self) -> bool:
+        """Returns whether the worker has been told to close."""
         closing = False
-        while True:
+        while self._active or self._waiting:
             stepped = self._take_a_turn()
-            if closing and not (self._active or self._waiting):
-                return
-            patience = _POLL_SECONDS if self._active or self._waiting else None
+            pausing = not stepped and bool(self._active or self._waiting)
             with suppress(queue.Empty):
-                arrival = self._jobs.get(block=not stepped, timeout=patience)
+                arrival = self._jobs.get(block=pausing, timeout=_POLL_SECONDS)
                 while arrival:
                     self._waiting.append(arrival)
                     arrival = self._jobs.get_nowait()
                 closing = True
+        return closing
 
     def _take_a_turn(self) -> bool:
         """Let every job work until it needs a step, then take one. False if none needed it."""
@@ -241,7 +249,7 @@ class Worker:
             error.__context__ = None
             raise
         finally:
-            _free_memory()
+            vram.release_unused()
             self._bring_back(None if self._closing else previous)
         return ()
 
@@ -255,16 +263,9 @@ class Worker:
     def _drop(self) -> None:
         self._end_active(ModelChanged("The model was changed, so the work has stopped."))
         self.model = self.choice = None
-        _free_memory()
+        vram.release_unused()
 
 
 def _need_torch() -> None:
     if fault := doctor.torch_import_fault():
         raise ModelError(f"{fault.problem} To fix that, run: {fault.fix}")
-
-
-def _free_memory() -> None:
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -206,6 +206,7 @@ def filters(rounds: int, scratch: Path) -> None:
         "no_repeat_ngram_size": 3,
         "typical_p": 0.9,
         "dry_multiplier": 2,
+        "spare_words": True,
         "ban": ["suddenly", "shiver*", "once upon a time", "very", "of course"],
         "logit_bias": {11: -1, 13: 0.5},
     }

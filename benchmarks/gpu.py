@@ -1,7 +1,6 @@
 """python -m benchmarks.gpu: GPT-2's block at real sizes, with random weights and no download."""
 
 import argparse
-import gc
 import sys
 import tempfile
 from functools import partial
@@ -13,7 +12,9 @@ import transformers
 
 from benchmarks import peers, synthetic
 from benchmarks.timing import heading, interleaved, row
+from model import ModelError, report
 from model.engine import Model
+from model.loading import placement
 from model.networks.config import GPTConfig, RWKVConfig
 
 SIZES = {"345M": (24, 1024, 16), "1.3B": (24, 2048, 16), "13B": (40, 5120, 40)}
@@ -24,7 +25,7 @@ _unseen = count(step=7)  # no prompt begins as an earlier one did, or it would b
 
 
 def bandwidth() -> float:
-    """Bytes that the card reads in a second."""
+    """Bytes that the GPU reads in a second."""
     numbers = torch.randn(1 << 27, device="cuda")
     runs = {"read": lambda: [numbers.sum() for _ in range(100)][-1].item()}
     return 100 * numbers.nbytes / interleaved(runs, 3)["read"]
@@ -41,20 +42,19 @@ def ours(label: str, loaded: Model, rounds: int, read_speed: float) -> None:
         prompt = synthetic.prompt(tokens, 40000 if cached else next(_unseen))
         loaded.generate(prompt, min_new_tokens=new, max_new_tokens=new, num_samples=samples)
 
-    runs = {
-        "one": partial(write, 5, NEW),
-        "many": partial(write, 5, NEW, STREAMS),
-        "prompt": partial(write, PROMPT, 1),
-    }
+    backend = loaded.scheduler.backend
+    runs = {"one": partial(write, 5, NEW), "prompt": partial(write, PROMPT, 1)}
+    if backend.limits.rows >= STREAMS:
+        runs["many"] = partial(write, 5, NEW, STREAMS)
     seconds = interleaved(runs, rounds)
     seconds |= interleaved({"late": partial(write, LATE, NEW, cached=True)}, rounds)
-    backend, speed = loaded.scheduler.backend, NEW / seconds["one"]
+    speed, many = NEW / seconds["one"], seconds.get("many")
     row(
         f"{label}, {backend.name}",
         f"{speed:.0f}",
         f"{speed * bytes_for_a_token(backend.network) / read_speed:.0%}",
         f"{NEW / seconds['late']:.0f}",
-        f"{STREAMS * NEW / seconds['many']:.0f}",
+        f"{STREAMS * NEW / many:.0f}" if many else f"room for {backend.limits.rows}",
         f"{1000 * seconds['prompt']:.1f}",
     )
 
@@ -83,20 +83,25 @@ def all_peers(config: GPTConfig, rounds: int, device: str = "cuda") -> None:
             peer(f"llama.cpp {kind}", engine, rounds, batches=False)
 
 
-def free_memory() -> int:
-    gc.collect()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
+def fits(config: GPTConfig, precision: str) -> bool:
+    """Whether `load` would put the model on the GPU, with its whole context."""
+    checkpoint, gpu = synthetic.checkpoint_of(config, "cuda"), placement.find_gpu("cuda")
+    try:
+        with report.held_back():
+            plan = placement.plan(checkpoint, gpu, precision)
+    except ModelError:
+        return False
+    return plan.device.type == "cuda" and plan.limits.tokens >= config.context
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=[*SIZES, "RWKV"], default=[*SIZES, "RWKV"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if not torch.cuda.is_available():
-        sys.exit("This benchmark needs an NVIDIA card. `solotron doctor` says why torch sees none.")
+        sys.exit("This benchmark needs an NVIDIA GPU. `solotron doctor` says why torch sees none.")
     read_speed = bandwidth()
     card = torch.cuda.get_device_name()
     print(f"{card}, reading {read_speed / 1e9:.0f} GB/s; torch {torch.__version__}")
@@ -105,13 +110,13 @@ def main() -> None:
             heading("RWKV-4, 12 layers by 768: tokens per second", "Engine", *COLUMNS)
             loaded = synthetic.on_device(RWKVConfig(12, 768, 768, 3072, VOCAB), "cuda", "fp16")
             ours("Solotron fp16", loaded, args.rounds, read_speed)
+            del loaded
             continue
         layers, width, heads = SIZES[size]
         config = GPTConfig(layers, width, 4 * width, heads, CONTEXT, VOCAB)
         heading(f"{size}, {layers} layers by {width}: tokens per second", "Engine", *COLUMNS)
-        for precision, bits in (("fp16", 16), ("int8", 8), ("int4", 5)):
-            need = 12 * layers * width**2 * bits // 8 + 3 * VOCAB * width
-            if need + STREAMS * 4 * config.cache_values + (1 << 30) > free_memory():
+        for precision in ("fp16", "int8", "int4"):
+            if not fits(config, precision):
                 row(f"Solotron {precision}", "does not fit", *[""] * 4)
                 continue
             loaded = synthetic.on_device(config, "cuda", precision)

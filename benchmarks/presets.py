@@ -1,6 +1,7 @@
 """What each preset does to prose: python -m benchmarks.presets [--seeds N] [--show]
 
-distilgpt2 writes up to 200 tokens after each opening, and GPT-2 judges how likely they are.
+distilgpt2 writes up to 200 tokens after each opening, and GPT-2 judges how likely they are. It
+also finishes names that the text has had before, with each preset's penalties and without them.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import statistics
 
 import model
 from benchmarks.timing import heading, row
+from model.engine import Model
 from model.presets import PRESETS
 
 OPENINGS = (
@@ -23,6 +25,27 @@ OPENINGS = (
     "Nobody in the town remembered who had built the tower.",
     "He woke up in a room that he did not recognise.",
 )
+INN = "Ysolde Varnhagen kept the inn at Kethrinmoor. Everyone trusted Ysolde Varnhagen. "
+NAMES = (  # a text that ends within a name, and the rest of that name
+    ("The hero is Rodion Raskolnikov, a student.\nThe door opened on Rodion Rask", "olnikov"),
+    (f"{INN}One night there was a knock, and it was Ysolde", " Varnhagen"),
+    (f"{INN}She had come home to Keth", "rinmoor"),
+    ("Anne-Sophie Lindqvist-Okafor spoke first. We thanked Anne-Sophie", " Lindqvist-Okafor"),
+    ("The part number is XK-4471-B9Z. Please order part XK", "-4471-B9Z"),
+    ("Ludwig van Beethoven was deaf. Nobody wrote like Ludwig", " van Beethoven"),
+    ("MENENIUS AGRIPPA:\nHail, masters.\n\nCITIZEN:\nSpeak.\n\nMENEN", "IUS AGRIPPA:"),
+    ("Это Родион Раскольников. Он студент. Вошёл Родион Раск", "ольников"),
+)
+NO_PENALTY = {"no_repeat_ngram_size": 0, "dry_multiplier": 0, "presence_penalty": 0}
+
+
+def names_spelled(writer: Model, style: dict, seeds: int) -> float:
+    options = style | {"seed": 0, "num_samples": seeds, "whole_sentences": False}
+    return statistics.mean(
+        sample.text.startswith(rest)
+        for text, rest in NAMES
+        for sample in writer.generate(text, max_new_tokens=len(rest) + 2, **options)
+    )
 
 
 def repeated_triples(text: str) -> float:
@@ -39,6 +62,9 @@ def compare(styles: dict[str, dict], seeds: int, show: bool) -> None:
         "Loss under GPT-2",
         "End a sentence",
         "Tokens",
+        "Names spelled",
+        "With no penalty",
+        "With penalties by token",
     )
     heading(f"{len(OPENINGS) * seeds} samples", "Preset", *columns)
     for name, style in styles.items():
@@ -50,7 +76,9 @@ def compare(styles: dict[str, dict], seeds: int, show: bool) -> None:
         ended = statistics.mean(bool(re.search(r"""[.!?…]["'’”)\]]*\Z""", text)) for text in texts)
         length = statistics.mean(len(sample.ids) for sample in samples)
         shares = f"{statistics.mean(repeats):.1%}", f"{max(repeats):.0%}"
-        row(name, *shares, f"{loss:.2f}", f"{ended:.0%}", f"{length:.0f}")
+        ways = (style, style | NO_PENALTY, style | {"spare_words": False})
+        names = (f"{names_spelled(writer, way, 2 * seeds):.0%}" for way in ways)
+        row(name, *shares, f"{loss:.2f}", f"{ended:.0%}", f"{length:.0f}", *names)
         for sample in samples[::seeds] if show else ():
             print(f"\n{sample.prompt}{sample.text}\n")
 

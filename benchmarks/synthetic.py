@@ -13,6 +13,7 @@ from model.loading.backend_choice import make_backend
 from model.networks.config import GPTConfig, RWKVConfig
 from model.networks.rwkv import RWKV
 from model.tokenization import find_tokenizer
+from model.tokenization.base import Tokenizer
 
 VOCABULARY = 50000
 
@@ -36,12 +37,12 @@ def write_rugpt2(folder: Path, layers: int = 24, width: int = 1024, optimizer: b
     return sum(weight.nbytes for weight in weights.values())
 
 
-def on_device(config: GPTConfig | RWKVConfig, device: str, precision: str) -> Model:
-    """Loaded as a checkpoint in fp16 would be, but each tensor is made when it is asked for."""
+def checkpoint_of(config: GPTConfig | RWKVConfig, device: str) -> Checkpoint:
+    """A checkpoint in fp16, each of whose tensors is made on `device` when it is asked for."""
 
     def make(name: str, shape: tuple[int, ...]) -> torch.Tensor:
         is_gain = len(shape) == 1 and name.endswith("weight")
-        return (torch.randn(shape, device=device) * 0.02 + is_gain).half()
+        return torch.empty(shape, dtype=torch.float16, device=device).normal_(is_gain, 0.02)
 
     with torch.device("meta"):
         is_gpt = isinstance(config, GPTConfig)
@@ -51,12 +52,21 @@ def on_device(config: GPTConfig | RWKVConfig, device: str, precision: str) -> Mo
             else {n: w.shape for n, w in RWKV(config).state_dict().items()}
         )
     weights = {n: Weight(tuple(s), torch.float16, partial(make, n, s)) for n, s in shapes.items()}
-    checkpoint = Checkpoint("random", config, weights, standard_form=None)
+    return Checkpoint("random", config, weights, standard_form=None)
+
+
+def on_device(
+    config: GPTConfig | RWKVConfig, device: str, precision: str, backend: str = "auto"
+) -> Model:
+    checkpoint = checkpoint_of(config, device)
+    runner, _ = make_backend(checkpoint, placement.find_gpu(device), precision, backend)
+    return Model(runner, tokenizer_for(checkpoint), config.vocab, {})
+
+
+def tokenizer_for(checkpoint: Checkpoint) -> Tokenizer:
     with tempfile.TemporaryDirectory() as scratch:
-        _write_vocabulary(Path(scratch))
-        tokenizer = find_tokenizer(None, checkpoint, Path(scratch, "vocab.bpe")).tokenizer
-    backend, _ = make_backend(checkpoint, placement.find_gpu(device), precision)
-    return Model(backend, tokenizer, config.vocab, {})
+        _write_vocabulary(Path(scratch), checkpoint.config.vocab)
+        return find_tokenizer(None, checkpoint, Path(scratch, "vocab.bpe")).tokenizer
 
 
 def write_rwkv(folder: Path, layers: int = 12, width: int = 768) -> None:
@@ -67,8 +77,8 @@ def write_rwkv(folder: Path, layers: int = 12, width: int = 768) -> None:
     _write_vocabulary(folder)
 
 
-def _write_vocabulary(folder: Path) -> None:
-    codes = [0x2581, *range(0x20000, 0x20000 + VOCABULARY - 5)]  # characters only, and no rules
+def _write_vocabulary(folder: Path, size: int = VOCABULARY) -> None:
+    codes = [0x2581, *range(0x20000, 0x20000 + size - 5)]  # characters only, and no rules
     lines = [f"{len(codes)} 0", *(f"{code} {4 + i}" for i, code in enumerate(codes)), "1 0 2 3"]
     (folder / "vocab.bpe").write_text("\n".join(lines), encoding="ascii")
 

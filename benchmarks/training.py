@@ -1,8 +1,10 @@
 """python -m benchmarks.training [cpu|cuda]: fine-tuning beside transformers' Trainer with peft.
 
-Each contestant runs in a process of its own, on distilgpt2, with 512 tokens in a step.
+Each contestant runs in a process of its own, on distilgpt2, with 512 tokens in a step. With
+--offline, only the memory estimate is measured, on the models that need no download.
 """
 
+import argparse
 import json
 import statistics
 import subprocess
@@ -129,7 +131,7 @@ def random_model(kind: str, folder: str) -> dict[str, str]:
     return {"model": f"{folder}/{kind}", "tokenizer": MODEL}
 
 
-def estimates(device: str) -> None:
+def estimates(device: str, offline: bool = False) -> None:
     heading("The estimate, on other work", "Run", "Peak, MiB", "Estimate, MiB", "Error")
     new = {"model": None, "batch_size": 4}
     with tempfile.TemporaryDirectory() as scratch:
@@ -137,19 +139,23 @@ def estimates(device: str) -> None:
         synthetic.write_rwkv(Path(scratch, "rwkv"))
         text = {"text": synthetic.prompt(20_000), "block_size": 1024}
         rugpt2, rwkv = ({"model": f"{scratch}/{name}"} | text for name in ("rugpt2", "rwkv"))
-        for name, options in {
+        runs = {
             "24 x 1024, full, 7 GiB at most": rugpt2
             | {"method": "full", "batch_size": 2, "max_memory": 7},
             "24 x 1024, LoRA": rugpt2 | {"method": "lora"},
             "24 x 1024, LoRA over int8, checkpointing": rugpt2 | LEAN | {"precision": "int8"},
             "RWKV 12 x 768, full": rwkv | {"method": "full"},
             "RWKV 12 x 768, lean LoRA": rwkv | LEAN | {"method": "lora"},
-            "SmolLM2-135M, LoRA": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-            "OPT 12 x 768, full": random_model("opt", scratch) | {"method": "full"},
-            "GPT-J 12 x 768, LoRA": random_model("gptj", scratch),
             "New GPT": new | {"from_scratch": "gpt"},
             "New lightconv_lm": new | {"from_scratch": "dynamicconv", "dropout": 0.1},
-        }.items():
+        }
+        if not offline:
+            runs |= {
+                "SmolLM2-135M, LoRA": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+                "OPT 12 x 768, full": random_model("opt", scratch) | {"method": "full"},
+                "GPT-J 12 x 768, LoRA": random_model("gptj", scratch),
+            }
+        for name, options in runs.items():
             run = measured("ours", device, max_steps=3, **options)
             peak, estimate = run["peak"], run["start"]["memory"]
             row(name, peak // MIB, estimate // MIB, f"{estimate / peak - 1:+.0%}")
@@ -177,9 +183,20 @@ def wkv(device: str) -> None:
         row(" x ".join(map(str, shape)), *(f"{1000 * s:.0f}" for s in seconds.values()))
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", nargs="?", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--offline", action="store_true")
+    args = parser.parse_args()
+    if args.offline:
+        estimates(args.device, offline=True)
+    else:
+        for part in (beside_the_trainer, estimates, wkv):
+            part(args.device)
+
+
 if __name__ == "__main__":
     if sys.argv[1:] == ["child"]:
         child()
     else:
-        for part in (beside_the_trainer, estimates, wkv):
-            part(sys.argv[1] if sys.argv[1:] else "cpu")
+        main()

@@ -35,11 +35,16 @@ def load(
     device: str = "auto",
     precision: str = "auto",
     base: str | os.PathLike[str] | None = None,
+    backend: str = "auto",
 ) -> "Model":
-    """Open a checkpoint file, a folder or a Hugging Face hub id. `base` is an adapter's."""
+    """Open a checkpoint file, a folder or a Hugging Face hub id. `base` is an adapter's.
+
+    `backend` is "kernels" for Solotron's own kernels or an error, "torch" for torch's operations,
+    and "auto" for the kernels wherever they work.
+    """
     from .loading.assemble import prepare
 
-    return prepare(source, tokenizer, num_attention_heads, device, precision, base)()
+    return prepare(source, tokenizer, num_attention_heads, device, precision, base, backend)()
 
 
 def finetune(

@@ -41,6 +41,7 @@ class Model:
         self.scheduler, self.tokenizer = Scheduler(backend), tokenizer
         self.context, self.vocab, self.facts = backend.context, vocab, facts
         self.chat_template, self._vocabulary = chat_template, Vocabulary.of(tokenizer, vocab)
+        self.files_digest = ""  # differs if the files that it is loaded from have changed
 
     def encode(self, text: str) -> list[int]:
         return long_texts.encode(self.tokenizer, self._checked_text(text, _MAX_SCORED_CHARACTERS))
@@ -109,11 +110,12 @@ class Model:
         """The ids, how many of them are not scored, and the bytes that the others stand for."""
         tokenizer, size = self.tokenizer, len(inputs.as_text(text, _MAX_SCORED_CHARACTERS).encode())
         if context is None:
-            ids, given = self.encode(text), 1
+            ids, given = tokenizer.with_one_start(self.encode(text)), 1
             if ids and not tokenizer.encode(""):  # the first token is part of the text
                 size -= len(tokenizer.decode(ids[:1]).replace("\ufffd", "?").encode())
         else:
             before, ids = self.prompt_ids(context), self.encode(context + text)
+            ids = tokenizer.with_one_start(ids)
             size += len(context) - len(context.rstrip(" ")) if tokenizer.spaces_lead else 0
             if not (given := shared_prefix(before, ids)):
                 ids, given = [tokenizer.start_id, *ids], 1
@@ -146,7 +148,7 @@ class Model:
         """Where tokens carry their space in front, one left at the end would derail the model."""
         text = self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
         text = text.rstrip(" ") if self.tokenizer.spaces_lead else text
-        return long_texts.encode(self.tokenizer, text)
+        return self.tokenizer.with_one_start(long_texts.encode(self.tokenizer, text))
 
     def requests(
         self, prompts: Sequence[Any], settings: Settings, alternatives: int | None = None
@@ -167,10 +169,11 @@ class Model:
         remembered = self.prompt_ids(memory) if memory else []
         seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         used: Counter[str] = Counter()
+        start = self.decode(self.encode("")) if memory else ""  # it belongs before the memory
 
         def of(prompt: Prompt) -> Iterator[Request]:
             if isinstance(prompt, str):
-                text, ids = prompt, self.prompt_ids(memory + prompt)
+                text, ids = prompt, self.prompt_ids(memory + prompt.removeprefix(start))
             else:
                 text = self.decode(prompt).rstrip("\ufffd")
                 ids = remembered + prompt[shared_prefix(self.encode(""), remembered) :]

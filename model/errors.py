@@ -1,5 +1,6 @@
 """What the package raises for faults in its input. Code tells them apart by type, never by text."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -41,6 +42,10 @@ class OutOfMemory(ModelError):
     """While a model ran. It is still loaded."""
 
 
+class GpuLost(ModelError):
+    """A kernel has ruined the CUDA context. Only a new process can use the GPU again."""
+
+
 class NotFinite(ModelError):
     """A text's logits were NaN or infinite, in float32 too."""
 
@@ -62,10 +67,16 @@ def file_faults() -> Iterator[None]:
     except CheckpointError as error:
         raise ModelError(as_packed(str(error))) from None
     except OSError as error:
-        raise ModelError(
-            f"Cannot use {error.filename or 'a file'}: {error.strerror or error}. "
-            "Check the path, its permissions and the free space on its disk."
-        ) from None
+        name = error.filename or "a file"
+        step = "Check the path, its permissions and the free space on its disk."
+        if may_be_held(error):
+            step = "Close any program that has it open, or check its permissions."
+        raise ModelError(f"Cannot use {name}: {error.strerror or error}. {step}") from None
+
+
+def may_be_held(error: OSError) -> bool:
+    """Windows gives the same error for a file that is open elsewhere as for a forbidden one."""
+    return os.name == "nt" and isinstance(error, PermissionError)
 
 
 def cause_of(error: BaseException) -> str:

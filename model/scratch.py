@@ -6,23 +6,35 @@ import shutil
 import tempfile
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-_PREFIX = "solotron-unpacked-"
+_PREFIX, _LOCK = "solotron-unpacked-", ".lock"
 _ABANDONED_SECONDS = 24 * 3600
 
 
 class Scratch:
-    """A folder that lasts as long as this object."""
+    """A folder that lasts as long as this object. Its lock tells other processes that it does."""
 
     def __init__(self) -> None:
+        from filelock import FileLock  # it is slow to import, and every command imports this file
+
         for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):  # what a killed run left
             with suppress(OSError):
                 if old.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    with FileLock(old / _LOCK, timeout=0):  # a Timeout is an OSError
+                        pass
                     shutil.rmtree(old)
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        lock = FileLock(self.path / _LOCK, thread_local=False)
+        lock.acquire()
+        weakref.finalize(self, _remove, self.path, lock.release)
+
+
+def _remove(folder: Path, unlock: Callable[[], None]) -> None:
+    unlock()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def as_packed(text: str) -> str:

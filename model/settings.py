@@ -9,6 +9,7 @@ from .errors import SettingError
 from .presets import PRESETS, STYLE
 
 DEFAULT_MODEL = "openai-community/gpt2"
+BACKENDS = ("auto", "kernels", "torch")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
 MAX_PROMPT_CHARACTERS = 2_000_000
 TEXT_LISTS = ("stop", "ban", "dry_sequence_breakers")
@@ -27,6 +28,11 @@ class _Conflict(ValueError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def _asks_for_exact_penalties(given: dict[str, Any]) -> bool:
+    """Whoever names the n-gram ban or DRY expects transformers' or llama.cpp's definition."""
+    return any(name == "no_repeat_ngram_size" or name.startswith("dry_") for name in given)
 
 
 class Settings(BaseModel):
@@ -62,16 +68,16 @@ class Settings(BaseModel):
         0, ge=-2, le=2, description="Subtract this for each time that a token has been written"
     )
     no_repeat_ngram_size: int = Field(
-        6, ge=0, le=1000, description="Never repeat a run of this many tokens; 0 is off"
+        6, ge=0, le=1000, description="Never repeat a run of this many words or tokens; 0 is off"
     )
     dry_multiplier: float = Field(
         0, ge=0, le=100, description="DRY: the penalty for going on with a repeated run; 0 is off"
     )
     dry_base: float = Field(
-        1.75, ge=1, le=100, description="DRY: how many times it grows with each further token"
+        1.75, ge=1, le=100, description="DRY: how many times it grows as the run goes on"
     )
     dry_allowed_length: int = Field(
-        2, ge=1, le=1000, description="DRY: how many tokens may be repeated for free"
+        2, ge=1, le=1000, description="DRY: how many words or tokens may be repeated for free"
     )
     dry_penalty_last_n: int = Field(
         -1, ge=-1, description="DRY: how many tokens to look back over; -1 is all, 0 is off"
@@ -80,6 +86,9 @@ class Settings(BaseModel):
         ("\n", ":", '"', "*", "«", "»", "—"),
         max_length=64,
         description="DRY: a repeated run ends at this text",
+    )
+    spare_words: bool = Field(
+        True, description="Penalties count words, not tokens, and never cut into a word or a name"
     )
     ban: tuple[_Text, ...] = Field(
         (), max_length=1000, description="Never write this word or phrase; word* is any ending"
@@ -116,7 +125,11 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _over_the_preset(cls, values: Any) -> Any:
-        if not isinstance(values, dict) or not isinstance(name := values.get("preset"), str):
+        if not isinstance(values, dict):
+            return values
+        if _asks_for_exact_penalties(values):
+            values = {"spare_words": False} | values
+        if not isinstance(name := values.get("preset"), str):
             return values
         name = name.strip().lower()
         if name not in PRESETS:
@@ -156,6 +169,11 @@ class Settings(BaseModel):
         """In the field itself, so that equal settings behave alike."""
         if self.takes_likeliest and "no_repeat_ngram_size" not in self.model_fields_set:
             vars(self)["no_repeat_ngram_size"] = 0
+        # Then a penalty that is given is the only one, and stays as transformers defines it.
+        given = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        alone = self.takes_likeliest and not (self.no_repeat_ngram_size or self.dry_multiplier)
+        if given and alone and "spare_words" not in self.model_fields_set:
+            vars(self)["spare_words"] = False
         return self
 
     @property

@@ -3,35 +3,59 @@
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+_MOMENT_SECONDS = 2.0
+LAST_WAIT_SECONDS = 30.0  # for a held file, when there will be no later chance to try
+
 
 def put_in_place(fresh: Path, path: Path) -> None:
     """`fresh` is a closed file, or a folder of them, on the same disk as `path`."""
-    for file in filter(Path.is_file, [fresh, *fresh.rglob("*")]):
-        with file.open("r+b") as opened:
-            os.fsync(opened.fileno())
-    for _ in range(40):  # on Windows a virus scanner may hold a file for a moment
+
+    def move() -> None:
+        for file in filter(Path.is_file, [fresh, *fresh.rglob("*")]):
+            with file.open("r+b") as opened:
+                os.fsync(opened.fileno())
+        fresh.replace(path)
+
+    retry_while_held(move, _MOMENT_SECONDS)
+
+
+def retry_while_held(work: Callable[[], object], seconds: float) -> None:
+    """On Windows a file that OneDrive or a virus scanner holds open gives a PermissionError."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
         with suppress(PermissionError):
-            fresh.replace(path)
+            work()
             return
         time.sleep(0.05)
-    fresh.replace(path)
+    work()
+
+
+def temporary_path(path: Path) -> Path:
+    """Where a file is written before it is put in place. No file of the user's has such a name."""
+    return path.with_name(f"{path.name}.solotron-new")
+
+
+def save_bytes(path: Path, contents: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    fresh = temporary_path(path)
+    try:
+        fresh.write_bytes(contents)
+        put_in_place(fresh, path)
+    finally:
+        with suppress(PermissionError):
+            fresh.unlink(missing_ok=True)  # or it would keep a full disk full
 
 
 def save_json(path: Path, value: Any, indent: int | None = 1) -> None:
     """Without `indent` it is many times faster."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    fresh = path.with_suffix(".new")
     text = json.dumps(value, ensure_ascii=False, indent=indent)
-    try:
-        # Half a surrogate pair, which a browser can send, comes out as its JSON escape.
-        fresh.write_bytes(text.encode("utf-8", "backslashreplace"))
-        put_in_place(fresh, path)
-    finally:
-        fresh.unlink(missing_ok=True)  # or it would keep a full disk full
+    # Half a surrogate pair, which a browser can send, comes out as its JSON escape.
+    save_bytes(path, text.encode("utf-8", "backslashreplace"))
 
 
 def json_line(value: Any) -> str:

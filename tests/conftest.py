@@ -1,6 +1,7 @@
 import io
 import os
 import random
+import shutil
 import signal
 import sys
 from types import SimpleNamespace
@@ -19,24 +20,59 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 LONG = ("slow", "browser", "hub")
+CAPABILITIES = ("6.1", "8.6")  # of the simulated GPU: a GTX 1080 and an RTX 3060
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-gpu", action="store_true", help="run the GPU tests on a simulated GPU"
+    )
+
+
+def is_for_a_gpu(test):
+    return bool(test.get_closest_marker("gpu") or test.get_closest_marker("simulated"))
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.config.option.simulated_gpu and is_for_a_gpu(metafunc.definition):
+        once = metafunc.definition.get_closest_marker("any_capability")
+        metafunc.parametrize("gpu", CAPABILITIES[-1:] if once else CAPABILITIES, indirect=True)
+
+
 def pytest_collection_modifyitems(config, items):
     """With nothing chosen, only the quick tests run."""
     named = config.args_source == config.ArgsSource.ARGS
-    if named or config.option.markexpr or config.option.keyword or os.getenv("SOLOTRON_TEST_ALL"):
+    if config.option.simulated_gpu:  # it cannot be taken out again, so no other test may follow
+        left_out = {item for item in items if not is_for_a_gpu(item)}
+    elif named or config.option.markexpr or config.option.keyword or os.getenv("SOLOTRON_TEST_ALL"):
         return
-    long = {item for item in items for mark in item.iter_markers() if mark.name in LONG}
-    config.hook.pytest_deselected(items=list(long))
-    items[:] = [item for item in items if item not in long]
+    else:
+        left_out = {item for item in items for mark in item.iter_markers() if mark.name in LONG}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no NVIDIA card")
+    if item.config.option.simulated_gpu:
+        if sys.platform != "linux" or not shutil.which("g++"):
+            unavailable("g++ on Linux, for the simulated GPU,")
+    elif item.get_closest_marker("simulated"):
+        pytest.skip("needs --simulated-gpu")
+    elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU, or --simulated-gpu")
+
+
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """A fresh simulated GPU, or None if the tests do not run on one."""
+    if not request.config.option.simulated_gpu:
+        return None
+    from tests.simulated_gpu import plug_in  # only Linux can import it
+
+    return plug_in(request.param)
 
 
 @pytest.fixture(autouse=True)

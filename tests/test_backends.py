@@ -11,7 +11,6 @@ from model import ModelError
 from model.backends import Limits
 from model.backends.cpu import layers
 from model.backends.cpu.backend import Kernels
-from model.backends.cuda.graphs import Graphed, GraphedRecurrent
 from model.backends.eager import Eager
 from model.generation import scoring
 from model.generation.scheduler import Scheduler
@@ -27,7 +26,6 @@ from tests.contract import (
     CONFIGS,
     LIMITS,
     LLAMA,
-    VARIANTS,
     Driver,
     check_contract,
     check_gpt,
@@ -42,7 +40,6 @@ from tests.support import (
     random_weights,
     write_files,
 )
-from tests.test_graphs import traced
 
 RECURRENT = ["rwkv4", "lightconv", "dynamicconv", "dynamicconv_adaptive"]
 OTHERS = {
@@ -65,24 +62,16 @@ def tolerance_of(precision):
 
 
 def slow_if_large(case):
-    return pytest.param(*case, marks=[pytest.mark.slow] if case[0] == "qwen3" else [])
+    """CI meets the large network in two formats, and the other networks in all."""
+    name, precision = case
+    marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (precision not in ("fp32", "int4"))
+    return pytest.param(*case, marks=marks if name == "qwen3" else [])
 
 
 @pytest.mark.parametrize(("name", "precision"), [slow_if_large(case) for case in CASES])
 @pytest.mark.parametrize("make", [pytest.param(Eager, marks=pytest.mark.slow), Kernels])
 def test_gpt(name, precision, make):
     check_gpt(name, precision, make, tolerance=tolerance_of(precision) if make is Kernels else None)
-
-
-@pytest.mark.parametrize(
-    ("name", "precision"),
-    [("odd", "int8"), ("wide heads", "fp16"), ("sparse", "fp32"), ("qwen3", "bf16")]
-    + [(name, "fp32") for name in VARIANTS],
-)
-@pytest.mark.slow
-def test_gpt_replayed_from_recordings(name, precision):
-    backend = check_gpt(name, precision, lambda *parts: Graphed(*parts, lambda device: traced))
-    assert backend.name == "CUDA graphs"
 
 
 @pytest.mark.parametrize("name", ["odd", "qwen3", "yarn", "bloom", "gated relu"])
@@ -116,15 +105,12 @@ def test_the_4_bit_kernel_is_exact_for_inputs_that_need_no_rounding(inputs):
     assert_close(network(x), wanted, 2e-5)
 
 
-def check_recurrent(name, precision, device="cpu", make=None):
+def check_recurrent(name, precision, device="cpu"):
     checkpoint = open_model(DATA / name, None, None).checkpoint
     plan = Plan(CPU, FORMATS[precision], torch.float32, LIMITS)
-    weights = naive.weights_of(network := build_network(checkpoint, plan))
+    weights = naive.weights_of(build_network(checkpoint, plan))
     logits = naive.rwkv_logits if name == "rwkv4" else naive.lightconv_logits
-    if make:
-        backend = make(network)
-    else:
-        backend = load_fixture(name, precision=precision, device=device).scheduler.backend
+    backend = load_fixture(name, precision=precision, device=device).scheduler.backend
     backend.context = min(90, backend.context)
     check_contract(
         backend,
@@ -140,23 +126,6 @@ def check_recurrent(name, precision, device="cpu", make=None):
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 def test_recurrent_networks(name, precision):
     check_recurrent(name, precision)
-
-
-@pytest.mark.parametrize("name", RECURRENT)
-@pytest.mark.slow
-def test_recurrent_networks_replayed_from_recordings(name, notices):
-    def graphed(network):
-        return GraphedRecurrent(network, LIMITS, lambda device: traced)
-
-    assert check_recurrent(name, "fp32", make=graphed).name == "CUDA graphs" and not notices
-
-
-@pytest.mark.parametrize(
-    "recorder", [lambda step: 1 / 0, lambda step: step().clone], ids=["fails", "frozen"]
-)
-def test_a_recurrent_network_does_without_a_bad_recording(recorder, notices):
-    check_recurrent("rwkv4", "fp32", make=lambda n: GraphedRecurrent(n, LIMITS, lambda _: recorder))
-    assert len(notices) == 1 and "CUDA graphs failed" in notices[0]
 
 
 @pytest.mark.parametrize("name", ["rwkv4", "dynamicconv"])
@@ -244,10 +213,17 @@ def test_kernels_equal_eager_and_never_depend_on_threads_chunks_or_batching(
             assert torch.equal(stepwise.logits(texts, 1, chunk)[0, 0], whole[end - 1])
 
 
-@pytest.mark.parametrize("make", [Eager, Kernels, lambda *parts: Graphed(*parts, lambda _: traced)])
+@pytest.mark.parametrize("make", [Eager, Kernels])
 def test_a_long_context_costs_only_what_is_used(make):
+    check_long_context(make)
+
+
+def check_long_context(make, device=CPU):
     config = replace(LLAMA, context=2**40)  # a whole cache would take 256 TiB
-    driver, ids = Driver(make(network_of(config), LIMITS)), [i * 7 % 53 for i in range(1700)]
+    driver, ids = (
+        Driver(make(network_of(config, device=device), LIMITS)),
+        [i * 7 % 53 for i in range(1700)],
+    )
     wanted = naive.gpt_logits(config, random_weights(config), ids)
     for end in (3, 1023, 1024, 1025, 1026, 1700, 4):  # the other text survives each growth
         long, short = driver.logits([ids[:end], ids[:2] + ids[: end % 9]], 1, 300)[:, 0]
@@ -273,6 +249,24 @@ def test_torch_takes_over_when_the_kernels_cannot_load(monkeypatch, notices, nam
     assert loaded.facts["running"] == {"device": "cpu", "precision": "fp32", "backend": "torch"}
     assert len(notices) == 1 and "plain torch" in notices[0]
     assert_matches_upstream(loaded, name)
+    with pytest.raises(ModelError, match=r"cannot load.*Set --backend to auto or torch"):
+        load_fixture(name, backend="kernels")
+
+
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+@pytest.mark.parametrize("name", ["rugpt2-fp16", "rwkv4", "lightconv"])
+def test_the_backend_torch_does_without_the_cpu_kernels(name, precision, monkeypatch, notices):
+    wanted = load_fixture(name, precision=precision, backend="kernels").logits([5, 6, 7])
+    monkeypatch.setitem(sys.modules, "model.backends.cpu.layers", None)
+    loaded = load_fixture(name, precision=precision, backend="torch")
+    assert loaded.facts["running"]["backend"] == "torch"
+    assert not [notice for notice in notices if "no int8 form" not in notice]
+    assert_close(loaded.logits([5, 6, 7]), wanted, 1e-3)
+
+
+def test_an_unknown_backend_is_refused_by_name():
+    with pytest.raises(ModelError, match=r"no backend 'triton'\. Use auto, kernels, torch"):
+        load_fixture("rugpt2-fp16", backend="triton")
 
 
 def check_overflow(make, device, notices):
@@ -294,7 +288,7 @@ def test_an_overflow_in_float16_continues_in_float32(notices):
 def test_generation_recovers_from_an_overflow_and_gives_up_on_damaged_weights(monkeypatch, notices):
     half = Plan(CPU, FP16, torch.float16, Limits())
     monkeypatch.setattr("model.loading.placement.plan", lambda *_, **__: half)
-    loaded = load_fixture("rugpt2-fp16")
+    loaded = load_fixture("rugpt2-fp16", backend="torch")
     stream = loaded.stream("На старом маяке", greedy=True, max_new_tokens=5)
     first, backend = next(stream), loaded.scheduler.backend
     backend.cache.tensor.data.view(torch.int16).numpy()[...] = 0x7E00  # NaN

@@ -8,10 +8,11 @@ from app.batches.prompts import Prompts
 from app.ui import storage
 from app.ui.batch_records import Batch
 from app.ui.batches import Batches
-from app.worker import Worker
+from app.worker import ModelChoice, Worker
 from model import ModelError, Settings
 from tests.serving import TINY, until
 from tests.support import edit_json
+from tests.tuning import tiny_gpt2
 
 RESULT_1 = """{"prompt": "кот", "text": " жил", "prompt_ids": [1], "ids": [2],
  "finish_reason": "length", "seed": 3, "tokens_per_second": 4.0, "version": 1}"""
@@ -60,3 +61,24 @@ def test_results_without_a_record_and_a_damaged_record_are_listed(worker):
     assert [batch.export("txt").decode() for batch in Batch.all()] == ["кот жил\n"] * 2
     with pytest.raises(ModelError, match="damaged"):
         batches.resume(name)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["with a digest", "as released"])
+def test_it_does_not_go_on_with_another_model_at_the_same_path(recorded, tmp_path):
+    worker, choice = Worker(), ModelChoice(str(tiny_gpt2(tmp_path / "model")), None, None, "cpu")
+    try:
+        worker.load(choice).done.wait()
+        batches = Batches(worker)
+        batch = batches.start("a.txt", Prompts(["a", "b"]), Settings(max_new_tokens=20), [])
+        assert summary(batches) == [("a.txt", "finished", 2, 2)]
+        batch.results.write_bytes(batch.results.read_bytes().splitlines(keepends=True)[0])
+        digest = batch.about().model_digest if recorded else ""
+        edit_json(batch.results.with_suffix(".json"), state="stopped", model_digest=digest)
+        for scale, state, finished in ((0.5, "failed", 1), (0.1, "finished", 2)):
+            tiny_gpt2(tmp_path / "model", initializer_range=scale)
+            worker.load(choice).done.wait()
+            batches.resume(batch.id)
+            assert summary(batches) == [("a.txt", state, finished, 2)]
+            assert ("model has changed" in batch.about().error) == (state == "failed")
+    finally:
+        worker.close()

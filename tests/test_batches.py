@@ -216,3 +216,80 @@ def test_another_runs_file_is_left_alone(batch, tmp_path, kind, change):
     before = path.read_bytes()
     assert batch(path.name, "--seed", 7, "--resume", *change).code == 2
     assert path.read_bytes() == before
+
+
+LONG = "кот " * 1100
+TABLE = [["note", "prompt"], ["a", PROMPT], ["b", f"{LONG}жил"], ["c", "кот"]]
+CHANGES = {
+    "a row at the top": [TABLE[0], ["new", "лодки"], *TABLE[1:]],
+    "a row in the middle": [*TABLE[:2], ["new", "лодки"], *TABLE[2:]],
+    "a row less": [TABLE[0], *TABLE[2:]],
+    "the end of a long prompt": [*TABLE[:2], ["b", f"{LONG}был"], TABLE[3]],
+    "another cell": [*TABLE[:3], ["changed", "кот"]],
+    "another column": [[*row, "x"] for row in TABLE],
+}
+
+
+@pytest.fixture
+def short_batch(cli, tmp_path):
+    def run(source, content, name, *more):
+        (tmp_path / source).write_bytes(content.encode())
+        files = ("--input-file", tmp_path / source, "--output-file", tmp_path / name)
+        return cli("generate", *RUGPT2, *files, "--seed", 7, "--max-new-tokens", 4, *more)
+
+    return run
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "xlsx"])
+def test_results_of_a_table_that_has_changed_are_left_alone(short_batch, tmp_path, kind):
+    path = tmp_path / f"a.{kind}"
+    short_batch("in.csv", as_csv(TABLE), path.name)
+    before = path.read_bytes()
+    for change, rows in CHANGES.items():
+        done = short_batch("in.csv", as_csv(rows), path.name, "--resume")
+        assert done.code == 2 and "left as it is" in done.err, change
+        assert path.read_bytes() == before
+    longer = short_batch("in.csv", as_csv([*TABLE, ["d", "свет"]]), path.name, "--resume")
+    assert "Keeping 3" in longer.err and "Wrote 4 of 4" in longer.err
+
+
+def test_a_prompt_that_a_workbook_cuts_is_still_told_from_another(short_batch, tmp_path):
+    prompts = f"{PROMPT}\n{'кот ' * 9000}"
+    wild = ("--temperature", 5, "--top-k", 0)
+    short_batch("in.txt", prompts + "жил", "a.xlsx", *wild)
+    assert short_batch("in.txt", prompts + "жил", "a.xlsx", *wild, "--resume").code == 0
+    assert short_batch("in.txt", prompts + "был", "a.xlsx", *wild, "--resume").code == 2
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+@pytest.mark.parametrize("place", [1, 2, 9])
+def test_results_with_a_line_of_the_users_are_left_alone(short_batch, tmp_path, kind, place):
+    path = tmp_path / f"a.{kind}"
+    short_batch("in.txt", "кот\nлодки\nсвет", path.name)
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(edited := b"".join([*lines[:place], b"my notes\r\n", *lines[place:]]))
+    assert short_batch("in.txt", "кот\nлодки\nсвет", path.name, "--resume").code == 2
+    assert path.read_bytes() == edited
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "xlsx"])
+def test_a_gap_is_filled_and_the_samples_after_it_stay(short_batch, tmp_path, kind):
+    """Without row numbers, a line that was inserted looks like a sample that failed."""
+    short_batch("in.txt", "лодки\nсвет", f"a.{kind}")
+    done = short_batch("in.txt", "кот\nлодки\nмаяк\nсвет\nморе", f"a.{kind}", "--resume")
+    assert "Keeping 2" in done.err and "Wrote 5 of 5" in done.err
+    short_batch("in.txt", "кот\nлодки\nмаяк\nсвет\nморе", f"b.{kind}")
+    assert results(tmp_path / f"a.{kind}") == results(tmp_path / f"b.{kind}")
+
+
+def test_a_story_that_begins_with_the_prompt_is_not_taken_for_a_torn_sample(short_batch, tmp_path):
+    (story := tmp_path / "story.txt").write_bytes(LONG.encode())
+    assert short_batch("in.txt", "кот", story.name, "--resume").code == 2
+    assert story.read_bytes() == LONG.encode()
+
+
+def test_files_beside_a_workbook_are_not_used_for_its_rows(short_batch, tmp_path):
+    done = short_batch("a.xlsx.jsonl", '{"prompt": "кот"}', "a.xlsx", "--overwrite")
+    assert "holds the prompts" in done.err
+    assert "holds something else" in short_batch("in.txt", "кот", "a.xlsx", "--overwrite").err
+    assert (tmp_path / "a.xlsx.jsonl").read_bytes() == '{"prompt": "кот"}'.encode()

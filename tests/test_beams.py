@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import model
 from model import ModelError, Settings
+from model.generation.beams import BeamSearch
 from tests.support import PROMPT, load_fixture
 from tests.tuning import tiny_gpt2
 
@@ -95,3 +96,13 @@ def test_the_edges_of_a_search(rugpt2):
     requests = rugpt2.requests([PROMPT, "кот"], Settings(num_beams=2, min_new_tokens=99))
     [sample] = [u.sample for u in rugpt2.run(requests, lambda: next(asked) > 9) if u.sample]
     assert sample.finish_reason == "cancelled" and 0 < len(sample.ids) < 99
+
+
+def test_beams_over_the_whole_vocabulary_draw_as_the_plain_way_does(rugpt2, monkeypatch):
+    def texts():
+        options = {"num_beams": 16, "num_samples": 16, "top_k": 0, "top_p": 1, "temperature": 3}
+        return [s.text for s in rugpt2.generate(PROMPT, seed=4, max_new_tokens=6, **options)]
+
+    fast = texts()
+    monkeypatch.setattr(BeamSearch, "_gumbel_noise", lambda self, n: self._noise.gumbel(size=n))
+    assert texts() == fast and len(set(fast)) > 8

@@ -143,10 +143,14 @@ def test_results_are_on_disk_as_they_finish(cli, tmp_path, monkeypatch):
 def test_a_sample_that_fails_is_named_and_the_others_are_written(cli, tmp_path, name):
     write_files(tmp_path, {"in.txt": f"{POISONED}\n{PROMPT}\n{POISONED}\n{PROMPT}"})
     files = ("--input-file", tmp_path / "in.txt", "--output-file", tmp_path / name)
-    done = cli(*GREEDY, "--model", poisoned_checkpoint(tmp_path), *files)
+    done = cli(*GREEDY, "--model", poisoned := poisoned_checkpoint(tmp_path), *files)
     assert done.code == 2 and "2 of 4 samples failed: number 1, 3" in done.err and "NaN" in done.err
     written = (tmp_path / name).read_text(encoding="utf-8")
     assert written.count(CONTINUATION) == 2 and not written.startswith("\n")
+    if name == "out.jsonl":
+        again = cli(*GREEDY, "--model", poisoned, *files, "--resume")
+        assert again.code == 2 and "Wrote 2 of 4" in again.err and "number 1, 3" in again.err
+        assert (tmp_path / name).read_text(encoding="utf-8") == written
 
 
 def test_a_terminal_gets_an_interactive_prompt(cli):

@@ -46,6 +46,15 @@ def test_two_tabs_on_one_draft_both_keep_their_text():
     assert texts() == {"Война (1941)": "left 3", "Война (1941) (2)": "right 3"}
 
 
+@pytest.mark.parametrize("name", ["memory", "temperature"])
+def test_two_tabs_that_change_only_a_setting_both_keep_it(name):
+    opened = drafts.save(Draft(name="Story", text="Once", writer="first"))
+    for tab in ("left", "right"):
+        drafts.save(opened.model_copy(update={"settings": {name: tab}, "writer": tab}))
+    kept = {entry.name: drafts.load(entry.id).settings[name] for entry in drafts.listed()}
+    assert kept == {"Story": "left", "Story (2)": "right"}
+
+
 @pytest.mark.windows
 def test_rename_delete_and_restore_check_the_revision_and_keep_the_identity():
     old = drafts.save(Draft(name="Story", text="Once", writer="tab"))

@@ -166,6 +166,18 @@ def test_the_launcher_and_the_constraints_pin_one_torch():
     assert any(pin.startswith("audioop-lts==") for pin in pins)  # Gradio's, from Python 3.13 on
 
 
+@pytest.mark.parametrize("stamped", [False, True])
+def test_an_environment_is_cleared_only_if_the_launcher_set_it_up(stamped, monkeypatch, tmp_path):
+    commands = []
+    monkeypatch.setattr(start, "LOG", tmp_path / "log")
+    monkeypatch.setattr(start, "STAMP", tmp_path if stamped else tmp_path / "absent")
+    monkeypatch.setattr(start, "pip_version", lambda: 25 if commands else 0)
+    done = start.subprocess.CompletedProcess([], 0)
+    monkeypatch.setattr(start.subprocess, "run", lambda line, **_: commands.append(line) or done)
+    start.make_venv()
+    assert ["--clear" in command for command in commands] == [stamped]
+
+
 @pytest.mark.parametrize(("version", "fails", "calls"), [(23, 0, 1), (23, 1, 1), (25, 0, 0)])
 def test_an_old_pip_is_updated_before_anything_else(version, fails, calls, monkeypatch, tmp_path):
     asked = []

@@ -16,7 +16,7 @@ BUILT_FROM = ("app", "model", "mpu_compat", "solotron", "pyproject.toml", "READM
 
 
 def succeed(*arguments, **options):
-    """Each install compiles the CPU kernels anew, which is quicker without optimising."""
+    """An install compiles the CPU kernels anew, which is quicker without optimising."""
     done = python(*arguments, env=environment(PYTHONPATH="", NUMBA_OPT="0"), **options)
     assert done.returncode == 0, done.err
     return done.out
@@ -81,13 +81,13 @@ def test_an_install_gives_working_commands(form, tmp_path):
         assert shipped and shipped == {path.name for path in ROOT.glob(pattern)}
     assert list(packages.glob("solotron-*.dist-info/licenses/NOTICE"))
     checkout = write_files(tmp_path / "ruGPT2", {"model/__init__.py": "raise SystemExit('theirs')"})
-    flags = (*RUGPT2, "--prompt", PROMPT, "--greedy", "--max-new-tokens", 5)
+    backend = "kernels" if form is as_wheel else "torch"  # compiling them once is enough
+    flags = (*RUGPT2, "--prompt", PROMPT, "--greedy", "--max-new-tokens", 5, "--backend", backend)
     assert (
         succeed(*flags, program=scripts / "generate", cwd=checkout) == f"{PROMPT}{CONTINUATION}\n"
     )
-    script = (
-        f"import solotron; print(ascii(solotron.load({str(RUGPT2[1])!a}, None, 4).encode('a')))"
-    )
+    loading = f"solotron.load({str(RUGPT2[1])!a}, None, 4, backend={backend!a})"
+    script = f"import solotron; print(ascii({loading}.encode('a')))"
     assert json.loads(succeed("-c", script, program=own, cwd=checkout))
     assert "perplexity" in succeed("--help", program=scripts / "solotron", cwd=checkout)
     assert (

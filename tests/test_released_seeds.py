@@ -14,6 +14,8 @@ MODELS = [
     pytest.param(name, precision, marks=[] if name in FIXTURES else [pytest.mark.hub])
     for name, precision in sorted({(case["model"], case["precision"]) for case in CASES})
 ]
+# In one text of each, the first release's penalties counted the pieces of a word as a run.
+CORRECTED = {"dynamicconv", "lightning", "megatron-v3"}
 
 
 @pytest.mark.parametrize(("name", "precision"), MODELS)
@@ -23,6 +25,13 @@ def test_recorded_seeds(name, precision, request):
     else:
         request.getfixturevalue("gpt2")  # skips where there is no hub
         loaded = model.load(name, device="cpu", precision=precision)
-    for case in CASES:
-        if (case["model"], case["precision"]) == (name, precision):
-            assert loaded.generate(case["prompt"], **case["settings"])[0].text == case["text"]
+    changed = [
+        case
+        for case in CASES
+        if (case["model"], case["precision"]) == (name, precision)
+        and loaded.generate(case["prompt"], **case["settings"])[0].text != case["text"]
+    ]
+    assert len(changed) == (name in CORRECTED)
+    for case in changed:
+        samples = loaded.generate(case["prompt"], spare_words=False, **case["settings"])
+        assert samples[0].text == case["text"]

@@ -120,7 +120,8 @@ def test_tokens_are_drawn_in_proportion():
 
 
 def test_presence_and_frequency_penalties_count_only_new_tokens():
-    edits = edits_after([0], [1, 1, 2], Settings(presence_penalty=1, frequency_penalty=0.25))
+    chosen = Settings(presence_penalty=1, frequency_penalty=0.25, spare_words=False)
+    edits = edits_after([0], [1, 1, 2], chosen)
     assert sampling.edited(torch.zeros(1, 4), [edits]).tolist() == [[0, -1.5, -1.25, 0]]
 
 

@@ -37,7 +37,7 @@ def test_imports_flow_one_way(package, barred):
 
 
 def test_no_part_of_model_imports_a_later_one_or_the_packages_own_name():
-    order = "names scratch errors quiet report paths encodings tables whole_files interrupts inputs presets settings cards hub_cache networks checkpoints tokenization backends generation engine loading training __init__".split()  # noqa: SIM905
+    order = "names windows scratch errors quiet report paths encodings tables whole_files interrupts inputs presets settings cards vram hub_cache networks checkpoints tokenization backends generation engine loading training __init__".split()  # noqa: SIM905
     for path in (ROOT / "model").rglob("*.py"):
         parts = path.relative_to(ROOT / "model").with_suffix("").parts
         assert not re.search(
@@ -77,7 +77,7 @@ def signature(name, function, first=None):
 def public_surface():
     yield from (f"model.{name}" for name in model.__all__)
     yield from (f"solotron.{name}" for name in solotron.__all__)
-    for first in (5, None):  # an argument that is added at the end adds a line
+    for first in (5, 6, None):  # an argument that is added at the end adds a line
         yield signature("model.load", model.load, first)
         yield signature("solotron.load", solotron.load, first)
     yield signature("model.finetune", model.finetune)

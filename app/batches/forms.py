@@ -5,7 +5,6 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -65,6 +64,12 @@ class Text:
     def closing(self, cut_off: bool) -> str:
         return CUT_OFF * cut_off + "\n"
 
+    @staticmethod
+    def first_text(content: str, prompt: str) -> str:
+        """The continuation of the first sample in `content`, which may be torn."""
+        text = content.removeprefix(SEPARATOR)[len(prompt) :]
+        return text.partition("\n" + SEPARATOR)[0].removesuffix(CUT_OFF + "\n")
+
     def stored(self, content: str) -> Iterator[Stored]:
         """Only the opening of the next one shows that a sample is whole."""
         prompts = (prompt for prompt in self._prompts for _ in range(self._each))
@@ -96,13 +101,17 @@ class JsonLines:
         return json_line(record)
 
     def stored(self, content: str) -> Iterator[Stored]:
-        if not _begins_like(content, '{"prompt": "'):
-            raise Foreign
-        for line in re.finditer("(?m)^.*\n", content):
-            with suppress(ValueError, RecursionError):  # a torn line is written anew
+        for line in re.finditer(r"\S.*\n?", content):
+            try:
                 record = json.loads(line[0])
-                if not (isinstance(record, dict) and record.keys() >= set(_OWN_COLUMNS)):
-                    raise Foreign
+            except (ValueError, RecursionError):
+                is_torn = _begins_like(line[0].rstrip("\n"), '{"prompt": "')
+                if is_torn:  # it is written again
+                    continue
+                raise Foreign from None
+            if not (isinstance(record, dict) and record.keys() >= set(_OWN_COLUMNS)):
+                raise Foreign
+            if line[0].endswith("\n"):
                 yield Stored(record, line.end())
 
 
@@ -118,7 +127,7 @@ class Columns:
 
     def cells(self, record: Record) -> list[str | int]:
         carried = (record["columns"].get(name) for name in self._carried)
-        first = [record["row"], *map(_cell, carried)] if "row" in record else []
+        first = [record["row"], *map(as_cell, carried)] if "row" in record else []
         return [*first, *(record[name] for name in _OWN_COLUMNS)]
 
     def record(self, cells: list[str]) -> Record:
@@ -135,7 +144,7 @@ class Columns:
         return workbook.write([self.names, *map(self.cells, records)])
 
 
-def _cell(value: object) -> str:
+def as_cell(value: object) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False)
@@ -164,10 +173,15 @@ class Delimited:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         stream = io.StringIO(content, newline="")
         stream.seek(len(self.head))
-        with suppress(csv.Error, ValueError):  # the last row is torn
-            for cells in csv.reader(stream, delimiter=self._separator, strict=True):
-                if content.endswith("\r\n", 0, stream.tell()):
+        try:
+            for cells in filter(None, csv.reader(stream, delimiter=self._separator, strict=True)):
+                if content.endswith("\n", 0, stream.tell()):  # or else it is the last, and torn
                     yield Stored(self._columns.record(cells), stream.tell())
+        except ValueError:
+            raise Foreign from None
+        except csv.Error:
+            if stream.tell() < len(content):  # a torn row ends the file inside its quotes
+                raise Foreign from None
 
 
 Form = Text | JsonLines | Delimited

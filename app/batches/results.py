@@ -12,7 +12,7 @@ from typing import IO
 from app.batches.forms import Columns, Delimited, Foreign, Form, JsonLines, Text
 from app.batches.prompts import Prompts
 from model import ModelError
-from model.whole_files import json_line, put_in_place
+from model.whole_files import json_line, save_bytes
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _AS_FOUND = "surrogateescape"
@@ -39,15 +39,42 @@ class ResultFile:
             if len(prompts.texts) * samples_each >= MAX_ROWS:
                 raise ModelError(f"A sheet holds {MAX_ROWS - 1:,} results. Write a .csv file.")
 
-    def check_free(self, may_replace: bool) -> None:
+    def check_free(self, may_replace: bool, prompt_files: list[Path]) -> None:
         if self.path.is_dir():
             raise ModelError(f"{self.path} is a folder. Give the name of a file.")
         for path in (self.path, self._growing):
+            if path.exists() and any(map(path.samefile, prompt_files)):
+                raise ModelError(f"{path} holds the prompts. Give another --output-file.")
             if not may_replace and path.is_file() and path.stat().st_size:
                 raise ModelError(
                     f"{path} exists already. Give another --output-file, or add --overwrite, or "
                     "--resume to finish it."
                 )
+        if self._workbook and self._growing.is_file():
+            try:
+                list(self.form.stored(self.content()))
+            except Foreign:
+                raise ModelError(
+                    f"The rows of {self.path.name} would be kept in {self._growing}, which holds "
+                    "something else. Move that file, or give another --output-file."
+                ) from None
+
+    def cuts(self, text: str) -> bool:
+        """Whether the file has room for only a part of `text`."""
+        return self._in_a_cell(text) != text
+
+    def stores(self, text: str, stored: object) -> bool:
+        """Whether `stored` is what this file would give back for `text`."""
+        whole = self.form.as_stored(text)
+        forms = (whole, self._in_a_cell(whole))
+        return any(form.replace("\r", "") == str(stored).replace("\r", "") for form in forms)
+
+    def _in_a_cell(self, text: str) -> str:
+        if not self._workbook:
+            return text
+        from model.tables.workbook import as_in_a_cell
+
+        return as_in_a_cell(text)
 
     def content(self) -> str:
         """What an earlier run left, in this file's form."""
@@ -73,22 +100,28 @@ class ResultFile:
 
     @contextmanager
     def opened(self, kept: str = "") -> Iterator[None]:
-        """`kept` is the beginning of `content()` to go on from."""
+        """`kept` is the text of the samples to go on from."""
+        start = (self.form.head + kept).encode("utf-8", _AS_FOUND)
         with self._faults():
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            in_place = bool(kept) and self._growing.is_file()
-            self._file = file = self._growing.open("r+b" if in_place else "wb", buffering=0)
+            if kept and not (self._growing.is_file() and self._begins_with(start)):
+                save_bytes(self._growing, start)
+            self._file = file = self._growing.open("r+b" if kept else "wb", buffering=0)
         with file:
-            if in_place:
-                file.truncate(file.seek(len(kept.encode("utf-8", _AS_FOUND))))
+            if kept:
+                file.truncate(file.seek(len(start)))
             else:
-                self.write(kept or self.form.head)
+                self.write(self.form.head)
             try:
                 yield
             finally:
                 file.close()
                 if self._workbook:
                     self._finish_workbook(self._workbook)
+
+    def _begins_with(self, start: bytes) -> bool:
+        with self._growing.open("rb") as file:
+            return file.read(len(start)) == start
 
     def write(self, text: str) -> None:
         """All of `text`, or none of it."""
@@ -104,16 +137,10 @@ class ResultFile:
                 raise
 
     def _finish_workbook(self, columns: Columns) -> None:
-        fresh = self.path.with_name(f"{self.path.name}.new")
         with self._faults():
-            try:
-                with self._growing.open("rb") as lines:
-                    whole = (json.loads(line) for line in lines if line.endswith(b"\n"))
-                    fresh.write_bytes(columns.workbook(whole))
-                put_in_place(fresh, self.path)
-            finally:
-                with suppress(OSError):
-                    fresh.unlink()
+            with self._growing.open("rb") as lines:
+                whole = (json.loads(line) for line in lines if line.endswith((b"}\n", b"}\r\n")))
+                save_bytes(self.path, columns.workbook(whole))
             self._growing.unlink()
 
     @contextmanager

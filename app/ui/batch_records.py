@@ -30,6 +30,7 @@ class About(BaseModel):
 
     file: str = ""
     model: ModelChoice | None = None
+    model_digest: str = ""  # of its files; commit 1f76f71 recorded none
     settings: dict[str, Any] = {}  # with the seed, so that it goes on as it would have
     total: int | None = None
     state: State = "unknown"
@@ -114,6 +115,9 @@ class Batch:
     def numbers(self) -> set[int]:
         """Of the samples that it has, from 0."""
         return {record["number"] for record in _lines(self.results)}
+
+    def longest(self) -> Record | None:
+        return max(_lines(self.results), key=lambda record: len(record["text"]), default=None)
 
     def export(self, kind: str) -> bytes:
         """The results so far, in the order of the prompts."""

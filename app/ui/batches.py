@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import islice
 from typing import IO, TYPE_CHECKING, Any
 
 from filelock import Timeout
@@ -25,13 +25,18 @@ if TYPE_CHECKING:
 
 MAX_SAMPLES = 100_000
 _ONE_AT_A_TIME = "A batch is running. Stop it first."
+_MODEL_CHANGED = (
+    "The model has changed since this batch began, and one file must not mix two models. "
+    "Put the earlier model back, or run a new batch."
+)
 
 
 def _same_model(one: ModelChoice | None, other: ModelChoice | None) -> bool:
-    """On whichever device."""
+    """On whichever device and backend."""
     if one is None or other is None:
         return False
-    return absolute(one) == replace(absolute(other), device=one.device, precision=one.precision)
+    running = {"device": one.device, "precision": one.precision, "backend": one.backend}
+    return vars(absolute(one)) == vars(absolute(other)) | running
 
 
 class Run:
@@ -51,6 +56,7 @@ class Run:
         try:
             with file_faults():
                 self.done = batch.numbers()
+                batch.save(self.about)
                 self._job = worker.submit(self._endings, background=True)
         except ModelError:
             self._lock.release()
@@ -74,19 +80,47 @@ class Run:
 
         if not _same_model(self._worker.choice, self.about.model):
             raise ModelError("The model of this batch could not be loaded. See the Model tab.")
+        if self.done and self.about.model_digest != loaded.files_digest:
+            if self.about.model_digest:
+                raise ModelError(_MODEL_CHANGED)
+            yield from self._write_one_again(loaded, job)
+        if job.cancelled.is_set():
+            return
+        self.about.model_digest = loaded.files_digest
+        with file_faults():
+            self.batch.save(self.about)
         updates = loaded.follow(self._missing(loaded), job.cancelled.is_set, Priority.BACKGROUND)
-        return (update for update in updates if update is None or update.ends)
+        yield from (update for update in updates if update is None or update.ends)
+
+    def _write_one_again(self, loaded: "Model", job: Job) -> Iterator[None]:
+        """Checks the model of a batch that has no digest, where a seed always gives one text."""
+        from model.generation.task import Priority
+
+        if not (stored := self.batch.longest()) or not loaded.scheduler.backend.repeats_exactly:
+            return
+        together = self._settings.samples_together
+        place = stored["number"] % together
+        first = stored["number"] - place
+        requests = islice(
+            loaded.requests(self._prompts.texts, self._settings), first, first + together
+        )
+        differs = False
+        for update in loaded.follow(requests, job.cancelled.is_set, Priority.BACKGROUND):
+            if update is None:
+                yield None
+            elif update.index == place and update.sample and not job.cancelled.is_set():
+                differs = update.sample.text != stored["text"]
+        if differs:
+            raise ModelError(_MODEL_CHANGED)
 
     def _keep(self) -> None:
         about, job = self.about, self._job
         try:
-            with file_faults():
-                self.batch.save(about)
-                with self.batch.results.open("a+b") as file:
-                    _cut_torn_line(file)
-                    while not job.done.wait(0.2) or job.results:
-                        while job.results:
-                            self._take(job.results.popleft(), file)
+            with file_faults(), self.batch.results.open("a+b") as file:
+                _cut_torn_line(file)
+                while not job.done.wait(0.2) or job.results:
+                    while job.results:
+                        self._take(job.results.popleft(), file)
             if job.error:
                 raise job.error
             about.state = "stopped" if job.cancelled.is_set() else "failed"

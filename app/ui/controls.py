@@ -80,7 +80,8 @@ def settings_from(values: dict[str, Any]) -> Settings:
     for name in TEXT_LISTS:
         if isinstance(lines := values.get(name), str):
             given[name] = [line.replace("\\n", "\n") for line in lines.split("\n") if line]
-    settings = parse_settings(given)
+    # The page always sends the penalties' values, which would otherwise switch this off.
+    settings = parse_settings({"spare_words": True} | given)
     if settings.max_new_tokens > MAX_TOKENS:
         message = f"The page writes {MAX_TOKENS} tokens at a time at most. Lower max_new_tokens."
         raise SettingError(message, "max_new_tokens")

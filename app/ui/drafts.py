@@ -19,6 +19,7 @@ from pydantic import BaseModel, Field, SkipValidation
 from app.ui.storage import damaged, home, read_stored
 from model import ModelError
 from model.whole_files import put_in_place, save_json
+from model.windows import as_in_explorer
 
 FORMAT = 2  # format 1 lacks the caret, the passages and the places
 MAX_CHARACTERS = 5_000_000
@@ -63,8 +64,8 @@ def _folder() -> Iterator[Path]:
         with FileLock(folder / ".lock", timeout=10):
             yield folder
     except OSError as error:
-        cause = error.strerror or error
-        raise ModelError(f"Cannot use {folder}: {cause}. Download the text to keep it.") from None
+        shown, cause = as_in_explorer(folder), error.strerror or error
+        raise ModelError(f"Cannot use {shown}: {cause}. Download the text to keep it.") from None
 
 
 def _files(folder: Path) -> dict[str, Path]:
@@ -167,7 +168,7 @@ def _replaceable(path: Path, draft: Draft) -> Draft | None:
         old = _read(path)
     except ModelError:
         return None
-    same = (old.text, old.places) == (draft.text, draft.places)
+    same = (old.text, old.places, old.settings) == (draft.text, draft.places, draft.settings)
     seen = draft.revision and (old.revision == draft.revision or same)
     return old if seen or old.writer == draft.writer else None
 

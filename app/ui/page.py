@@ -12,7 +12,7 @@ from app.ui.parts import ASSETS, pane
 from app.ui.training import Trainer
 from app.ui.translations import EXAMPLES, Words, preferred
 from app.worker import Worker
-from model.settings import PRECISIONS
+from model.settings import BACKENDS, PRECISIONS
 
 
 def mount(application: FastAPI, worker: Worker) -> None:
@@ -72,7 +72,7 @@ def _build(say: Words, trainer: Trainer) -> gr.Blocks:
         with gr.Tab(say("Write")):
             pane("editor", say, **for_editor)
         with gr.Tab(say("Model"), render_children=True):
-            pane("model", say, precisions=PRECISIONS)
+            pane("model", say, precisions=PRECISIONS, backends=BACKENDS)
         with gr.Tab(say("Batch"), render_children=True):
             pane("batches", say)
         with gr.Tab(say("Train"), render_children=True) as tab:

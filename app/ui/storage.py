@@ -13,6 +13,7 @@ from app.worker import ModelChoice
 from model import ModelError
 from model.paths import lasting_name
 from model.whole_files import save_json
+from model.windows import as_in_explorer
 
 RECENT_FORMAT = 1
 _RECENT_KEPT = 10
@@ -25,7 +26,9 @@ def home() -> Path:
 
 
 def damaged(path: Path) -> ModelError:
-    return ModelError(f"{path} is damaged. It is left as it is; open it in an editor.")
+    return ModelError(
+        f"{as_in_explorer(path)} is damaged. It is left as it is; open it in an editor."
+    )
 
 
 def read_stored(path: Path, newest_format: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from model.report import Logged
 from model.scratch import Scratch
 from model.training import journal
 from model.training.options import Options, parse_options
+from model.windows import as_in_explorer
 
 _CURVE_POINTS, _SAMPLES_SHOWN = 300, 6
 
@@ -80,6 +82,7 @@ class Trainer:
             file.write_text(text, encoding="utf-8", errors="replace", newline="\n")
         precision = None if values.get("method") == "full" else choice.precision
         given = vars(choice) | values | {"data": [*paths, *files], "precision": precision}
+        del given["backend"]  # training always runs on torch
         title = _file_name(Path(paths[0]).stem if paths else next(iter(drafts), ""))
         name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{title}".rstrip("-")
         self._run(name, parse_options(given), resume=False, keep=texts)
@@ -91,7 +94,10 @@ class Trainer:
         def train(should_stop: Callable[[], bool], _kept: object = keep) -> None:
             from model.training.run import finetune
 
-            finetune(options, _folder() / name, resume, should_stop=should_stop)
+            with suppress(OSError):  # the run reports it
+                _folder().mkdir(parents=True, exist_ok=True)
+            output = as_in_explorer(_folder() / name)  # an adapter names its base by this path
+            finetune(options, output, resume, should_stop=should_stop)
 
         self._job, self._name = self._worker.train(train), name
 
@@ -114,7 +120,7 @@ class Trainer:
         if name in names:
             stamp = (_folder() / name / journal.FILE).stat()
             state |= _summary(_folder() / name, (stamp.st_size, stamp.st_mtime_ns))
-            state["folder"] = str(_folder() / name)
+            state["folder"] = str(as_in_explorer(_folder() / name))
         if job and name == self._name:
             state |= {"stage": job.stage, "stopping": running and job.cancelled.is_set()}
             state["error"] = str(job.error or "")

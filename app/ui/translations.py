@@ -35,11 +35,15 @@ _SETTINGS = {  # English label, Russian label, Russian description
         "Штраф DRY",
         "За продолжение цепочки, которая уже была; 0 — выкл.",
     ),
-    "dry_base": ("DRY growth", "Рост DRY", "Во сколько раз штраф растёт с каждым токеном"),
+    "dry_base": (
+        "DRY growth",
+        "Рост DRY",
+        "Во сколько раз штраф растёт с каждым словом или токеном",
+    ),
     "dry_allowed_length": (
         "DRY free length",
         "Длина без штрафа DRY",
-        "Сколько токенов можно повторить",
+        "Сколько слов или токенов можно повторить",
     ),
     "dry_penalty_last_n": (
         "DRY range",
@@ -86,7 +90,12 @@ _SETTINGS = {  # English label, Russian label, Russian description
     "no_repeat_ngram_size": (
         "No repeated runs",
         "Запрет повторов",
-        "Не повторять цепочки из стольких токенов; 0 — выкл.",
+        "Не повторять цепочки из стольких слов или токенов; 0 — выкл.",
+    ),
+    "spare_words": (
+        "Spare words and names",
+        "Беречь слова и имена",
+        "Штрафы считают слова, а не токены, и не обрывают слово или имя",
     ),
     "stop": ("Stop strings", "Стоп-строки", "По одной в строке; перевод строки пишется как \\n"),
     "seed": ("Seed", "Сид", "Позволяет повторить результат; по умолчанию новый"),
@@ -116,6 +125,7 @@ _FLAGS = {  # that have a field, and its label
     "--base": "Base model",
     "--device": "Device",
     "--precision": "Precision",
+    "--backend": "Backend",
     "--encoding": "Encoding",
     "--prompt-column": "Prompt column",
     "--text-column": "A table's column",
@@ -227,6 +237,8 @@ RUSSIAN = {
     "Found by itself": "Автоматически",
     "Device": "Устройство",
     "Precision": "Точность",
+    "Backend": "Движок",
+    "Solotron's own kernels are the fastest. Choose torch if you suspect them.": "Собственные ядра Solotron (kernels) — самые быстрые. Если сомневаетесь в них, выберите torch.",
     "Load": "Загрузить",
     "No model is loaded": "Модель не загружена",
     "Running on": "Работает на",

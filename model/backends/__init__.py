@@ -29,6 +29,8 @@ class Limits:
     slots: int = 12  # texts that keep their caches, those rows included
     cache_bytes: float = math.inf
     tokens: int = sys.maxsize  # of one text, if there is no room for the whole context
+    chunk: int = sys.maxsize  # tokens of prompts in one step
+    logits: int = 256  # tokens of one feed that get a logit for the whole vocabulary
 
 
 class Feed(NamedTuple):
@@ -90,6 +92,7 @@ class Backend(ABC):
         chunk = self.shared_chunk if shared else self.chunk
         if not self._values_per_token:
             return chunk
+        chunk = min(chunk, self.limits.chunk)
         return max(min(chunk, _LEAST_CHUNK), chunk // (1 + position // _FULL_CHUNKS_UNTIL))
 
     def has_room(self, lengths: list[int]) -> bool:
@@ -99,6 +102,10 @@ class Backend(ABC):
 
     def _tokens_allocated(self, lengths: list[int]) -> int:
         return sum(lengths)
+
+    def diagnose(self, error: Exception) -> Exception:
+        """Returns what to report about a step that raised `error`."""
+        return error
 
     def use_float32(self) -> bool:
         """Reset, and compute in float32 from now on. False if it did so already."""
@@ -123,3 +130,9 @@ def is_out_of_memory(error: BaseException) -> bool:
         words in str(error)
         for words in ("allocate memory", "not enough memory", "out of memory", "WinError 1455")
     )
+
+
+def is_gpu_lost(failure: str) -> bool:
+    """Whether torch's error is one after which CUDA refuses all work until the process ends."""
+    causes = ("illegal", "misaligned address", "launch failure", "launch timed out", "-side assert")
+    return any(words in failure for words in causes)

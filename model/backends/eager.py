@@ -19,7 +19,7 @@ class Eager(Backend):
 
     def reset(self) -> None:
         self.arithmetic = self.network.arithmetic
-        self.cache = KVCache(self.network.config, self.arithmetic, self.device, self.limits.slots)
+        self.cache = KVCache(self.network.config, self.arithmetic, self.device, self.limits)
 
     def use_float32(self) -> bool:
         if changed := self.network.use_float32():

@@ -41,7 +41,7 @@ def apply_edits(scores: Floats, edits: Edits) -> None:
 
 
 def passing(scores: Floats, settings: Settings) -> Places:
-    """The ids that the filters leave."""
+    """The ids that the filters leave, in id order."""
     candidates, shares = _top_k_shares(scores.copy(), settings)
     kept = _kept(shares, settings)
     kept = np.flatnonzero(shares) if kept is None else kept
@@ -74,17 +74,19 @@ def _top_k_shares(scores: Floats, settings: Settings) -> tuple[Places | None, Fl
 def _kept(shares: Floats, settings: Settings) -> Places | None:
     """By the other filters. None if they are off."""
     least = max(settings.min_p, _NEGLIGIBLE)
+    typical = 0 < settings.typical_p < 1
     if 0 < settings.top_p < 1:
         total = float(shares.sum())
         # All the tokens below this bound together weigh less than what top-p cuts off.
         bound = max(least, (1 - settings.top_p) * total / len(shares))
-        ordered = np.sort(shares[shares >= np.float32(bound)])[::-1]
+        kept = np.flatnonzero(shares >= np.float32(bound))
+        ordered = np.sort(shares[kept])[::-1]
         enough = np.searchsorted(np.cumsum(ordered, dtype=np.float64), settings.top_p * total)
-        least = ordered[min(int(enough), len(ordered) - 1)]
-    typical = 0 < settings.typical_p < 1
-    if least <= _NEGLIGIBLE and not typical:
+        kept = kept[shares[kept] >= ordered[min(int(enough), len(ordered) - 1)]]
+    elif least > _NEGLIGIBLE or typical:
+        kept = np.flatnonzero(shares >= np.float32(least))
+    else:
         return None
-    kept = np.flatnonzero(shares >= np.float32(least))
     return kept[_typical(shares[kept], settings.typical_p)] if typical else kept
 
 

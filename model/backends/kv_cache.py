@@ -9,9 +9,11 @@ from torch import Tensor
 
 from mpu_compat.files.stored import zero_pages
 
+from .. import vram
 from ..networks.config import GPTConfig
+from . import Limits
 
-_LEAST_CAPACITY = 1024
+_LEAST_CAPACITY = {"cpu": 1024, "cuda": 256}  # tokens; RAM costs nothing until it is written
 
 
 def rounded_rows(rows: int, most: int) -> int:
@@ -24,13 +26,34 @@ def rounded_length(length: int) -> int:
     return -(-length // step) * step
 
 
+def make_room(old: Tensor, needed: int, room: float) -> Tensor:
+    """Prepares to replace the KV cache `old` with one of `needed` bytes, and returns `old`.
+
+    If `room` does not hold both, a copy in RAM is returned instead. Pass on the only reference.
+    """
+    device = old.device
+    if device.type != "cuda":
+        return old
+    if old.nbytes + needed > room:
+        old = old.cpu()
+    vram.release_idle_beyond(room - needed - old.nbytes * old.is_cuda, device)
+    return old
+
+
+def copy_tokens(source: Tensor, target: Tensor, length: int) -> None:
+    """From RAM it goes a layer at a time, because torch passes it through a buffer on the GPU."""
+    parts = [(source, target)] if source.device == target.device else zip(source, target)
+    for old, new in parts:
+        new[..., :length, :] = old[..., :length, :]
+
+
 class KVCache:
     """Past a text's end, a row holds no NaN: a masked one would still reach the logits."""
 
     def __init__(
-        self, config: GPTConfig, dtype: torch.dtype, device: torch.device, max_rows: int
+        self, config: GPTConfig, dtype: torch.dtype, device: torch.device, limits: Limits
     ) -> None:
-        self._config, self._dtype, self._device, self._max_rows = config, dtype, device, max_rows
+        self._config, self._dtype, self._device, self._limits = config, dtype, device, limits
         self.tensor = self._zeros(0, 0)  # [layers, 2, rows, G, capacity, D]
         self._rows: dict[int, int] = {}  # by slot
         self._lengths: dict[int, int] = {}
@@ -43,8 +66,9 @@ class KVCache:
 
     def shape_for(self, lengths: list[int]) -> tuple[int, int]:
         """The rows and the capacity that texts of these lengths get."""
-        capacity = min(self._config.context, rounded_length(max(_LEAST_CAPACITY, *lengths)))
-        return rounded_rows(len(lengths), self._max_rows), capacity
+        longest = max(_LEAST_CAPACITY[self._device.type], *lengths)
+        capacity = min(self._config.context, self._limits.tokens, rounded_length(longest))
+        return rounded_rows(len(lengths), self._limits.slots), capacity
 
     def view(self, slot: int, length: int) -> Tensor:
         row = self._rows[slot]
@@ -60,10 +84,17 @@ class KVCache:
         self._lengths[slot] = length
 
     def _reallocate(self, lengths: list[int]) -> None:
-        tensor = self._zeros(*self.shape_for(lengths))
+        rows, capacity = self.shape_for(lengths)
+        needed = rows * capacity * self._config.values_per_token * self._dtype.itemsize
+        self.tensor = make_room(self._take_tensor(), needed, self._limits.cache_bytes)
+        tensor = self._zeros(rows, capacity)
         for row, (slot, length) in enumerate(self._lengths.items()):
-            tensor[:, :, row : row + 1, :, :length] = self.view(slot, length)
+            copy_tokens(self.view(slot, length), tensor[:, :, row : row + 1], length)
         self.tensor, self._rows = tensor, {slot: row for row, slot in enumerate(self._lengths)}
+
+    def _take_tensor(self) -> Tensor:
+        tensor, self.tensor = self.tensor, self._zeros(0, 0)
+        return tensor
 
     def truncate(self, slot: int, length: int) -> None:
         if slot not in self._rows:

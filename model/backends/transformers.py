@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..networks.config import PLANNED_TOKENS, Config
+from ..networks.foreign import store_narrow
+from ..networks.formats import FP32
 from . import Backend, Feed, Limits, chunks_for
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "state")
@@ -55,8 +57,12 @@ class Transformers(Backend):
         if self.arithmetic == torch.float32:
             return False
         self.reset()
-        self.network.float()
         self.arithmetic = torch.float32
+        store_narrow(self.network, FP32, torch.float32)  # the planned VRAM holds no wider matrices
+        try:
+            self._read(None, [0], 1)
+        except (AttributeError, RuntimeError, TypeError):  # it reaches into its layers' weights
+            self.network.float()
         return True
 
     def can_rewind(self, slot: int) -> bool:

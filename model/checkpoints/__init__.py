@@ -8,6 +8,7 @@ from mpu_compat.files.containers import Container, open_container
 
 from .. import report
 from ..errors import ModelError, Unsupported
+from ..networks.config import TransformersConfig
 from . import (
     adapters,
     bases,
@@ -16,8 +17,10 @@ from . import (
     fairseq,
     families,
     gpt2,
+    identity,
     megatron,
     own_form,
+    rearranged,
     rwkv,
     state,
 )
@@ -65,7 +68,7 @@ def interpret(source: Source, files: list[list[Container]]) -> Checkpoint:
     checkpoint = _read(source, files, settings)
     folders = [source.folder]
     if source.adapter:
-        checkpoint = _adapted(checkpoint, source.adapter, bases.note(source.adapter, source))
+        checkpoint = adapted(checkpoint, source.adapter, bases.note(source.adapter, source))
         folders.insert(0, source.adapter.folder)
     return with_generation_settings(
         checkpoint, settings if "model_type" in settings else {}, folders
@@ -127,7 +130,7 @@ def _by_names(root: Options, settings: Options, tensors: Tensors) -> Checkpoint 
     return None
 
 
-def _adapted(base: Checkpoint, adapter: Source, note: str) -> Checkpoint:
+def adapted(base: Checkpoint, adapter: Source, note: str) -> Checkpoint:
     """An adapter has transformers' names, so it is merged into that form, which is read again."""
     if base.qkv_by_head:
         if not base.config.heads:
@@ -139,6 +142,13 @@ def _adapted(base: Checkpoint, adapter: Source, note: str) -> Checkpoint:
     stored = state.tensors_in(open_container(adapter.stages[0][0]).value)
     form = base.standard_form(base)
     changes = state.without_side_heads(stored, notes, form[1])
+    if not changes:
+        raise ModelError("The adapter's file holds no weights. Give another of its checkpoints.")
+    too_deep = adapters.covers_fewer_layers(form[1], adapter.settings, changes)
+    if too_deep or identity.is_another_base(adapter.stages[0][0], form[1]):
+        notes.append(bases.ANOTHER_BASE)
+    if isinstance(base.config, TransformersConfig):
+        form, changes = rearranged.as_stored(form, adapter.settings, changes)
     settings, weights = adapters.merged(form, adapter.settings, changes)
     checkpoint = _by_names({}, settings, weights)
     assert checkpoint

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError, Unsupported
-from .options import Options, as_options, number, shown
+from .options import Options, as_options, number, shown, text_settings, with_text_settings
 from .record import StandardForm, Tensors, Weight, some
 
 MERGE_IT = "Merge it into its base with peft's merge_and_unload(), and give the saved model."
 _HEADS = ("lm_head", "embed_out", "head")
+_HEAD = re.compile(rf"(language_model\.)?({'|'.join(_HEADS)})\.weight")
 _TABLE = re.compile(r"(.*\.)?(wte|embed_tokens|embed_in|word_embeddings|embeddings)\.weight")
 _STORED_TRANSPOSED = ("gpt2", "openai-gpt", "imagegpt")  # their layers are Conv1D: [in, out]
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # others change the base
-_VARIANT = re.compile(r"use_.*|.*_config|alora_.*|layer_replication|target_parameters")
+_VARIANT = re.compile(r"use_.*|.*_config|alora_.*|layer_replication")
 _HARMLESS = ("use_rslora", "use_dora", "eva_config", "loftq_config", "runtime_config")
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.token_adapter)?\."
@@ -63,12 +64,12 @@ def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardFor
     """What peft computes with the adapter loaded, and not merged: so a change to the word table
     or to the head alone unties the two."""
     settings, weights = dict(base[0]), dict(base[1])
-    rows = settings.get("vocab_size")
+    rows = text_settings(settings).get("vocab_size")
     tables = [n for n, w in weights.items() if len(w.shape) == 2 and w.shape[0] == rows]
-    others = (name for name in tables if name.partition(".")[0] not in _HEADS)
+    others = (name for name in tables if not _HEAD.fullmatch(name))
     table = next(filter(_TABLE.fullmatch, weights), None) or next(others, "")
-    head = next((f"{name}.weight" for name in _HEADS if f"{name}.weight" in weights), "")
-    tied = settings.get("tie_word_embeddings", not head) and table
+    head = next(filter(_HEAD.fullmatch, weights), "")
+    tied = (text_settings(settings) | settings).get("tie_word_embeddings", not head) and table
     if tied:
         weights.pop(head, None)
     head = head or "lm_head.weight"
@@ -96,14 +97,35 @@ def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardFor
     resizable = (table, head, head.replace(".weight", ".bias"))
     for name, weight in weights.items():
         if name in base[1] and name not in resizable and weight.shape != base[1][name].shape:
-            _misfit(name)
+            misfit(name)
     if tied and weights[head] is weights[table]:
         del weights[head]
     if table:
-        settings |= {"tie_word_embeddings": head not in weights}
+        settings = with_text_settings(settings, tie_word_embeddings=head not in weights)
+        settings["tie_word_embeddings"] = head not in weights
         if weights[table].shape[:1] != base[1][table].shape[:1]:
-            settings["vocab_size"] = weights[table].shape[0]
+            settings = with_text_settings(settings, vocab_size=weights[table].shape[0])
     return settings, weights
+
+
+def module_of(key: str) -> str:
+    """The layer that one of an adapter's weights belongs to."""
+    found = _KEY.fullmatch(key)
+    return found["module"] if found else ""
+
+
+def covers_fewer_layers(base: Tensors, config: Options, adapter: Tensors) -> bool:
+    """Whether the base has layers that the adapter's settings aim at, past its last one."""
+    targets = config.get("target_modules")
+    chosen = config.get("layers_to_transform") is not None or config.get("exclude_modules")
+    if chosen or not isinstance(targets, list) or re.search(r"\d\.", str(targets)):
+        return False
+    adapted = {module_of(key) for key in adapter if ".lora_A." in key}
+    numbered = filter(None, (re.fullmatch(r"(.*?\.)(\d{1,9})(\..+)", name) for name in adapted))
+    layers = [(int(found[2]), found) for found in numbered]
+    last = max((number for number, _ in layers), default=0)
+    following = [f".{found[1]}{last + 1}{found[3]}.weight" for n, found in layers if n == last]
+    return any(name.endswith(f".{own}") for name in following for own in base)
 
 
 def _modules(config: Options, adapter: Tensors) -> list[_Module]:
@@ -112,8 +134,6 @@ def _modules(config: Options, adapter: Tensors) -> list[_Module]:
         if not (found := _KEY.fullmatch(name)):
             raise Unsupported(f"an adapter weight of an unknown kind ({name[:120]})", MERGE_IT)
         parts[found["module"]][".".join(filter(None, found.group("part", "kind")))] = weight
-    if not parts:
-        raise ModelError("The adapter's file holds no weights. Give another of its checkpoints.")
     listed = config.get("modules_to_save")
     whole = tuple(str(name)[:200] for name in listed) if isinstance(listed, list) else ()
     return [_Module(name, own, name.endswith(whole)) for name, own in parts.items()]
@@ -128,11 +148,11 @@ def _target(module: str, weights: Tensors, head: str) -> str:
         return module
     found = [own for own in weights if name.endswith(f".{own}") or own.endswith(name)]
     if len(found) != 1:
-        _misfit(module)
+        misfit(module)
     return found[0].removesuffix(".weight")
 
 
-def _misfit(name: str) -> NoReturn:
+def misfit(name: str) -> NoReturn:
     raise ModelError(
         f"The adapter's {name[:120]} does not fit its base model. "
         "Give the model that it was trained on, using --base."
@@ -149,7 +169,7 @@ def _with_rows(table: Weight, module: _Module, config: Options) -> Weight:
         or not all(type(i) is int and 0 <= i < table.shape[0] for i in ids)
         or rows.shape != (len(ids), *table.shape[1:])
     ):
-        _misfit(module.name)
+        misfit(module.name)
     return table.computed(lambda all: all.index_copy_(0, torch.tensor(ids), rows.read().float()))
 
 
@@ -180,8 +200,8 @@ def _add_lora(
         or (down.shape, up.shape) != ((rank, base.shape[1]), (base.shape[0], rank))
         or (lengths and lengths.shape != base.shape[:1])
     ):
-        _misfit(module.name)
-    scale = _alpha(config, module.name) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        misfit(module.name)
+    scale = scale_of(config, module.name, rank)
 
     def merge(matrix: Tensor) -> Tensor:
         matrix.addmm_(up.read().float(), down.read().float(), alpha=scale)
@@ -197,6 +217,10 @@ def _add_lora(
                 f"lora_bias on {module.name}, which has no bias to take it", "Run it with peft."
             )
         weights[f"{path}.bias"] = bias.computed(lambda own: own + scale * shift.read().float())
+
+
+def scale_of(config: Options, module: str, rank: int) -> float:
+    return _alpha(config, module) / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _alpha(config: Options, module: str) -> float:

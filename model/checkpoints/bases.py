@@ -16,6 +16,11 @@ from .options import text_of
 from .trees import Disk
 
 OWN_BASE = "base"  # the folder in which fine-tuning leaves a base that peft could not load
+OWN_BASE_NAME = re.compile(rf"{OWN_BASE}(-[0-9]+)?")  # it has a number if the name was taken
+ANOTHER_BASE = (
+    "This is not the base model that the adapter was trained on, so the text may be nonsense, or "
+    "lack what an earlier fine-tune had learned. Give the right one as --base."
+)
 
 
 def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary: bool) -> Path:
@@ -25,10 +30,10 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
     if "config.json" in files and any(name in files for name in WEIGHT_FILES):
         return adapter.folder
     name = text_of(adapter.settings, "base_model_name_or_path")[:1000]
-    if re.split(r"[/\\]", name)[-1] == OWN_BASE:  # it moves with the run
+    if own := OWN_BASE_NAME.fullmatch(re.split(r"[/\\]", name)[-1]):  # it moves with the run
         for folder in adapter.nearby()[:2]:
-            if (folder / "finetune.json").is_file() and (folder / OWN_BASE).is_dir():
-                return folder / OWN_BASE
+            if (folder / "finetune.json").is_file() and (folder / own[0]).is_dir():
+                return folder / own[0]
     if path := _on_disk(name, adapter):
         return path
     cause = "is not there" if name else "is not named in adapter_config.json"

@@ -4,7 +4,7 @@ import re
 
 from ..errors import GIVE_A_WRITER, ModelError, Unsupported
 from ..networks.config import PLANNED_TOKENS, RECURRENT_CONTEXT, TransformersConfig
-from .options import Options, as_options, count, shown
+from .options import Options, count, shown, text_settings
 from .record import Checkpoint, Tensors, TextHints
 
 _WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -29,12 +29,13 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
     if settings.get("quantization_config"):
         raise Unsupported("quantised weights", "Give the unquantised model, with --precision int8.")
 
-    text = as_options(settings.get("text_config")) or settings
+    text = text_settings(settings)
     layers = count(text, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
     width = count(text, "hidden_size", "n_embd", "d_model", "n_embed")
     heads = count(text, "num_attention_heads", "n_head", "num_heads", "attention_heads")
     context = count(text, "max_position_embeddings", "n_positions", "max_seq_len") or 2048
-    kept = width * (count(text, "num_key_value_heads") or heads) // heads if heads else width
+    head_size = count(text, "head_dim") or width // (heads or 1)
+    kept = head_size * (count(text, "num_key_value_heads") or heads or 1)
     cache_values = 2 * layers * min(context, PLANNED_TOKENS) * kept
     if kind in _RECURRENT:
         context, cache_values = RECURRENT_CONTEXT, 64 * layers * width

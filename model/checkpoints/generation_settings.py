@@ -50,7 +50,7 @@ def with_generation_settings(
     if "line_by_line" in config:
         text = _as_aitextgen_reads(text, config["line_by_line"] is True, checkpoint.config.vocab)
 
-    settings = stored if file else {key: config[key] for key in _WITHOUT_EFFECT if key in config}
+    settings = stored if file else in_old_config(config)
     suppressed = settings.get("suppress_tokens")
     reaches_last_row = isinstance(suppressed, list) and checkpoint.config.vocab - 1 in suppressed
     if converted or reaches_last_row:  # it suppresses padding, as we do anyway
@@ -59,6 +59,11 @@ def with_generation_settings(
         where, listed = FILE if file else "config.json", ", ".join(unused[:40])
         notes.append(f"{where} sets {listed}: not used. Solotron's own settings apply.")
     return replace(checkpoint, text=text, notes=notes)
+
+
+def in_old_config(config: Options) -> Options:
+    """The settings that transformers kept in `config.json` before it had a file for them."""
+    return {k: config[k] for k in _WITHOUT_EFFECT if k in config and _matters(k, config[k])}
 
 
 def _as_aitextgen_reads(text: TextHints, line_by_line: bool, rows: int) -> TextHints:

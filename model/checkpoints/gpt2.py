@@ -11,6 +11,7 @@ from .options import CLASS_KEY, Options, as_options, count, epsilon, find_option
 from .record import (
     HEAD,
     Checkpoint,
+    StandardForm,
     Tensors,
     TextHints,
     Weight,
@@ -27,6 +28,7 @@ _SWITCHES = {
     "scale_attn_by_inverse_layer_idx": False,
     "add_cross_attention": False,
 }
+_FOR_OTHER_TOOLS = ("pad_token_id", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 _MASKS = re.compile(r"\.attn\.(bias|masked_bias|mask)$")
 _OLDER_NAMES = (
     (r"\.(g|w|gamma)$", ".weight"),
@@ -119,9 +121,15 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
     if head or untied:
         shapes[HEAD] = (vocab, width)
     check_weights(weights, shapes)
-    return Checkpoint(
-        layout, config, weights, standard_form, heads_open=True, text=text, notes=notes
-    )
+    kept = {
+        key: options[key] for key in _FOR_OTHER_TOOLS if isinstance(options.get(key), int | float)
+    }
+
+    def form(checkpoint: Checkpoint) -> StandardForm:
+        settings, stored = standard_form(checkpoint)
+        return kept | settings, stored
+
+    return Checkpoint(layout, config, weights, form, heads_open=True, text=text, notes=notes)
 
 
 def _plainly_named(tensors: Tensors) -> Tensors:

@@ -35,6 +35,19 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path} is not UTF-8. Save it as UTF-8, or download it again.") from None
 
 
+def text_settings(config: Options) -> Options:
+    """The language model's part of a `config.json`. A vision wrapper keeps it apart."""
+    return as_options(config.get("text_config")) or config
+
+
+def with_text_settings(config: Options, **changes: Any) -> Options:
+    """Returns the config with these settings of its language model changed wherever they stand."""
+    if not (inner := as_options(config.get("text_config"))):
+        return config | changes
+    repeated = {key: value for key, value in changes.items() if key in config}
+    return config | repeated | {"text_config": inner | changes}
+
+
 def read_json(path: Path) -> Options:
     try:
         value = json.loads(read_text(path))

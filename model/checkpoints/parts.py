@@ -27,6 +27,7 @@ BPE_CODES = re.compile(  # subword-nmt's merges, and not a script or weights wit
 _SETTINGS = re.compile(
     r"(.*(config|deepspeed|sparse).*|special_tokens_map|added_tokens|hparams|metadata)\.json"
     r"|.*\.ya?ml|latest.*\.txt|latest|checkpoint|common\.pt|chat_template\.jinja|input\.txt"
+    r"|chat_template\.json"
 )
 _SIDE_FOLDERS = re.compile(
     r"configs|context|nemo_tokenizer|tokenizer|bpe_3w_new|data-bin|data(/[^/]+)?"

@@ -15,8 +15,8 @@ from torch import Tensor
 from mpu_compat.files.stored import StoredTensor, aligned_empty
 
 from ..errors import ModelError, Unsupported
-from ..networks.config import Config, GPTConfig, Shapes
-from ..networks.formats import WeightFormat
+from ..networks.config import Config, ConvConfig, GPTConfig, Shapes
+from ..networks.formats import INT8, WeightFormat
 
 HEAD = "head.linear.weight"  # in all our networks, unless it is tied to the word table
 
@@ -152,12 +152,20 @@ class Checkpoint:
         return counts.most_common(1)[0][0]
 
     def memory(self, format: WeightFormat) -> int:
-        """Bytes of weights once loaded. Beside quantised ones, the word table takes 16 bits."""
-        if not format.rounds:
-            weights = self.weights.values()
-            return sum(math.prod(w.shape) * format.float_type(w.dtype).itemsize for w in weights)
-        table = 0 if format.dtype else 2 * self.config.vocab * self.config.width
-        return self.parameters * format.bits // 8 + table
+        """Bytes of weights once loaded. Beside quantised ones, an embedding or head has 16 bits."""
+        config, total = self.config, 0
+        for name, weight in self.weights.items():
+            is_table = config.vocab in weight.shape[:1] or "position_embeddings" in name
+            stays_float = format.dtype or is_table or isinstance(config, ConvConfig)
+            if len(weight.shape) != 2:
+                total += math.prod(weight.shape) * (format.dtype or torch.float32).itemsize
+            elif stays_float:
+                total += math.prod(weight.shape) * format.float_type(weight.dtype).itemsize
+            else:
+                total += format.matrix_bytes(*weight.shape)
+        if not format.dtype and isinstance(config, GPTConfig) and config.is_like_gpt2:
+            total += INT8.matrix_bytes(config.vocab, config.width)  # its head is quantised apart
+        return total
 
     def with_heads(self, heads: int, origin: str) -> "Checkpoint":
         assert isinstance(self.config, GPTConfig)

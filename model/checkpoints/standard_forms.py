@@ -78,6 +78,7 @@ def _activation(config: GPTConfig) -> str:
 def _gpt2(config: GPTConfig) -> Options:
     return {
         "n_positions": config.context,
+        "n_ctx": config.context,  # llama.cpp's converter needs it
         "n_embd": config.width,
         "n_layer": config.layers,
         "n_head": config.heads,

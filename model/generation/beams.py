@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import report
@@ -184,16 +185,21 @@ class BeamSearch:
             ranks = totals = scores[tokens] + np.float32(beam.score)
         else:
             passing = host_sampling.passing(scores, settings)
-            spare = np.setdiff1d(tokens, passing)
+            places = np.minimum(np.searchsorted(passing, tokens), len(passing) - 1)
+            spare = tokens[passing[places] != tokens]
             tokens = np.concatenate([passing, spare])
             totals = scores[tokens].astype(np.float64) / max(
                 settings.temperature, LEAST_TEMPERATURE
             )
             totals[len(passing) :] += _FILTERED_OUT
             totals += beam.score
-            ranks = totals + self._noise.gumbel(size=len(tokens))  # samples without replacement
+            ranks = totals + self._gumbel_noise(len(tokens))  # samples without replacement
         for at in host_sampling.largest(ranks, min(self._width, len(ranks))):
             yield Candidate(float(ranks[at]), float(totals[at]), number, int(tokens[at]))
+
+    def _gumbel_noise(self, size: int) -> NDArray[np.float64]:
+        """Returns what `Generator.gumbel` would, which takes its logarithms one at a time."""
+        return -np.log(-np.log(1 - self._noise.random(size)))
 
     def _has_ended(self, beam: Beam) -> bool:
         last = beam.choices[-1].token if beam.choices else None

@@ -1,16 +1,17 @@
 """DRY: a penalty that grows with the length of the run that a token would go on repeating.
 
-The definition is llama.cpp's. Sequence breakers are found in the bytes of the text, so it does not
-matter whether a token holds a space before one, or only half of it.
+The definition is llama.cpp's, unless runs are measured in words. Sequence breakers are found in the
+bytes of the text, so it does not matter whether a token holds a space before one, or half of it.
 """
 
 import math
-
-import numpy as np
+from functools import partial
 
 from ..backends.draws import Ids
 from ..settings import Settings
 from ..tokenization.base import Tokenizer
+from .runs import repeated_runs
+from .words import TOKENS_IN_A_WORD, Words
 
 _MOST_PENALTY = 1e30  # float32 can still add it
 
@@ -25,28 +26,23 @@ class Dry:
         # A longer run has no higher penalty.
         self._longest_run = settings.dry_allowed_length + (int(room / growth) if growth else 0)
 
-    def penalties(self, ids: Ids) -> dict[int, float]:
-        """For the token after `ids`."""
-        settings = self._settings
-        runs: dict[int, int] = {}  # by token, the longest that it would go on with
+    def penalties(self, ids: Ids, words: Words | None = None, start: int = 0) -> dict[int, float]:
+        """For the token after `ids`, which are the text from token number `start` on."""
+        settings, free = self._settings, self._settings.dry_allowed_length
         if settings.dry_penalty_last_n >= 0:
-            ids = ids[max(0, len(ids) - settings.dry_penalty_last_n) :]
-        # The places whose `length` tokens before them are also the text's last.
-        places = np.flatnonzero(ids[:-1] == ids[-1:]) + 1
-        length = 1
-        while len(places) and not self._ends_a_breaker(ids, len(ids) - length):
-            if length >= settings.dry_allowed_length:
-                runs |= dict.fromkeys(ids[places].tolist(), length)
-            if length == self._longest_run:
-                break
-            length += 1
-            places = places[places >= length]
-            places = places[ids[places - length] == ids[-length]]
+            skipped = max(0, len(ids) - settings.dry_penalty_last_n)
+            ids, start = ids[skipped:], start + skipped
+        longest = max(self._longest_run, free * TOKENS_IN_A_WORD) if words else self._longest_run
+        runs = repeated_runs(ids, free, longest, partial(self._ends_a_breaker, ids))
+        lengths = (
+            words.measure(runs, start) if words else {t: run.length for t, run in runs.items()}
+        )
         return {
             token: settings.dry_multiplier
-            * settings.dry_base ** (run - settings.dry_allowed_length)
-            for token, run in runs.items()
-            if not any(breaker in self._piece(token) for breaker in self._breakers)
+            * settings.dry_base ** (min(length, self._longest_run) - free)
+            for token, length in lengths.items()
+            if length >= free
+            and not any(breaker in self._piece(token) for breaker in self._breakers)
         }
 
     def _ends_a_breaker(self, ids: Ids, at: int) -> bool:

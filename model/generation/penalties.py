@@ -11,6 +11,8 @@ from ..errors import SettingError
 from .bans import phrases_of
 from .dry import Dry
 from .request import Request, Vocabulary
+from .runs import repeated_runs
+from .words import TOKENS_IN_A_WORD, Words
 
 PENALTY_WINDOW = 4096  # keeps a token's cost flat for networks with no context limit
 _BANNING_BIAS = -100
@@ -67,6 +69,7 @@ class Penalties:
             np.concatenate([never, np.array(tokenizer.end_ids, np.int64)])
         )
 
+        self._words = Words(tokenizer, self._ids) if settings.spare_words else None
         size = settings.no_repeat_ngram_size
         self._ngrams = Ngrams(size) if size else None
         self._dry = Dry(settings, tokenizer) if settings.dry_multiplier else None
@@ -82,6 +85,7 @@ class Penalties:
     def fork(self) -> Self:
         twin = copy(self)
         twin._ids, twin._ngrams = self._ids[:], self._ngrams and self._ngrams.fork()
+        twin._words = self._words and self._words.fork(twin._ids)
         return twin
 
     def append(self, token: int) -> None:
@@ -96,18 +100,40 @@ class Penalties:
             start = len(ids) - PENALTY_WINDOW
         plain = self._too_early_to_end if len(ids) < self._may_end_from else self.no_history
         repeats = self._ngrams.repeating(ids, start) if self._ngrams else None
+        if repeats and self._words:  # a repeated run of words is one of as many tokens at least
+            repeats = self._repeating_words(self._words, repeats, start)
         if self._not_first and len(ids) == self._prompt_length:
             repeats = (*(repeats or ()), *self._not_first)
         if not (repeats or self._always_edits):
             return plain
 
         edits = _bans(self._banned(plain.banned, repeats or ()))
+        seen, written = self._penalised(start) if self._scales or self._counts else (NO_IDS, NO_IDS)
         if self._scales:
-            edits.scaled = np.array(ids[start:], np.int64)
-            edits.factor = self._settings.repetition_penalty
+            edits.scaled, edits.factor = seen, self._settings.repetition_penalty
         if self._always_edits:
-            edits.shifted, edits.amounts = self._shifts(start)
+            edits.shifted, edits.amounts = self._shifts(start, written)
         return edits
+
+    def _penalised(self, start: int) -> tuple[Ids, Ids]:
+        """The tokens in view that are not spared, and those of them that came after the prompt."""
+        seen = np.array(self._ids[start:], np.int64)
+        new = slice(max(0, self._prompt_length - start), None)
+        if not self._words:
+            return seen, seen[new]
+        unspared = self._words.unspared(seen, start)
+        return seen[unspared], seen[new][unspared[new]]
+
+    def _repeating_words(
+        self, words: Words, repeats: tuple[int, ...], start: int
+    ) -> tuple[int, ...]:
+        if not (lead := self._settings.no_repeat_ngram_size - 1):
+            tokens = np.array(repeats, np.int64)
+            return tuple(tokens[words.unspared(tokens, start)].tolist())
+        runs = repeated_runs(np.array(self._ids[start:], np.int64), lead, lead * TOKENS_IN_A_WORD)
+        return tuple(
+            token for token, length in words.measure(runs, start).items() if length >= lead
+        )
 
     def _banned(self, plain: Ids, repeats: tuple[int, ...]) -> Ids:
         words = (phrases.banned(state) for phrases, state in zip(self._phrases, self._begun))
@@ -117,20 +143,21 @@ class Penalties:
                 return banned
         raise SettingError("The bans leave no token to write. Ban less.", "ban")
 
-    def _shifts(self, start: int) -> tuple[Ids, Floats]:
+    def _shifts(self, start: int, written: Ids) -> tuple[Ids, Floats]:
         settings, amounts = self._settings, dict(self._biases)
         if self._dry:
             window = np.array(self._ids[start:], np.int64)
-            for token, penalty in self._dry.penalties(window).items():
+            for token, penalty in self._dry.penalties(window, self._words, start).items():
                 amounts[token] = amounts.get(token, 0) - penalty
         tokens, values = np.fromiter(amounts, np.int64), np.fromiter(amounts.values(), np.float64)
         if self._counts:
-            written = np.array(self._ids[max(start, self._prompt_length) :], np.int64)
-            seen, counts = np.unique(written, return_counts=True)
+            shifted, counts = np.unique(np.concatenate([tokens, written]), return_counts=True)
+            places = shifted.searchsorted(tokens)
+            counts[places] -= 1  # `tokens` joined in only to get a place; they were not written
             penalties = settings.presence_penalty + settings.frequency_penalty * counts
-            tokens, places = np.unique(np.concatenate([tokens, seen]), return_inverse=True)
-            sums = np.bincount(places, np.concatenate([values, -penalties]))
-            return tokens, sums.astype(np.float32)
+            sums = np.where(counts, -penalties, 0.0)
+            sums[places] += values
+            return shifted, sums.astype(np.float32)
         return tokens, values.astype(np.float32)
 
 

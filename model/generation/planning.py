@@ -9,7 +9,6 @@ from .sequence import Sequence
 from .slots import Slot, Slots, shared_prefix
 from .task import Priority, Task
 
-_MOST_LOGITS = 256  # tokens of one feed; each has a logit for the whole vocabulary
 _WORTH_WAITING_FOR = 16  # tokens
 
 
@@ -29,11 +28,27 @@ class StepPlan:
                 and slot.start == sequence.start
                 and slot.start + len(slot.tokens) + 1 == len(ids)
             ):
-                self.feeds[sequence] = Feed(slot.number, len(slot.tokens), ids[-1:], 1)
+                if len(slot.tokens) < slot.reserved or self._find_room(sequence, slot):
+                    self.feeds[sequence] = Feed(slot.number, len(slot.tokens), ids[-1:], 1)
             else:
                 others.append(sequence)
         if others:
             self._add_prompts(*self._give_slots(others))
+
+    def _find_room(self, sequence: Sequence, slot: Slot) -> bool:
+        """Lets a KV cache grow by preempting the sequences that come after it, the last first.
+
+        Those prefill their texts again once there is room. Returns False if this one must wait.
+        """
+        running = list(self._running)
+        later = running[running.index(sequence) + 1 :]
+        while not self._slots.extend(slot):
+            if not later:
+                return False
+            if (last := later.pop()).slot:
+                self._slots.drop(last.slot)
+                last.slot = None
+        return True
 
     def _give_slots(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Slot], set[Sequence]]:
         """Those that have a slot, and those of them whose twins wait to copy it."""
@@ -68,7 +83,8 @@ class StepPlan:
             slot, count = readers[sequence], unread(sequence)
             held, silent = len(slot.tokens), sequence.reusable() - len(slot.tokens)
             if count > 1:
-                count = min(count, silent + _MOST_LOGITS, self._chunk_for(sequence, held) - spent)
+                room = self._chunk_for(sequence, held) - spent
+                count = min(count, silent + self._backend.limits.logits, room)
                 if sequence in awaited and silent:  # the twins all read the last token together
                     count = min(count, silent)
                 if count < 1:

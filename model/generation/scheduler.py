@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import report
+from .. import report, vram
 from ..backends import Backend, Feed, is_finite, is_out_of_memory
-from ..errors import NotFinite, OutOfMemory
+from ..errors import GpuLost, NotFinite, OutOfMemory
 from .batch import Batch
 from .planning import StepPlan
 from .row_limit import RowLimit
@@ -162,10 +162,16 @@ class Scheduler:
         """The caches may be half written, so all go. The sequences read their texts again."""
         alone = len(involved) == 1
         others_held_memory = len(self._slots) > sum(s.slot is not None for s in involved[:1])
+        error = self.backend.diagnose(error)
         self._batch.forget_caches()
         if not involved:
             raise error
-        if is_out_of_memory(error) and (others_held_memory or not alone):
+        if isinstance(error, GpuLost):
+            for sequence in involved:
+                sequence.fail(error)
+        elif is_out_of_memory(error) and vram.raise_caps():
+            return  # another program has given up VRAM, so the step is tried as it was
+        elif is_out_of_memory(error) and (others_held_memory or not alone):
             self._limit.halve(len(self._batch.running))
         elif alone:
             involved[0].fail(OutOfMemory(_NO_MEMORY) if is_out_of_memory(error) else error)

@@ -7,6 +7,7 @@ from ..backends import Backend
 
 _CHEAP_TO_COPY = 128  # tokens
 _SMALL_EDIT = 8
+_RESERVED_AT_ONCE = 64  # tokens, so that memory is not counted at every step
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +16,7 @@ class Slot:
     tokens: list[int]  # what the backend holds
     start: int  # where those begin in their text
     prompt_length: int  # of the window that it was taken for
+    reserved: int  # tokens that it has been promised memory for
     disposable: bool = False  # nobody will ask for its text again
 
 
@@ -51,8 +53,22 @@ class Slots:
         ):
             self.drop(victim)
         self._backend.keep(number, source.number if source else number, length)
-        self._busy.append(Slot(number, window[:length], start, len(window)))
+        self._busy.append(Slot(number, window[:length], start, len(window), len(window)))
         return self._busy[-1]
+
+    def extend(self, slot: Slot) -> bool:
+        """Reserves memory for a busy slot's next tokens, and drops idle slots for it if need be.
+
+        Returns False if the other busy slots leave no room. A text that runs alone always has room.
+        """
+        wanted = (len(slot.tokens) // _RESERVED_AT_ONCE + 1) * _RESERVED_AT_ONCE
+        others = [other for other in self._busy if other is not slot]
+        if others and not self._has_room(others, wanted):
+            return False
+        while not self._has_room(others + self._idle, wanted) and (victim := self._victim(None)):
+            self.drop(victim)
+        slot.reserved = wanted
+        return True
 
     def release(self, slot: Slot, keep: bool = True) -> None:
         """Without `keep`, it is the first to be used for another text."""
@@ -71,9 +87,7 @@ class Slots:
         self._backend.reset()
 
     def _has_room(self, slots: list[Slot], length: int) -> bool:
-        held = [
-            len(s.tokens) if s in self._idle else max(len(s.tokens), s.prompt_length) for s in slots
-        ]
+        held = [len(s.tokens) if s in self._idle else max(len(s.tokens), s.reserved) for s in slots]
         return self._backend.has_room([*held, length])
 
     def _best_prefix(self, wanted: list[int]) -> tuple[Slot | None, int]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from mpu_compat.files.containers import Container
 
 from .. import checkpoints, report
-from ..backends import is_out_of_memory
+from ..backends import Backend, is_out_of_memory
 from ..checkpoints.locate import Source
 from ..checkpoints.record import Checkpoint
 from ..engine import Model
-from ..errors import ModelError, file_faults
+from ..errors import GpuLost, ModelError, file_faults
 from ..tokenization import Found, find_tokenizer
 from . import heads, placement
 from .backend_choice import make_backend
@@ -51,16 +51,17 @@ def prepare(
     device: str,
     precision: str,
     base: Name | None = None,
+    backend: str = "auto",
 ) -> Callable[[], Model]:
     """Do all that can fail early, and return the step that takes the memory."""
-    placement.check_choices(str(device), precision)
+    placement.check_choices(str(device), precision, backend)
     opened = open_model(name, tokenizer, num_attention_heads, base)
 
     def finish() -> Model:
-        checkpoint, gpu = opened.checkpoint, placement.find_gpu(str(device))
+        checkpoint = opened.checkpoint
         try:
             with file_faults():
-                backend, plan = make_backend(checkpoint, gpu, precision)
+                runner, plan = _place(checkpoint, str(device), precision, backend)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -70,10 +71,25 @@ def prepare(
             ) from None
         facts = describe(opened.source, opened.files, checkpoint, opened.vocabulary)
         running = {"device": str(plan.device), "precision": plan.format.name}
-        facts |= {"model": os.fspath(name), "running": running | {"backend": backend.name}}
+        facts |= {"model": os.fspath(name), "running": running | {"backend": runner.name}}
         found = opened.vocabulary
-        return Model(
-            backend, found.tokenizer, checkpoint.config.vocab, facts, found.chat_template()
+        loaded = Model(
+            runner, found.tokenizer, checkpoint.config.vocab, facts, found.chat_template()
         )
+        with file_faults():
+            loaded.files_digest = checkpoints.identity.digest_of_files(opened.source, found.path)
+        return loaded
 
     return finish
+
+
+def _place(
+    checkpoint: Checkpoint, device: str, precision: str, backend: str
+) -> tuple[Backend, placement.Plan]:
+    try:
+        return make_backend(checkpoint, placement.find_gpu(device), precision, backend)
+    except GpuLost as error:
+        if device != "auto" or backend != "auto":
+            raise
+        report.notice(f"Running on the CPU. {error}")
+    return make_backend(checkpoint, None, precision, backend)

@@ -2,41 +2,72 @@
 
 import importlib
 import threading
+from contextlib import suppress
 from types import ModuleType
 
-import torch
-
-from .. import report
+from .. import report, vram, windows
 from ..backends import Backend
 from ..backends.eager import Eager
 from ..backends.recurrent import Recurrent
 from ..checkpoints.record import Checkpoint
-from ..errors import cause_of
-from ..networks.config import TransformersConfig
-from ..networks.formats import FP32
+from ..errors import ModelError, cause_of
+from ..networks.config import GPTConfig, TransformersConfig
+from ..networks.formats import FLOAT_FORMATS, FP32
 from ..networks.gpt import GPT
 from . import placement
 from .building import build_network
 from .placement import Gpu, Plan
 
+_CPU_LAYERS = "..backends.cpu.layers"  # its first import compiles the CPU kernels
 
-def make_backend(checkpoint: Checkpoint, gpu: Gpu | None, precision: str) -> tuple[Backend, Plan]:
-    plan = placement.plan(checkpoint, gpu, precision)
-    on_kernels = plan.device.type == "cpu" and plan.arithmetic == torch.float32
+
+def make_backend(
+    checkpoint: Checkpoint, gpu: Gpu | None, precision: str, backend: str = "auto"
+) -> tuple[Backend, Plan]:
+    """With the backend `auto`, kernels that cannot be used give way to torch with a notice."""
+    plan = placement.plan(checkpoint, gpu, precision, kernels=backend != "torch")
+    on_gpu = plan.device.type == "cuda"
+    if backend == "kernels" and on_gpu and not isinstance(checkpoint.config, GPTConfig):
+        raise _no_kernels()
     if isinstance(checkpoint.config, TransformersConfig):
-        from . import transformers_model
-
-        return transformers_model.load(checkpoint, plan, _kernels() if on_kernels else None), plan
-
-    if plan.device.type == "cuda":
+        return _in_transformers(checkpoint, gpu, plan, backend)
+    if on_gpu:
         from .card_backends import on_card
 
-        return on_card(checkpoint, plan), plan
+        return on_card(checkpoint, plan, backend), plan
+    return _on_cpu(checkpoint, plan, precision, backend)
 
-    if on_kernels:  # importing them takes as long as reading small weights does
-        threading.Thread(target=_kernels, args=(True,), daemon=True).start()
+
+def _no_kernels() -> ModelError:
+    return ModelError("The kernels cannot run this kind of model here. Set --backend to auto.")
+
+
+def _in_transformers(
+    checkpoint: Checkpoint, gpu: Gpu | None, plan: Plan, backend: str
+) -> tuple[Backend, Plan]:
+    from . import transformers_model
+
+    layers = _cpu_layers(backend) if plan.device.type == "cpu" else None
+    with suppress(transformers_model.NeedsOneType):
+        return transformers_model.load(checkpoint, plan, layers), plan
+    if backend == "kernels":
+        raise _no_kernels()
+    report.notice(f"This kind of model keeps its weights in {plan.arithmetic}.")
+    vram.release_unused()
+    on_gpu = gpu if plan.device.type == "cuda" else None
+    plan = placement.plan(checkpoint, on_gpu, FLOAT_FORMATS[plan.arithmetic].name)
+    if plan.format.dtype != plan.arithmetic:  # it no longer fits the GPU
+        plan = placement.plan(checkpoint, None, FP32.name)
+    return transformers_model.load(checkpoint, plan, None), plan
+
+
+def _on_cpu(
+    checkpoint: Checkpoint, plan: Plan, precision: str, backend: str
+) -> tuple[Backend, Plan]:
+    if backend != "torch":  # importing them takes as long as reading small weights does
+        threading.Thread(target=_import_early, daemon=True).start()
     network = build_network(checkpoint, plan)
-    if on_kernels and (layers := _kernels()):
+    if layers := _cpu_layers(backend):
         if isinstance(network, GPT):
             from ..backends.cpu.backend import Kernels
 
@@ -44,7 +75,7 @@ def make_backend(checkpoint: Checkpoint, gpu: Gpu | None, precision: str) -> tup
         layers.use_kernels(network)
         return Recurrent(network, plan.limits).with_kernel_layers(layers.cores_for), plan
 
-    if on_kernels and plan.format.bits == 16:  # torch would cast the weights at every step
+    if backend == "auto" and plan.format.bits == 16:  # torch would cast the weights at every step
         wide = placement.plan(checkpoint, None, precision, kernels=False)
         if wide.format == FP32:
             network, plan = network.float(), wide
@@ -53,12 +84,21 @@ def make_backend(checkpoint: Checkpoint, gpu: Gpu | None, precision: str) -> tup
     return Recurrent(network, plan.limits), plan
 
 
-def _kernels(quiet: bool = False) -> ModuleType | None:
-    """The CPU kernels' `layers` module, whose first import compiles them; None if it fails."""
-    try:
-        return importlib.import_module("..backends.cpu.layers", __package__)
-    except Exception as error:
-        if not quiet:
-            cause = cause_of(error)
-            report.notice(f"The fast CPU path cannot load ({cause}). Using plain torch, slower.")
+def _import_early() -> None:
+    with suppress(Exception):  # `_cpu_layers` meets the same fault, and reports it
+        importlib.import_module(_CPU_LAYERS, __package__)
+
+
+def _cpu_layers(backend: str) -> ModuleType | None:
+    """Returns the CPU kernels' `layers` module, or None if torch is to do the work."""
+    windows.keep_full_speed()
+    if backend == "torch":
         return None
+    try:
+        return importlib.import_module(_CPU_LAYERS, __package__)
+    except Exception as error:
+        problem = f"The fast CPU path cannot load ({cause_of(error)})."
+    if backend == "kernels":
+        raise ModelError(f"{problem} Set --backend to auto or torch.")
+    report.notice(f"{problem} Using plain torch, slower.")
+    return None

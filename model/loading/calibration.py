@@ -49,11 +49,7 @@ class PendingInt4(nn.Module):
 
 def is_gpt2(network: nn.Module) -> bool:
     """A head loses the most by rounding, and the remedy below is measured on this kind alone."""
-    return (
-        isinstance(network, GPT)
-        and network.config.positions == "learned"
-        and network.config.has_bias("norm")
-    )
+    return isinstance(network, GPT) and network.config.is_like_gpt2
 
 
 def quantise_head(network: Any, hidden: Tensor) -> None:

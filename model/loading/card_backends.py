@@ -1,59 +1,116 @@
-"""The fastest way to run one of our networks on a card that proves right there."""
+"""The fastest way to run one of our networks on a GPU that proves right there."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from .. import report
-from ..backends import Backend, Limits
+from .. import report, vram
+from ..backends import Backend, Limits, is_out_of_memory
+from ..backends.cuda import crashes
 from ..backends.cuda.backend import Fused
 from ..backends.cuda.card import card_of
-from ..backends.cuda.check import check
+from ..backends.cuda.check import Mismatch, check
 from ..backends.cuda.graphs import Graphed, GraphedRecurrent
 from ..checkpoints.record import Checkpoint, Weight
-from ..errors import cause_of
+from ..errors import GpuLost, ModelError, cause_of
 from ..networks.config import GPTConfig
-from ..networks.formats import FP16
+from ..networks.formats import FP16, INT4, INT8
 from ..networks.gpt import GPT
+from ..networks.positions import Rotary
 from . import placement
 from .building import build_network
 from .placement import Plan
 
+_GPT2_BLOCK = GPTConfig(1, 128, 256, 2, 600, 256)
+_LLAMA_BLOCK = replace(
+    _GPT2_BLOCK, norm="rms", activation="silu", gated=True, positions=Rotary(64), query_groups=1
+)
 
-def on_card(checkpoint: Checkpoint, plan: Plan) -> Backend:
+
+class Crashed(str):
+    """The reason why the kernels are not used is that they have ruined a CUDA context."""
+
+
+class WrongResults(str):
+    """The reason is that they failed the load check."""
+
+
+class NoRoom(str):
+    """The reason is that VRAM ran out. Any other reason is a plain string."""
+
+
+def on_card(checkpoint: Checkpoint, plan: Plan, backend: str = "auto") -> Backend:
+    """Raises `GpuLost` if the kernels crash."""
     if not isinstance(checkpoint.config, GPTConfig):
         return GraphedRecurrent(build_network(checkpoint, plan), plan.limits)
     network = build_network(checkpoint, replace(plan, arithmetic=torch.float32))
-    try:
-        return _checked_kernels(network, plan)
-    except Exception as error:
-        cause = cause_of(error)
-    report.notice(f"The CUDA kernels cannot be used ({cause}). Using torch's operations, slower.")
+    if backend != "torch":
+        outcome = _try_kernels(network, plan, insist=backend == "kernels")
+        if isinstance(outcome, Fused):
+            return outcome
+        if backend == "kernels":
+            raise ModelError(
+                f"The CUDA kernels cannot be used ({outcome}). Set --backend to auto or torch."
+            )
+        if isinstance(outcome, Crashed):
+            report.notice(
+                f"The CUDA kernels crashed on this GPU before ({outcome}). Using torch's "
+                "operations, slower. To try them again, set --backend to kernels."
+            )
+        else:
+            report.notice(
+                f"The CUDA kernels cannot be used ({outcome}). Using torch's operations, slower."
+            )
+        vram.release_unused()
     network.compute_in(plan.arithmetic)
     return Graphed(network, plan.limits)
 
 
-def _checked_kernels(network: GPT, plan: Plan) -> Fused:
-    backend = Fused(network, plan.limits, plan.arithmetic, card_of(plan.device))
-    check(backend)
+def _try_kernels(network: GPT, plan: Plan, insist: bool = False) -> Fused | str:
+    """Returns the checked backend, or why there is none. `insist` overrides an earlier crash."""
+    card = None
+    try:
+        card = card_of(plan.device)
+        if not insist and (crash := crashes.earlier_crash(card)):
+            return Crashed(crash)
+        backend = Fused(network, plan.limits, plan.arithmetic, card)
+        check(backend)
+    except Exception as error:
+        if card and (loss := crashes.loss_of(card)):
+            raise loss from None
+        if isinstance(error, Mismatch):
+            return WrongResults(error)
+        return NoRoom(cause_of(error)) if is_out_of_memory(error) else cause_of(error)
+    crashes.forget(card)
     return backend
 
 
 def kernel_failure() -> str | None:
-    """Why the kernels do not work on the first card, as a small network of random weights shows."""
-    config, generator = GPTConfig(1, 128, 512, 2, 64, 256), torch.Generator().manual_seed(0)
-    weights = {}
-    for name, shape in config.shapes().items():
-        values = torch.randn(shape, generator=generator) / 8
-        weights[name] = Weight(shape, values.dtype, values.clone)
-    no_form: Any = None
+    """Returns why the kernels do not work on the first GPU, as the load check shows.
+
+    It loads small networks of random weights: both common blocks, in three weight formats.
+    """
     try:
         gpu = placement.find_gpu("cuda")
-        assert gpu, "a card that was asked for by name is found, or raises"
-        plan = Plan(gpu.device, FP16, torch.float32, Limits())
-        network = build_network(Checkpoint("random", config, weights, no_form), plan)
-        _checked_kernels(network, replace(plan, arithmetic=placement.arithmetic_for(FP16, gpu)))
+        assert gpu, "a GPU that was asked for by name is found, or raises"
+        for config, format in ((_GPT2_BLOCK, FP16), (_GPT2_BLOCK, INT8), (_LLAMA_BLOCK, INT4)):
+            plan = Plan(gpu.device, format, torch.float32, Limits())
+            network = build_network(_random_checkpoint(config), plan)
+            plan = replace(plan, arithmetic=placement.arithmetic_for(format, gpu))
+            if isinstance(outcome := _try_kernels(network, plan), str):
+                return outcome
+    except GpuLost:
+        return Crashed(crashes.earlier_crash(card_of(torch.device("cuda", 0))) or "just now")
     except Exception as error:
-        return cause_of(error)
+        return NoRoom(cause_of(error)) if is_out_of_memory(error) else cause_of(error)
     return None
+
+
+def _random_checkpoint(config: GPTConfig) -> Checkpoint:
+    generator, weights = torch.Generator().manual_seed(0), {}
+    for name, shape in config.shapes().items():
+        values = torch.randn(shape, generator=generator) / 8 + name.endswith("layernorm.weight")
+        weights[name] = Weight(shape, values.dtype, values.clone)
+    no_form: Any = None
+    return Checkpoint("random", config, weights, no_form)

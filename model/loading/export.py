@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from .. import report
+from .. import report, whole_files
 from ..checkpoints.own_form import FORMAT_VERSION
 from ..checkpoints.record import Checkpoint, StandardForm, Tensors
 from ..errors import ModelError, file_faults
@@ -21,6 +21,7 @@ from ..networks.formats import FORMATS, narrowed
 from ..tokenization.base import Tokenizer, write_json
 from ..tokenization.standard import name_padding_rows
 from .assemble import Name, Opened, open_model
+from .side_files import keep_side_files
 
 SHARD_BYTES = 2 << 30
 
@@ -73,18 +74,40 @@ def _staging(partial: Path, output: Path) -> Iterator[None]:
         raise ModelError(f"Another run is writing {output}. Wait for it.") from None
     try:
         _check_free(output, partial)  # another run may have finished since
-        shutil.rmtree(partial, ignore_errors=True)  # what a killed run left
+        with suppress(FileNotFoundError):
+            shutil.rmtree(partial)  # what a killed run left
         partial.mkdir()
-        yield
-        if output.is_dir():
-            for file in sorted(partial.iterdir(), key=lambda file: file.name.startswith("model")):
-                file.rename(output / file.name)
-        else:
-            partial.rename(output)
+        try:
+            yield
+        except BaseException:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+        _deliver(partial, output)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
         lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+
+
+def _deliver(partial: Path, output: Path) -> None:
+    """The work is finished, so it is kept even if it cannot be moved."""
+
+    def move() -> None:
+        if not output.is_dir():
+            partial.rename(output)
+            return
+        for file in sorted(partial.iterdir(), key=lambda file: file.name.startswith("model")):
+            file.rename(output / file.name)
+        shutil.rmtree(partial, ignore_errors=True)
+
+    try:
+        whole_files.retry_while_held(move, whole_files.LAST_WAIT_SECONDS)
+    except OSError as error:
+        raise ModelError(
+            f"The model is converted, but it cannot be moved into place ({error.strerror}). "
+            "OneDrive or a virus scanner may be holding one of its files. "
+            f"It is kept in {partial}: move the files from there to {output}."
+        ) from None
 
 
 def _write(opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder: Path) -> None:
@@ -93,6 +116,7 @@ def _write(opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder
     write_tokenizer(tokenizer, rows, folder)
     if template := opened.vocabulary.chat_template():
         template.save(folder)
+    keep_side_files(opened, folder)
     write_config(settings, tokenizer, dtype, folder)
     if settings["model_type"] == "qwen2" and not opened.checkpoint.text.model_type:
         report.notice(

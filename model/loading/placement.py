@@ -13,19 +13,19 @@ import torch
 
 from mpu_compat.gpu import gpu_failure
 
-from .. import cards, report
-from ..backends import Limits
+from .. import cards, report, vram, windows
+from ..backends import Limits, is_gpu_lost
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
-from ..networks.config import GPTConfig, TransformersConfig
+from ..networks.config import PLANNED_TOKENS, GPTConfig, TransformersConfig
 from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
-from ..settings import PRECISIONS
+from ..settings import BACKENDS, PRECISIONS
+from .footprint import WORKSPACE, fitting_steps, weight_bytes
 
 CPU = torch.device("cpu")
 _MAX_ROWS = {"cpu": 8, "cuda": 16}
 _SPARE_SLOTS = 4  # so that a text keeps its cache while a full batch runs
 _LEAST_WINDOW = 512  # tokens; with room for fewer, the CPU is the better place
-_WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}  # activations, logits, libraries
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,12 @@ def find_gpu(device: str) -> Gpu | None:
     target = torch.device("cuda", int(device.partition(":")[2] or 0))
     failure = gpu_failure(target)
     if failure is None:
-        free = torch.cuda.mem_get_info(target)[0]
-        name = torch.cuda.get_device_name(target)
-        # On Windows only the driver's own figure counts other programs.
-        seen = [card.free_mib for card in cards.installed_cards() if card.name == name]
-        if len(seen) == 1 and seen[0] is not None:
-            free = min(free, seen[0] << 20)
-        return Gpu(target, torch.cuda.get_device_capability(target), free)
+        return Gpu(target, torch.cuda.get_device_capability(target), vram.measure(target))
 
     card, visible = cards.best_card(), cards.visible_cards()
-    if card is None:
+    if is_gpu_lost(failure):
+        why = f"The GPU has stopped working for this process ({failure}). Start Solotron again."
+    elif card is None:
         why = f"No NVIDIA card can be used: {failure}, and nvidia-smi shows none."
     elif target.index >= len(visible):
         why = f"There is no {target} among {len(visible)} cards, numbered from 0."
@@ -72,17 +68,29 @@ def find_gpu(device: str) -> Gpu | None:
         )
     if device != "auto":
         raise ModelError(f"{why} Use --device cpu to run without it.")
-    if card:
+    if card or is_gpu_lost(failure):
         report.notice(f"Running on the CPU. {why.rstrip()}")
     return None
 
 
 def free_memory() -> int:
     free = psutil.virtual_memory().available
+    if (commit := windows.free_commit()) is not None:  # with no page file, it is below the free RAM
+        return min(free, commit)
     try:  # a container's limit
         return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
     except (OSError, ValueError):
         return free
+
+
+def _free_with_swap() -> int:
+    """On Windows psutil reads the swap from performance counters, which may be switched off."""
+    if (commit := windows.free_commit()) is not None:
+        return commit
+    try:
+        return free_memory() + psutil.swap_memory().free
+    except (OSError, RuntimeError):
+        return free_memory()
 
 
 def arithmetic_for(format: WeightFormat, gpu: Gpu | None) -> torch.dtype:
@@ -113,26 +121,37 @@ def _choices(checkpoint: Checkpoint, gpu: Gpu | None, kernels: bool) -> list[Wei
 
 
 def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: int) -> Plan | None:
-    device, arithmetic = gpu.device if gpu else CPU, arithmetic_for(format, gpu)
-    spare = free - checkpoint.memory(format) - _WORKSPACE[device.type]
-    row = max(1, checkpoint.config.cache_values * arithmetic.itemsize)
-    if spare < row:
-        if not (gpu and format == INT4 and isinstance(checkpoint.config, GPTConfig)):
-            return None
-        tokens = spare // (checkpoint.config.values_per_token * arithmetic.itemsize) // 256 * 256
-        limits = Limits(1, 1, spare, tokens)  # nothing is narrower, so the cache takes what is left
-        return Plan(device, format, arithmetic, limits) if tokens >= _LEAST_WINDOW else None
-    budget = max(row, spare / 1.5)  # growing a cache holds the old one for a moment
-    fitting, most = int(budget / row), _MAX_ROWS[device.type]
-    limits = Limits(min(fitting, most), min(fitting, most + _SPARE_SLOTS), budget)
+    config, device = checkpoint.config, gpu.device if gpu else CPU
+    arithmetic = arithmetic_for(format, gpu)
+    spare = free - weight_bytes(checkpoint, format, arithmetic) - WORKSPACE[device.type]
+    row = max(1, config.cache_values * arithmetic.itemsize)
+    if spare >= row:
+        budget = max(row, spare / 1.5)  # the rest is left for the gaps between caches
+        fitting, most = int(budget / row), _MAX_ROWS[device.type]
+        limits = Limits(min(fitting, most), min(fitting, most + _SPARE_SLOTS), budget)
+    elif gpu and format == INT4 and isinstance(config, GPTConfig):
+        limits = Limits(1, 1, spare)  # nothing is narrower, so one KV cache takes what is left
+    else:
+        return None
+    if gpu and isinstance(config, GPTConfig | TransformersConfig):
+        # One text always has room, so that the scheduler can make the others wait for it.
+        tokens = int(limits.cache_bytes * min(config.context, PLANNED_TOKENS) / row)
+        if tokens < config.context:
+            if tokens < _LEAST_WINDOW:
+                return None
+            limits = replace(limits, tokens=tokens // 256 * 256)
+    if gpu:
+        limits = fitting_steps(config, limits, spare - limits.cache_bytes)
     return Plan(device, format, arithmetic, limits)
 
 
-def check_choices(device: str, precision: str) -> None:
+def check_choices(device: str, precision: str, backend: str = "auto") -> None:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
         raise ModelError(f"There is no device {device!r}. Use auto, cpu, cuda or cuda:N.")
     if precision not in PRECISIONS:
         raise ModelError(f"There is no precision {precision!r}. Use {', '.join(PRECISIONS)}.")
+    if backend not in BACKENDS:
+        raise ModelError(f"There is no backend {backend!r}. Use {', '.join(BACKENDS)}.")
 
 
 def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool = True) -> Plan:
@@ -149,12 +168,13 @@ def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool 
             if (tokens := fitted.limits.tokens) < checkpoint.config.context:
                 report.notice(f"The model will see only the latest {tokens} tokens: {where}.")
             return fitted
-    need = checkpoint.memory(choices[-1]) + checkpoint.config.cache_values * 4
+    arithmetic = arithmetic_for(choices[-1], gpu)
+    need = weight_bytes(checkpoint, choices[-1], arithmetic) + checkpoint.config.cache_values * 4
     problem = f"The model needs {need / 2**30:.1f} GiB in {choices[-1].name}, and {where}."
     if gpu:
         report.notice(f"{problem} Running on the CPU.")
         return plan(checkpoint, None, precision, kernels)
-    if swapping := _fit(checkpoint, choices[-1], None, free + psutil.swap_memory().free):
+    if swapping := _fit(checkpoint, choices[-1], None, _free_with_swap()):
         report.notice(f"{problem} It will be slow until you close other programs.")
         return swapping
     narrower = {INT4: "", INT8: ", or use --precision int4"}.get(

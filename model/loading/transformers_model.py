@@ -5,39 +5,38 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from .. import report
 from ..backends import is_out_of_memory
 from ..backends.transformers import Transformers
 from ..checkpoints.record import Checkpoint, some, unknown_weights
 from ..errors import GIVE_A_WRITER, ModelError, Unsupported
-from ..networks.formats import INT4, INT8, Linear, narrowed
-from ..networks.quantised import Int4Linear, Int8Linear
+from ..networks.foreign import store_narrow
+from ..networks.formats import narrowed
 from ..quiet import quiet_transformers
 from .placement import Plan
 
-_QUANTISED = {INT8: Int8Linear, INT4: Int4Linear}
+
+class NeedsOneType(Exception):
+    """The network reaches into its layers' weights, so they must have the arithmetic's type."""
 
 
 def load(checkpoint: Checkpoint, plan: Plan, kernels: ModuleType | None) -> Transformers:
-    """`kernels` is the CPU kernels' `layers` module, where they can be used."""
+    """`kernels` is the CPU kernels' `layers` module, where they are to be used."""
     network = build(checkpoint, plan.format.float_type(checkpoint.dtype))
     parts = checkpoint.config, plan.arithmetic, plan.limits
-    if kernels or plan.format.dtype != plan.arithmetic:
-        try:
-            store_narrow(network, plan)
-            if not kernels:
-                return Transformers(network.to(plan.device), *parts)
-            kernels.use_kernels(network)
-            return Transformers(network, *parts).with_kernel_layers(kernels.cores_for)
-        except (AttributeError, RuntimeError, TypeError) as error:
-            if is_out_of_memory(error):
-                raise
-        del network  # it reaches into its layers' weights
-        report.notice(f"This kind of model keeps its weights in {plan.arithmetic}.")
-        network = build(checkpoint, plan.arithmetic)
-    return Transformers(network.to(plan.device), *parts)
+    if not kernels and plan.format.dtype == plan.arithmetic:
+        return Transformers(network.to(plan.device), *parts)
+    try:
+        store_narrow(network, plan.format, plan.arithmetic)
+        if not kernels:
+            return Transformers(network.to(plan.device), *parts)
+        kernels.use_kernels(network)
+        return Transformers(network, *parts).with_kernel_layers(kernels.cores_for)
+    except (AttributeError, RuntimeError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise NeedsOneType from None
 
 
 def build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
@@ -85,27 +84,3 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     ]:
         raise unknown_weights(extra)
     return network.eval().requires_grad_(False)
-
-
-def store_narrow(network: Any, plan: Plan) -> None:
-    """Leave the matrices in their narrow type, and compute everything in the plan's."""
-
-    def in_arithmetic(weight: torch.Tensor) -> nn.Parameter:
-        return nn.Parameter(weight.to(plan.arithmetic), requires_grad=False)
-
-    head = network.get_output_embeddings()
-    for name, layer in list(network.named_modules()):
-        if any(weight.requires_grad for weight in layer.parameters(recurse=False)):
-            continue  # a LoRA's own
-        if type(layer) is nn.Linear:
-            bias = None if layer.bias is None else in_arithmetic(layer.bias)
-            if plan.format in _QUANTISED and layer is not head:  # it loses the most by rounding
-                network.set_submodule(name, _QUANTISED[plan.format](layer.weight, bias))
-            else:
-                weight = nn.Parameter(layer.weight.contiguous(), requires_grad=False)
-                network.set_submodule(name, Linear.of(weight, bias))
-        elif type(layer) is nn.Embedding:
-            layer.register_forward_hook(lambda _, __, rows: rows.to(plan.arithmetic))
-        else:
-            for key, parameter in layer.named_parameters(recurse=False):
-                setattr(layer, key, in_arithmetic(parameter))

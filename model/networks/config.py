@@ -10,7 +10,7 @@ Activation = Literal["gelu_tanh", "gelu", "silu", "relu", "squared_relu"]
 Biased = Literal["query_key_value", "dense", "mlp", "norm"]
 ALL_BIASES: frozenset[Biased] = frozenset({"query_key_value", "dense", "mlp", "norm"})
 RECURRENT_CONTEXT = 65536  # such networks have no limit of their own
-PLANNED_TOKENS = 4096  # a cache grows as it is used, so memory is planned for no more than this
+PLANNED_TOKENS = 4096  # a KV cache grows as it is used, so each row is planned for no more
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,10 @@ class GPTConfig:
     @property
     def rotary(self) -> Rotary | None:
         return self.positions if isinstance(self.positions, Rotary) else None
+
+    @property
+    def is_like_gpt2(self) -> bool:
+        return self.positions == "learned" and self.has_bias("norm")
 
     @property
     def values_per_token(self) -> int:

@@ -25,6 +25,15 @@ class WeightFormat:
             return torch.float32
         return self.dtype or (stored if stored.itemsize == 2 else torch.float16)
 
+    def matrix_bytes(self, rows: int, columns: int) -> int:
+        """A row of int8 has a scale, and a row of int4 is padded: see `quantised.py`."""
+        if self.dtype:
+            return rows * columns * self.dtype.itemsize
+        if self.bits == 8:
+            return rows * (columns + 4)
+        groups = 2 * -(-columns // 64)
+        return rows * 16 * (groups + -(-groups // 4))
+
 
 FP32 = WeightFormat("fp32", 32, torch.float32)
 FP16 = WeightFormat("fp16", 16, torch.float16)

@@ -23,7 +23,7 @@ from .masks import attention_mask
 from .positions import alibi_slopes
 
 Rotation = Callable[[Tensor], Tensor]
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "gelu": F.gelu,
     "silu": F.silu,
@@ -98,7 +98,7 @@ def attend(
 class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.activate, self.gated = _ACTIVATIONS[config.activation], config.gated
+        self.activate, self.gated = ACTIVATIONS[config.activation], config.gated
         bias = config.has_bias("mlp")
         self.dense_h_to_4h = Linear(config.width, (1 + config.gated) * config.inner, bias)
         self.dense_4h_to_h = Linear(config.inner, config.width, bias)
@@ -173,7 +173,7 @@ class GPT(Network):
     ) -> Tensor:
         config, count, dtype = self.config, tokens.shape[1], self.arithmetic
         span = count if cache is None else cache.shape[4]
-        rotate = self._rotation(positions, dtype)
+        rotate = self.rotation(positions, dtype)
         masks = {
             sparsity: attention_mask(config, sparsity, self.slopes, positions, span, dtype)
             for sparsity in set(map(config.sparsity_of, range(config.layers)))
@@ -189,7 +189,7 @@ class GPT(Network):
         hidden: Tensor = self.transformer.final_layernorm(x)
         return hidden
 
-    def _rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation | None:
+    def rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation | None:
         if (rotary := self.config.rotary) is None or self.frequencies is None:
             return None
         angles = positions[:, None, :, None].float() * self.frequencies  # [R, 1, T, pairs]

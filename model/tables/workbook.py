@@ -115,6 +115,20 @@ def _header_number(rows: list[Cells], wanted: Wanted) -> int:
     return max(numbers, key=lambda number: len(filled(rows[number - 1])), default=0)
 
 
+def _escaped(text: str) -> str:
+    return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+
+
+def _cut(text: str) -> str:
+    return text.encode("utf-16-le")[: 2 * MAX_CELL].decode("utf-16-le", "ignore")
+
+
+def as_in_a_cell(text: str) -> str:
+    """What is read back from a cell that `text` was written to."""
+    kept = _cut(escaped := _escaped(text))
+    return text if kept == escaped else _as_text(kept, None)
+
+
 def write(rows: Iterable[Sequence[str | int]]) -> bytes:
     """The first row is the header. No text becomes a formula."""
     book = openpyxl.Workbook(write_only=True)
@@ -125,10 +139,9 @@ def write(rows: Iterable[Sequence[str | int]]) -> bytes:
         nonlocal cut
         if isinstance(value, int) and abs(value) < 10**15:  # Excel rounds longer numbers
             return value
-        text = _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", str(value))
-        units = text.encode("utf-16-le")
-        cut += len(units) > 2 * MAX_CELL
-        cell = WriteOnlyCell(sheet, units[: 2 * MAX_CELL].decode("utf-16-le", "ignore"))
+        kept = _cut(text := _escaped(str(value)))
+        cut += kept != text
+        cell = WriteOnlyCell(sheet, kept)
         cell.data_type, cell.number_format = "s", "@"
         return cell if text else None
 

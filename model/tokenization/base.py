@@ -33,6 +33,11 @@ class Tokenizer(ABC):
         """How many embedding rows it needs. An end token may lie past its own tokens."""
         return max([self.size - 1, *self.end_ids]) + 1
 
+    def with_one_start(self, ids: list[int]) -> list[int]:
+        """`encode` puts the start token before a text, even one that begins with it already."""
+        start = self.encode("")
+        return ids[len(start) :] if ids[: 2 * len(start)] == 2 * start else ids
+
     def unknown_characters(self, text: str) -> set[str]:
         """Those that it has no token for, not even one that stands for the unknown."""
         return set()

@@ -16,7 +16,7 @@ from ..tokenization.dictionary import Dictionary
 from ..whole_files import save_json
 from .documents import TOKEN_IDS, Document, Reader
 from .options import Options
-from .run_folder import FORMAT, read_versioned
+from .records import FORMAT, read_versioned
 
 _ID = np.dtype("<u4")
 _IDS_AT_ONCE = 1 << 22
@@ -53,6 +53,14 @@ class Corpus:
             1, int(np.diff(self.ends, prepend=0).max() if by_document else self.ends[-1]) - 1
         )
 
+    def holds(self, tokens: list[int]) -> list[int]:
+        """Those of the tokens that occur in the texts."""
+        found: set[int] = set()
+        for start in range(0, int(self.ends[-1]) if tokens else 0, _IDS_AT_ONCE):
+            ids = self.read(start, min(start + _IDS_AT_ONCE, int(self.ends[-1])))
+            found.update(ids[np.isin(ids, tokens)].tolist())
+        return sorted(found)
+
     def read(self, start: int, end: int) -> NDArray[np.int64]:
         ids = np.fromfile(self.file, _ID, end - start, offset=start * _ID.itemsize)
         return ids.astype(np.int64)
@@ -65,8 +73,8 @@ class Encoder:
         self._tokenizer, self._line_by_line = tokenizer, line_by_line
         self._prefix = tokenizer.encode("")
         self._word = len(tokenizer.encode("a"))
-        gap = tokenizer.encode("a\n" if line_by_line else "a\n\n")[self._word :]
-        self._ending = list(tokenizer.end_ids[:1]) or gap
+        self._gap = tokenizer.encode("a\n" if line_by_line else "a\n\n")[self._word :]
+        self._ending = list(tokenizer.end_ids[:1]) or self._gap
         self._documents = self._tokens = self._unknown = 0
         self._dropped: set[str] = set()
 
@@ -76,17 +84,26 @@ class Encoder:
         for number, part in enumerate(document):
             ids = self._encode_part(part, goes_on=number > 0)
             if ids and not last:
-                yield self._opening()
+                opening = self._opening()
+                before = opening or (self._ending if self._follows_another else [])
+                if before and before != self._gap and ids[: len(before)] == before:
+                    ids = ids[len(before) :]  # the text has its start token already
+                last = before
+                yield opening
             last = ids or last
             yield ids
         if last and not (self._tokenizer.end_ids and last[-1] in self._tokenizer.end_ids):
             yield self._ending
 
+    @property
+    def _follows_another(self) -> bool:
+        return self._documents > 1 and not self._line_by_line
+
     def _opening(self) -> list[int]:
         self._documents += 1
         if self._line_by_line:  # every other sample shows how to begin from an empty prompt
             return self._prefix or [self._tokenizer.start_id] * (self._documents % 2 == 0)
-        follows_its_prefix = self._prefix == self._ending and self._documents > 1
+        follows_its_prefix = self._prefix == self._ending and self._follows_another
         return [] if follows_its_prefix else self._prefix
 
     def _encode_part(self, part: str, goes_on: bool) -> list[int]:

@@ -15,9 +15,9 @@ from .journal import Journal
 from .optimiser import learning_rate
 from .progress import Evaluation, Mean
 from .recipe import Recipe
-from .run_folder import Result
 from .samples import Samples, Spans
 from .saving import Saver
+from .staging import Result
 from .stepping import Stepper, Stopped
 
 Ending = Literal["finished", "early stop", "stopped"]
@@ -50,7 +50,8 @@ class Loop:
         self._write_sample, self._should_stop = write_sample, should_stop
         self._options = saver.record.options
         self.progress = saver.restore()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), saver.latest
+        self._logged_checkpoint = saver.latest
         self._updating, self._pace = Mean(), Mean()  # seconds for each step, and for each token
         self._pauses: dict[str, float] = {}  # what else takes time, in seconds for each step
 
@@ -58,6 +59,7 @@ class Loop:
         self._journal = journal
         try:
             try:
+                self._saver.keep_base()
                 ending = self._train()
             except Stopped:
                 ending = "stopped"
@@ -66,6 +68,8 @@ class Loop:
                     self._save()
                 raise
             self._save()
+            self._saver.finish()
+            self._log_checkpoint()
         except (NotFinite, OutOfMemory, OSError) as error:
             failure = wording.failure(error, self._saver.folder.path, self._saver.latest)
             with suppress(OSError):
@@ -157,7 +161,7 @@ class Loop:
         self._pauses[work.__name__] = (time.monotonic() - began) / (every or self._recipe.steps)
 
     def _evaluate(self) -> None:
-        progress, result = self.progress, self._saver.record.result
+        progress, result = self.progress, self._saver.best
         loss = self._stepper.mean_loss(self._samples.held_out, self._check_stop)
         trained = progress.since_evaluation.value if progress.since_evaluation.count else None
         progress.evaluations.append(
@@ -172,7 +176,7 @@ class Loop:
         self._warn_if_worsening()
 
     def _evaluations_with_no_gain(self) -> int:
-        result = self._saver.record.result
+        result = self._saver.best
         return sum(e.step > result.step for e in self.progress.evaluations) if result else 0
 
     def _warn_if_worsening(self) -> None:
@@ -200,11 +204,17 @@ class Loop:
         saver, step = self._saver, self.progress.step
         if not step:
             return
-        if step != saver.latest:
+        if step != self._saved_step:
             self._stepper.mean_loss(self._samples.training[:1], lambda: None)  # raises if broken
-            path = saver.save_checkpoint(self.progress)
-            self._saved_at = time.monotonic()
-            self._journal.add("save", step, path=str(path))
-        result = saver.record.result
+            saver.save_checkpoint(self.progress)
+            self._saved_at, self._saved_step = time.monotonic(), step
+            self._log_checkpoint()
+        result = saver.best
         if not result or (result.eval_loss is None and result.step != step):
             saver.save_result(Result(step=step, eval_loss=None))
+
+    def _log_checkpoint(self) -> None:
+        """A checkpoint is logged once it is in place, which a held file can delay."""
+        if (step := self._saver.latest) is not None and step != self._logged_checkpoint:
+            self._logged_checkpoint = step
+            self._journal.add("save", step, path=str(self._saver.folder.checkpoints()[step]))

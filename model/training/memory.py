@@ -1,12 +1,14 @@
 """How much memory a run will take beyond the libraries, from the shapes alone."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
 
 from ..checkpoints.options import count, text_of
 from ..checkpoints.record import Checkpoint
+from ..loading.footprint import weight_bytes
 from ..networks.config import Config, ConvConfig, GPTConfig, RWKVConfig, TransformersConfig
 from ..networks.formats import WeightFormat
 from .options import Method, Options
@@ -70,8 +72,14 @@ def trained_weights(checkpoint: Checkpoint, method: Method, options: Options) ->
     if method == "full":
         return checkpoint.parameters
     shapes = (weight.shape for weight in checkpoint.weights.values())
-    matrices = [s for s in shapes if len(s) == 2 and checkpoint.config.vocab not in s]
-    return options.lora_rank * sum(map(sum, matrices))
+    # The files of some mixtures of experts hold stacks of matrices.
+    stacks = [s for s in shapes if len(s) in (2, 3) and checkpoint.config.vocab not in s]
+    return options.lora_rank * sum(math.prod(s[:-2]) * sum(s[-2:]) for s in stacks if 1 not in s)
+
+
+def _expert_weights(checkpoint: Checkpoint) -> int:
+    named = checkpoint.weights.items()
+    return sum(math.prod(w.shape) for name, w in named if re.search(r"\.experts\.|_moe\.", name))
 
 
 def estimate(
@@ -82,7 +90,8 @@ def estimate(
     table, tokens = _FLOAT * config.vocab * config.width, layout.rows * length
     trained = _FLOAT * trained_weights(checkpoint, layout.method, options)
     full, mixed = layout.method == "full", layout.arithmetic != torch.float32
-    lasting = 3 * trained + (0 if full else checkpoint.memory(layout.format))  # with two moments
+    frozen = 0 if full else weight_bytes(checkpoint, layout.format, torch.float32)
+    lasting = 3 * trained + frozen  # each trained weight has two moments
     if not full and options.special_tokens:
         lasting += 3 * table  # in float32, with a gradient from each of its uses
 
@@ -90,6 +99,8 @@ def estimate(
     if isinstance(config, TransformersConfig):
         numbers += _kept_in_their_mlp(checkpoint)
     layer = int(_FLOAT * tokens * numbers * (_MIXED_SHARE if mixed else 1))
+    if not full:  # peft adds a LoRA to a copy of a layer's experts, which the backward pass needs
+        layer += _FLOAT * _expert_weights(checkpoint) // config.layers
     inputs = _FLOAT * tokens * config.width
     kept = config.layers * inputs + layer if layout.checkpointing else config.layers * layer
     activations = int(_HOLES[kind] * (kept + layer / 2))  # a layer's gradients come on top

@@ -13,6 +13,7 @@ from ..checkpoints.record import Checkpoint, TextHints
 from ..errors import ModelError, SettingError
 from ..loading.assemble import Opened, open_model
 from ..loading.export import write_tokenizer
+from ..loading.side_files import keep_side_files
 from ..networks.config import ConvConfig
 from ..scratch import Scratch
 from ..settings import DEFAULT_MODEL
@@ -35,13 +36,19 @@ class Origin:
     opened: Opened | None = None  # None for a new model
     fairseq: FairseqFile | None = None
     new_ids: range = range(0)  # of special tokens that the checkpoint does not know
+    reserved_ids: tuple[int, ...] = ()  # of special tokens that it has, though perhaps untrained
+    full_lora: bool = True  # see `Record`
+
+    @property
+    def has_special_rows(self) -> bool:
+        return bool(self.new_ids or self.reserved_ids)
 
     @property
     def rows(self) -> int:
         return max(self.checkpoint.config.vocab, self.new_ids.stop)
 
     def fingerprint(self) -> str:
-        """Tells a resumed run that its model, wherever that now lies, is the same."""
+        """Of the sizes and one matrix. Runs that commit 1f76f71 began have no other."""
         config, weights = self.checkpoint.config, self.checkpoint.weights
         sizes = (config.layers, config.heads, self.checkpoint.parameters, self.tokenizer.size)
         digest = hashlib.sha256(repr(sizes).encode())
@@ -63,14 +70,25 @@ def open_origin(options: Options, folder: Path, texts: Callable[[], Iterator[str
         assert origin.opened
         found = origin.opened.vocabulary
         tokenizer = _with_marks(found.tokenizer, options, origin.checkpoint.text, scratch.path)
-        new_ids = range(found.tokenizer.rows, tokenizer.rows)
-        origin = replace(origin, tokenizer=tokenizer, new_ids=new_ids or range(0))
+        origin = _with_tokenizer(origin, tokenizer, options)
     if not origin.fairseq:
         _refuse(options, _CONVOLUTION_ONLY, "is for LightConv models")
     if not resumed:
         folder.mkdir(parents=True)
-        save_tokenizer(Found(origin.tokenizer, found.path), origin.rows, folder)
+        save_tokenizer(Found(origin.tokenizer, found.path), origin.rows, folder, origin.opened)
     return origin
+
+
+def open_copy(copy: Path, options: Options, folder: Path) -> Origin:
+    """For a resumed run, from its own copy of the model. `folder` holds the run's tokenizer."""
+    source = {"model": str(copy), "base": None, "tokenizer": None, "num_attention_heads": None}
+    origin = _existing(options.model_copy(update=source))
+    if not options.special_tokens:
+        return origin
+    # Adding them to the copy's tokenizer could give other ids than the texts were stored with.
+    tokenizer = open_tokenizer(folder, origin.checkpoint.text).tokenizer
+    tokenizer.end_ids = origin.tokenizer.end_ids or tokenizer.end_ids
+    return _with_tokenizer(origin, tokenizer, options)
 
 
 def _refuse(options: Options, names: tuple[str, ...], why: str) -> None:
@@ -97,6 +115,19 @@ def _with_marks(tokenizer: Tokenizer, options: Options, hints: TextHints, place:
     (place / "marked").mkdir()
     marks = options.special_tokens
     return new_tokenizers.with_special_tokens(tokenizer, marks, hints, place / "marked")
+
+
+def _with_tokenizer(origin: Origin, tokenizer: Tokenizer, options: Options) -> Origin:
+    """`tokenizer` is the model's own, with the run's special tokens."""
+    known = origin.tokenizer.rows
+    special = () if origin.fairseq else options.special_tokens
+    ids = {tokenizer.encode(token)[-1] for token in special}
+    return replace(
+        origin,
+        tokenizer=tokenizer,
+        new_ids=range(known, tokenizer.rows) or range(0),
+        reserved_ids=tuple(sorted(token for token in ids if token < known)),
+    )
 
 
 def _new_tokenizer(
@@ -134,7 +165,7 @@ def _new_model(options: Options, tokenizer: Tokenizer) -> Origin:
     return Origin(checkpoint, tokenizer, fairseq=file)
 
 
-def save_tokenizer(found: Found, rows: int, folder: Path) -> None:
+def save_tokenizer(found: Found, rows: int, folder: Path, opened: Opened | None) -> None:
     source = found.path
     try:
         write_tokenizer(found.tokenizer, rows, folder)
@@ -142,3 +173,5 @@ def save_tokenizer(found: Found, rows: int, folder: Path) -> None:
         shutil.copy(source, folder)
     if template := found.chat_template():
         template.save(folder)
+    if opened:
+        keep_side_files(opened, folder)

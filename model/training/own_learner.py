@@ -20,7 +20,7 @@ from ..networks.formats import Linear
 from ..networks.gpt import GPT
 from ..networks.quantised import QuantisedLinear
 from . import results
-from .learner import SAMPLING, Learner, with_more_rows
+from .learner import SAMPLING, Base, Learner, with_more_rows
 from .lora import LoRA
 from .memory import Layout
 from .options import Options
@@ -39,7 +39,7 @@ class OwnLearner(Learner):
         network.requires_grad_(self._full)
         self._loras = {} if self._full else self._add_loras()
         self.writes_adapter = not self._full and results.takes_adapter(origin.checkpoint)
-        if origin.new_ids:
+        if origin.has_special_rows:
             self._add_rows()
         rates = options.model_dump()
         own_rates = {kind: rates[f"{kind}_dropout"] for kind in ("input", "relu", "weight")}
@@ -61,7 +61,11 @@ class OwnLearner(Learner):
         for table in {id(table): table for table in tables}.values():
             table.data = with_more_rows(table.data, rows - network.config.vocab)
         network.config = replace(network.config, vocab=rows)
-        self.begin_new_rows(tables, self._origin.new_ids, rows, alone=not self._full)
+        self.begin_special_rows(tables, self._origin, alone=not self._full)
+
+    def embedding(self) -> Tensor:
+        table: Tensor = next(self.network.parameters())
+        return table
 
     def hidden_states(self, tokens: Tensor) -> Tensor:
         hidden: Tensor = self.network(tokens)
@@ -80,7 +84,7 @@ class OwnLearner(Learner):
     def backend(self) -> Backend:
         return (Eager if isinstance(self.network, GPT) else Recurrent)(self.network, SAMPLING)
 
-    def write(self, folder: Path, base: str) -> None:
+    def write(self, folder: Path, base: Base) -> None:
         tuned, origin = self._tuned(), self._origin
         if self.writes_adapter:
             results.write_adapter(folder, origin, tuned, self._loras, self._options, base)

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from .run_folder import FORMAT
+from .records import FORMAT
 
 
 class Mean(BaseModel):

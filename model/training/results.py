@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..errors import ModelError
 from ..loading.export import write_config
 from ..networks.config import GPTConfig
 from ..tokenization.base import write_json
+from .learner import Base
 from .lora import LoRA
 from .options import Options
 from .origin import Origin
@@ -67,7 +69,7 @@ def write_adapter(
     tuned: Checkpoint,
     loras: dict[str, LoRA],
     options: Options,
-    base: str,
+    base: Base,
 ) -> None:
     """Where a family cuts one of our matrices in parts, they share its LoRA's first factor."""
     config = tuned.config
@@ -81,7 +83,7 @@ def write_adapter(
             modules.add(module.rpartition(".")[2])
             weights[f"{module}.lora_A.weight"] = Weight.in_memory(lora.down)
             weights[f"{module}.lora_B.weight"] = up.transposed() if family.transposed else up
-    if origin.new_ids:
+    if origin.has_special_rows:
         tables = {n: w for n, w in tuned.weights.items() if n in ("word_embeddings.weight", HEAD)}
         for name, table in as_theirs(tables, config, family).items():
             # GPT-NeoX's files keep an older name for the head than its module has.
@@ -89,7 +91,7 @@ def write_adapter(
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base.name,
         "r": options.lora_rank,
         "lora_alpha": options.alpha,
         "lora_dropout": 0.0,
@@ -100,7 +102,7 @@ def write_adapter(
     }
     write_json(folder / "adapter_config.json", settings)
     named = {_IN_PEFT + name: weight for name, weight in weights.items()}
-    write_safetensors(folder / "adapter_model.safetensors", named)
+    write_safetensors(folder / "adapter_model.safetensors", named, base.fingerprint)
 
 
 def _save_with_torch(path: Path, value: Any) -> None:
@@ -108,11 +110,11 @@ def _save_with_torch(path: Path, value: Any) -> None:
         torch.save(value, file)
 
 
-def write_safetensors(path: Path, weights: Tensors) -> None:
+def write_safetensors(path: Path, weights: Tensors, metadata: Mapping[str, str] = {}) -> None:
     """A tensor at a time. The library would need a second copy of them all in memory."""
     codes = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
     widest_first = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)
-    index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    index: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, weight in widest_first:
         start, end = end, end + math.prod(weight.shape) * weight.dtype.itemsize

@@ -1,15 +1,22 @@
 """Whether a run begins or goes on, and with which options."""
 
+import shutil
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .. import report
+from ..checkpoints import identity
 from ..checkpoints.locate import Source
+from ..checkpoints.record import some
 from ..errors import ModelError, SettingError
 from ..paths import lasting_name
 from .journal import read_events
 from .options import Options, flag, parse_options
-from .run_folder import Record, RunFolder
+from .origin import Origin, open_copy, open_origin
+from .records import Record
+from .run_folder import RunFolder, held_path
 
 # They decide what the samples or the trained weights are.
 _FIXED = """
@@ -17,6 +24,7 @@ _FIXED = """
     batch_size block_size seed from_scratch layers width inner_width kernel_sizes vocab_size
 """.split()  # noqa: SIM905
 _NAMES = ("model", "base", "tokenizer")
+ANOTHER_MODEL = "This is not the model that the run began from. Give that as --model."
 
 
 def with_whole_paths(options: Options) -> Options:
@@ -33,6 +41,11 @@ def with_whole_paths(options: Options) -> Options:
 def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool) -> Record | None:
     """The run to go on with, if any, under its own options with the given ones over them."""
     record = folder.record()
+    if record and (resume or not overwrite) and (held := folder.deliver(record)):
+        raise ModelError(
+            f"A save of this run still waits for {held_path(held)}. "
+            "Close any program that has it open, or check its permissions."
+        )
     has_saves = record is not None and bool(record.result or folder.checkpoints())
     if not resume:
         if has_saves and not overwrite:
@@ -54,11 +67,79 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
             f"{folder.path} lacks its checkpoints or its hidden folder .solotron, so the run "
             "cannot go on. Copy them too, or begin a new run with this one as --model."
         )
+    _mend_result(folder, record)
     # The run's own result, given as --model, stands for the run.
     inside = [n for n in _NAMES if (v := getattr(given, n)) and Path(v).is_relative_to(folder.path)]
     changes = given.model_dump(include=given.model_fields_set - {*inside})
     record.options = _merged(record.options, changes)
     return record
+
+
+def _mend_result(folder: RunFolder, record: Record) -> None:
+    """If files of the result are gone, they come from its checkpoint, or else the latest model."""
+    missing = [name for name in record.result_files if not (folder.path / name).is_file()]
+    if not (record.result and missing):
+        return
+    report.notice(f"The result in {folder.path} lacks {some(missing)}, so it is written again.")
+    result, record.result = record.result, None
+    if checkpoint := folder.checkpoints().get(result.step):
+
+        def copy(target: Path) -> None:
+            for file in folder.written.files_in(checkpoint):
+                if (name := file.relative_to(checkpoint).as_posix()) in missing:
+                    (target / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(file, target / name)
+
+        with suppress(FileNotFoundError):
+            folder.staging.write("result", copy, result)
+            folder.deliver(record)
+
+
+def reopen_origin(folder: RunFolder, record: Record, named_anew: bool) -> tuple[Origin, bool]:
+    """Returns the model that the run began from, and whether it is the run's own copy of it.
+
+    That copy serves if the source is gone or has changed, unless the user has named a new source.
+    """
+
+    tokenizer = folder.data / "tokenizer"
+
+    def as_it_began(origin: Origin) -> Origin:
+        return origin if record.full_lora else replace(origin, reserved_ids=(), full_lora=False)
+
+    def has_its_weights(origin: Origin) -> bool:
+        return not record.weights_digest or (
+            identity.digest_of_weights(origin.checkpoint) == record.weights_digest
+        )
+
+    try:
+        with report.held_back() as notices:
+            origin = as_it_began(open_origin(record.options, tokenizer, lambda: iter(())))
+        if origin.fingerprint() != record.model_fingerprint or not has_its_weights(origin):
+            raise ModelError(ANOTHER_MODEL)
+    except ModelError:
+        # A checkpoint holds every weight that a full fine-tune trains.
+        full, latest = record.options.method == "full", list(folder.checkpoints().values())[-1:]
+        copy = next(iter(latest), None) if full else folder.base()
+        if named_anew or not copy or record.options.from_scratch:
+            raise
+        origin = as_it_began(open_copy(copy, record.options, tokenizer))
+        if not (full or has_its_weights(origin)):
+            raise
+        report.notice(
+            "The model that the run began from has changed or is gone. "
+            f"Going on with its copy in {copy}."
+        )
+        return origin, True
+    for notice in notices:
+        report.notice(notice)
+    return origin, False
+
+
+def names_another_source(folder: RunFolder, given: Options) -> bool:
+    record = folder.record()
+    if record is None or given.model in (None, record.options.model):
+        return False
+    return not Path(given.model or "").is_relative_to(folder.path)
 
 
 def check_source_is_outside(folder: RunFolder, source: Source) -> None:

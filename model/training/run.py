@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 
-from .. import report
+from .. import report, vram, windows
 from ..backends import is_out_of_memory
+from ..checkpoints import identity
+from ..checkpoints.record import some
 from ..errors import ModelError, OutOfMemory, SettingError, file_faults
 from ..interrupts import gentle_interrupt
 from ..loading.placement import check_choices, find_gpu
 from ..networks.config import TransformersConfig
 from ..paths import as_path
 from ..settings import DEFAULT_MODEL
-from . import documents, heap, resuming, wording
+from . import documents, heap, resuming, trial, wording
 from .corpus import Corpus, write_corpus
 from .journal import Event, Journal
-from .learner import Learner
+from .learner import Learner, untrained_rows
 from .loop import Loop, Outcome
 from .memory import Layout, disk_space
 from .optimiser import Optimiser
@@ -29,7 +31,8 @@ from .origin import Origin, open_origin
 from .own_learner import OwnLearner
 from .placement import Plan, Planner, Work, plan
 from .previews import Previews
-from .run_folder import Record, RunFolder
+from .records import Record
+from .run_folder import RunFolder
 from .saving import Saver, check_disk
 from .stepping import Stepper, Stopped
 
@@ -58,7 +61,14 @@ def finetune(
         raise SettingError("Give --output, a new folder for the result.", "output")
     folder = RunFolder(Path(os.path.abspath(as_path(output))))
     given = resuming.with_whole_paths(options)
-    outcome = _run(folder, given, resume, overwrite, listen, lambda: bool(raised) or should_stop())
+    try:
+        with windows.staying_awake():
+            outcome = _run(
+                folder, given, resume, overwrite, listen, lambda: bool(raised) or should_stop()
+            )
+    finally:
+        if torch.cuda.is_initialized():  # cycles of references hold the run's tensors
+            vram.release_unused()
     if raised:
         raise raised[0]
     return outcome
@@ -117,6 +127,9 @@ class _Run:
         learner = self._load(origin, layout)
         space = disk_space(origin.checkpoint, layout.method, options, learner.writes_adapter)
         check_disk(self._folder.path, space)
+        trial.check_result_opens(origin, learner, data / "tokenizer", data / "trial")
+        if layout.method == "lora":
+            _warn_of_lora_limits(origin, learner, planned.samples.corpus)
         settled = {
             "method": layout.method,
             "block_size": layout.block_size,
@@ -128,7 +141,9 @@ class _Run:
             options=options.model_copy(update=settled),
             layout=_as_options(layout),
             model_fingerprint=origin.fingerprint(),
+            weights_digest=identity.digest_of_weights(origin.checkpoint) if origin.opened else None,
             data_digest=documents.digest([*files[0], *files[1]]),
+            full_lora=True,
         )
         self._folder.begin(record)
         samples = replace(planned.samples, corpus=Corpus.open(self._folder.data))  # it has moved
@@ -142,9 +157,8 @@ class _Run:
                     "These are not the texts that the run began with. Leave out --data and "
                     "--eval-data to go on with those, or begin a new run with this one as --model."
                 )
-        origin = open_origin(self._options, self._folder.data / "tokenizer", lambda: iter(()))
-        if origin.fingerprint() != record.model_fingerprint:
-            raise ModelError("This is not the model that the run began from. Give that as --model.")
+        named_anew = resuming.names_another_source(self._folder, given)
+        origin, is_copy = resuming.reopen_origin(self._folder, record, named_anew)
         corpus, gpu = Corpus.open(self._folder.data), find_gpu(self._options.device)
         unchanged = {k: v for k, v in record.layout.items() if k not in given.model_fields_set}
         try:  # as before, so that the arithmetic is the same to the last bit
@@ -156,7 +170,7 @@ class _Run:
         record.layout = _as_options(planned.layout)
         learner = self._load(origin, planned.layout)
         self._folder.save_record(record)
-        return self._train(record, origin, planned, learner)
+        return self._train(record, origin, planned, learner, is_copy)
 
     def _check_stop(self) -> None:
         if self._should_stop():
@@ -166,7 +180,8 @@ class _Run:
         output, options = self._folder.path, self._options
         measuring = documents.find_files(options.eval_data, output)
         training = documents.find_files(options.data, output)
-        others = [file for file in training if file not in measuring]
+        held_out = set(measuring)
+        others = [file for file in training if file not in held_out]
         if training and not others:
             report.notice("--eval-data is the training text, so it cannot show overfitting.")
         return others or training, measuring
@@ -189,13 +204,17 @@ class _Run:
             learner: Learner = kind(origin, layout, self._options)
         return learner
 
-    def _train(self, record: Record, origin: Origin, planned: Plan, learner: Learner) -> Outcome:
+    def _train(
+        self, record: Record, origin: Origin, planned: Plan, learner: Learner, is_copy: bool = False
+    ) -> Outcome:
         options, layout, samples = record.options, planned.layout, planned.samples
         if layout.checkpointing and layout.device.type == "cpu":
             heap.keep_within(learner.network, planned.memory)
         optimiser = Optimiser(learner.weights(), options, decay_all=origin.fairseq is not None)
         stepper = Stepper(learner, optimiser, samples, layout, options, origin.rows)
         saver = Saver(self._folder, record, origin, learner, optimiser)
+        if is_copy and not saver.reproduces_latest():  # a copy may order its rows in another way
+            raise ModelError(resuming.ANOTHER_MODEL)
         previews = Previews(learner, origin, samples, options)
         start = wording.start_event(origin, planned, learner, options)
         with gentle_interrupt() as interrupted, _own_random_numbers(layout), torch.enable_grad():
@@ -208,13 +227,29 @@ class _Run:
                 lambda: interrupted.is_set() or self._should_stop(),
             )
             step = loop.progress.step
-            with closing(Journal(self._folder.path, step, self._listener)) as journal:
+            folder = self._folder
+            with closing(Journal(folder.path, step, self._listener, folder.written)) as journal:
                 report.notice(report.Logged(wording.plan(start, step)))
                 journal.add("start", step, **start)
                 outcome = loop.run(journal)
         if interrupted.is_set():
             raise KeyboardInterrupt
         return outcome
+
+
+def _warn_of_lora_limits(origin: Origin, learner: Learner, corpus: Corpus) -> None:
+    frozen = [] if origin.fairseq else untrained_rows(learner.embedding())
+    if used := corpus.holds(frozen):
+        tokens = some(origin.tokenizer.decode([token]) for token in used)
+        report.notice(
+            f"The texts hold tokens that the model has never learned ({tokens}). "
+            "A LoRA trains them only if you give them as --special-tokens."
+        )
+    if learner.writes_adapter and origin.opened and origin.opened.source.adapter:
+        report.notice(
+            "The model has an adapter already, which is merged into the new adapter's base. "
+            "Keep that base with the result: on the original one, the earlier training is lost."
+        )
 
 
 def _own_random_numbers(layout: Layout) -> Any:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import report
+from .. import report, vram
 from ..backends import is_out_of_memory
 from ..errors import NotFinite, OutOfMemory
 from .learner import Learner
@@ -100,7 +100,8 @@ class Stepper:
                     raise
             self._learner.forget_gradients()
             gc.collect()
-            self._use_less_memory()
+            if not vram.raise_caps():  # if another program has given up VRAM, nothing need change
+                self._use_less_memory()
 
     def _use_less_memory(self) -> None:
         if self.layout.rows > 1:

@@ -12,20 +12,22 @@ from transformers.pytorch_utils import Conv1D
 from .. import report
 from ..backends import Backend, is_out_of_memory
 from ..backends.transformers import Transformers
-from ..checkpoints.options import read_json
+from ..checkpoints.options import read_json, with_text_settings
+from ..checkpoints.record import Weight
 from ..errors import ModelError, cause_of
 from ..loading import transformers_model
 from ..loading.export import give_usual_mode, write_config
-from ..loading.placement import Plan
+from ..networks.foreign import store_narrow
 from ..networks.formats import FP32, Linear
 from ..networks.quantised import QuantisedLinear
 from ..quiet import quiet_transformers
 from ..tokenization.base import write_json
-from .learner import SAMPLING, Learner
+from .learner import SAMPLING, Base, Learner
 from .lora import Frozen
 from .memory import Layout
 from .options import Options
 from .origin import Origin
+from .results import write_safetensors
 
 _DROPOUT = re.compile(r"(.*_)?(dropout|pdrop)(_prob|_rate)?")
 # Their own code reaches into these layers' weights, past any adapter.
@@ -34,6 +36,7 @@ _NOT_ADAPTED = {"mamba": {"out_proj", "dt_proj", "x_proj"}, "rwkv": {"output", "
 
 class TransformersLearner(Learner):
     network: Any
+    _adapted: Any  # peft's wrapper, or None
 
     def __init__(self, origin: Origin, layout: Layout, options: Options) -> None:
         super().__init__()
@@ -57,10 +60,12 @@ class TransformersLearner(Learner):
                 network.to(layout.device)
                 if not self.writes_adapter:
                     network.requires_grad_()
-                if origin.new_ids:
+                if origin.has_special_rows:
                     ends = network.get_input_embeddings(), network.get_output_embeddings()
                     tables = [layer.weight for layer in ends]
-                    self.begin_new_rows(tables, origin.new_ids, origin.rows, self.writes_adapter)
+                    self.begin_special_rows(tables, origin, self.writes_adapter)
+                    if ends[0].padding_idx in origin.reserved_ids:  # that row gets no gradient
+                        ends[0].padding_idx = None
                 self._find_head(layout.device)
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
@@ -90,19 +95,30 @@ class TransformersLearner(Learner):
             r=options.lora_rank,
             lora_alpha=options.alpha,
             target_modules=sorted(targets),
+            target_parameters=self._expert_stacks() if self._origin.full_lora else None,
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         )
         return peft.get_peft_model(network, config)
 
+    def _expert_stacks(self) -> list[str] | None:
+        """transformers keeps a layer's experts as stacks of matrices, and not as linear layers."""
+        names = {
+            ".".join(f"{name}.{key}".split(".")[-2:])
+            for name, layer in self.network.named_modules()
+            if "Experts" in type(layer).__name__
+            for key, weight in layer.named_parameters(recurse=False)
+            if weight.dim() == 3
+        }
+        return sorted(names) or None
+
+    def embedding(self) -> Tensor:
+        table: Tensor = self.network.get_input_embeddings().weight
+        return table
+
     def _store_narrow(self, layout: Layout) -> None:
         network = self.network
-        plan = Plan(layout.device, layout.format, torch.float32, SAMPLING)
-        table, head = network.get_input_embeddings(), network.get_output_embeddings()
-        tied = table.weight is head.weight
-        transformers_model.store_narrow(network, plan)
+        store_narrow(network, layout.format, torch.float32)
         head = network.get_output_embeddings()
-        if tied:
-            head.weight = table.weight
         for name, layer in list(network.named_modules()):
             if isinstance(layer, Linear | QuantisedLinear) and layer is not head:
                 network.set_submodule(name, Frozen(layer))
@@ -140,16 +156,26 @@ class TransformersLearner(Learner):
         config = replace(self._origin.checkpoint.config, vocab=self._origin.rows)
         return Transformers(self.network, config, torch.float32, SAMPLING)
 
-    def write(self, folder: Path, base: str) -> None:
+    def write(self, folder: Path, base: Base) -> None:
         origin = self._origin
         with quiet_transformers():
             if self._adapted:
-                self._adapted.save_pretrained(folder, save_embedding_layers=bool(origin.new_ids))
-                (folder / "README.md").unlink(missing_ok=True)
-                file = folder / "adapter_config.json"
-                write_json(file, read_json(file) | {"base_model_name_or_path": base})
+                self._write_adapter(folder, base)
             else:  # in one file, which can be replaced at once
                 self.network.save_pretrained(folder, max_shard_size=1 << 50)
-                grown = {"vocab_size": origin.rows} if origin.new_ids else {}
-                write_config(self._settings | grown, origin.tokenizer, None, folder)
+                grown = with_text_settings(self._settings, vocab_size=origin.rows)
+                write_config(grown, origin.tokenizer, None, folder)
         give_usual_mode(folder)
+
+    def _write_adapter(self, folder: Path, base: Base) -> None:
+        import peft
+
+        self._adapted.active_peft_config.save_pretrained(folder)
+        file = folder / "adapter_config.json"
+        ours = {"base_model_name_or_path": base.name, "inference_mode": True}
+        write_json(file, read_json(file) | ours)
+        tensors = peft.get_peft_model_state_dict(
+            self._adapted, save_embedding_layers=self._origin.has_special_rows
+        )
+        weights = {name: Weight.in_memory(tensor) for name, tensor in tensors.items()}
+        write_safetensors(folder / "adapter_model.safetensors", weights, base.fingerprint)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..errors import ModelError, NotFinite, OutOfMemory
+from ..errors import ModelError, NotFinite, OutOfMemory, may_be_held
 from .journal import Event
 from .learner import Learner
 from .options import Options
@@ -85,7 +85,7 @@ def failure(
         return NotFinite(f"{error} {left} Go on with --resume and a lower --learning-rate.")
     if isinstance(error, OutOfMemory):
         return OutOfMemory(f"{error} {left} Go on with --resume.")
-    return ModelError(
-        f"Cannot write to {output}: {error.strerror or error}. {left} "
-        "Make room on its disk, and go on with --resume."
-    )
+    step = "Make room on its disk, and go on with --resume."
+    if may_be_held(error):
+        step = "Close any program that has its files open, and go on with --resume."
+    return ModelError(f"Cannot write to {output}: {error.strerror or error}. {left} {step}")

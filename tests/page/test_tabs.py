@@ -99,6 +99,14 @@ def test_a_tab_takes_no_input_before_it_is_ready_for_it(page):
     expect(field).to_have_value("in time")
 
 
+def test_the_backend_is_chosen_on_the_model_tab(page):
+    for backend, shown in (("torch", "weights, torch"), ("auto", "weights, CPU kernels")):
+        on_tab(page, "Model").get_by_label("Backend").select_option(backend)
+        page.click("#load")
+        expect(page.locator("#model-status dl")).to_contain_text(shown)
+        assert write_story(on_tab(page, "Write")) == STORY
+
+
 def test_a_failed_load_leaves_the_old_model_and_heads_belong_to_one_model(page, tmp_path):
     heads = on_tab(page, "Model").get_by_label("Attention heads")
     expect(heads).to_have_value("4")

@@ -18,6 +18,7 @@ from app.worker import ModelChoice
 from tests.page.steps import (
     choose,
     expect,
+    has_text,
     press,
     put_caret,
     ready,
@@ -76,12 +77,18 @@ class Text(NamedTuple):
         return {(caret, caret), *map(self.run_around, near)}
 
 
+class Change(NamedTuple):
+    before: Text
+    after: Text
+    typed: bool
+
+
 class Walk:
     def __init__(self, visit, choice, servers, monkeypatch):
         self.random, self.choice, self.servers = random.Random(SEED), choice, servers
         self.now, self.past, self.future, self.name = Text(), [], [], "Untitled"
         self.written, self.rows, self.hang, self.names = set(), [], None, itertools.count()
-        self.write = writing._write
+        self.write, self.picked, self.up_to_picks = writing._write, "", {""}
         monkeypatch.setattr(writing, "_write", self.overheard)
         self.server = servers.enter_context(in_thread(choice))
         self.page = visit(self.server.url)
@@ -92,7 +99,8 @@ class Walk:
         tokens = itertools.count()
         for event in self.write(loaded, job, asked, say):
             if event and "seeds" in event:
-                self.rows = [event["picked"]] * len(event["seeds"])
+                self.picked = event["picked"]
+                self.rows = [self.picked] * len(event["seeds"])
             elif event and "row" in event:
                 self.rows[event["row"]] += event["text"]
             yield event
@@ -109,7 +117,7 @@ class Walk:
 
     def go(self, text, typed=False):
         if text != self.now:
-            self.past.append((self.now, typed))
+            self.past.append(Change(self.now, text, typed))
             self.now, self.future = text, []
 
     def replaced(self, spans, fits):
@@ -160,14 +168,15 @@ class Walk:
             self.hang = 3
             self.page.click("#generate")
             until(lambda: self.hang == "hanging" or (self.rows and self.enabled("#generate")))
+            # All that was sent arrives first, or the rest of the walk would depend on timing.
+            has_text(self.page, self.now.text[:at] + self.rows[0] + self.now.text[at:])
             self.page.keyboard.press("Escape")
             expect(self.page.locator("#generate")).to_be_enabled()
             self.hang = None
-            self.replaced([(at, at)], lambda new, old: new and self.rows[0].startswith(new))
         else:
             press(self.page, "#generate")
-            self.written.add(self.rows[0])
-            self.go(self.now.spliced(at, at, self.rows[0], object()) if self.rows[0] else self.now)
+        self.written.add(self.rows[0])
+        self.go(self.now.spliced(at, at, self.rows[0], object()) if self.rows[0] else self.now)
 
     def stop(self):
         self.rows = []
@@ -177,19 +186,21 @@ class Walk:
         if self.enabled("#retry"):
             spans = self.now.replaceable(self.seen()[1])
             press(self.page, "#retry")
-            ending = self.rows[0]
-            self.replaced(
-                spans,
-                lambda new, old: (
-                    new != old and new.endswith(ending) and old.startswith(new.removesuffix(ending))
-                ),
-            )
+            self.replaced(spans, self.is_retry_of)
+
+    def is_retry_of(self, new, old):
+        """Retry keeps the old words up to a picked token, and no others."""
+        kept = new.removesuffix(self.rows[0])
+        was_picked = any(words.endswith(kept) for words in self.up_to_picks)
+        return new != old and new.endswith(self.rows[0]) and old.startswith(kept) and was_picked
 
     def compare(self):
         at = self.seen()[1]
         press(self.page, "#compare")
         self.check()
         self.written.update(offered := list(filter(None, self.rows)))
+        if offered:  # The page marks the place, which cuts a run in two and is no step to undo.
+            self.now = self.now.spliced(at, at, "", OWN)
         if offered and self.random.random() < 0.7:
             number = self.random.randrange(-len(offered), 0)
             self.page.locator("#cards button").nth(
@@ -213,6 +224,7 @@ class Walk:
             start, end = self.now.run_around(at)
             press(self.page, f"#alternatives button:has(b) >> nth={self.random.randrange(6)}")
             if self.rows[0]:
+                self.up_to_picks.add(self.now.text[start:at] + self.picked)
                 self.written.add(new := self.now.text[start:at] + self.rows[0])
                 self.go(self.now.spliced(start, end, new, object()))
 
@@ -221,16 +233,17 @@ class Walk:
         assert self.enabled("#undo") == bool(self.past)
         if self.past:
             self.page.click("#undo")
-            self.future.append(self.now)
-            self.now, typed = self.past.pop()
-            while typed and self.now.text != self.seen()[0] and self.past[-1][1]:
-                self.now, typed = self.past.pop()
+            first = last = self.past.pop()
+            while first.typed and first.before.text != self.seen()[0] and self.past[-1].typed:
+                first = self.past.pop()
+            self.now = first.before
+            self.future.append(Change(first.before, last.after, typed=False))
 
     def redo(self):
         if self.future:
             self.page.click("#redo")
-            self.past.append((self.now, False))
-            self.now = self.future.pop()
+            self.past.append(self.future.pop())
+            self.now = self.past[-1].after
 
     def rename(self):
         self.name = f"Война ({1941 + next(self.names)})"
@@ -260,7 +273,8 @@ class Walk:
         assert stored() == {self.name: self.now.text}
         places = drafts.load(drafts.listed()[0].id).places
         takes = [take["text"] for place in places.values() for take in place]
-        assert all(any(text in take for take in takes) for text in self.written if text)
+        lost = [text for text in self.written if text and not any(text in take for take in takes)]
+        assert not lost
 
 
 @pytest.mark.parametrize("name", ["rugpt3", "rugpt2-fp16"], ids=["byte-level", "YouTokenToMe"])

@@ -38,6 +38,7 @@ class Typed(BaseModel):
     device: str = "auto"
     precision: str = "auto"
     base: str = ""
+    backend: str = "auto"
     sure: bool = False  # that it may end other work
 
     def choice(self) -> ModelChoice:
@@ -46,7 +47,9 @@ class Typed(BaseModel):
             raise ModelError("--num-attention-heads must be a whole number.")
         tokenizer, base = self.tokenizer.strip() or None, self.base.strip() or None
         count = int(heads) if heads else None
-        return ModelChoice(self.model.strip(), tokenizer, count, self.device, self.precision, base)
+        return ModelChoice(
+            self.model.strip(), tokenizer, count, self.device, self.precision, base, self.backend
+        )
 
 
 def _described(worker: Worker, say: Words) -> dict[str, Any]:

@@ -19,7 +19,7 @@ const fields = () => byId("model-form").elements;
 
 function fill(choice) {
   for (const name of OWN_FIELDS) fields()[name].value = choice[name] ?? "";
-  for (const name of ["device", "precision"].filter((name) => choice[name])) {
+  for (const name of ["device", "precision", "backend"].filter((name) => choice[name])) {
     const { options } = fields()[name];
     if (![...options].some(({ value }) => value === choice[name])) options.add(new Option(choice[name]));
     fields()[name].value = choice[name];
@@ -33,7 +33,7 @@ function modelTyped() {
   const { value } = fields().model;
   const known = recent.find(({ model }) => model === value);
   const untouched = owner !== null || OWN_FIELDS.every((name) => !fields()[name].value);
-  if (known && untouched) fill({ ...known, device: null, precision: null });
+  if (known && untouched) fill({ ...known, device: null, precision: null, backend: null });
   else if (owner !== null && owner !== value) {
     fill({ model: value });
     owner = null;
@@ -94,8 +94,9 @@ async function refresh() {
   draw(byId("model-status"), [about.notices, about.facts], () => [...notesOf(about.notices), factsOf(about.facts)]);
 }
 
-export async function mount({ precisions }) {
+export async function mount({ precisions, backends }) {
   fields().precision.append(...precisions.map((name) => new Option(name)));
+  fields().backend.append(...backends.map((name) => new Option(name)));
   owner = "";
   byId("model-form").onsubmit = message.handling(submit);
   byId("model-name").oninput = modelTyped;

@@ -15,8 +15,8 @@ from .products import NO_NORM, Norm
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # as `Attention.of_rows`
 _LARGEST_HEAD = 256
 _THREADS = 256
-_LEAST_SPAN = 256  # earlier tokens for one block; with fewer, joining the blocks costs more
-_MOST_SPLITS = 16
+LEAST_SPAN = 256  # earlier tokens for one block; with fewer, joining the blocks costs more
+MOST_SPLITS = 16
 
 
 def padded_size(head_size: int) -> int:
@@ -58,7 +58,7 @@ class Attention:
             len(places) * config.heads * max(splits, 1),
             _THREADS if splits else 32,
             *(places, mixed, out, *before, waves, *after),
-            *(splits, _LEAST_SPAN, self._partials, self._arrived),
+            *(splits, LEAST_SPAN, self._partials, self._arrived),
         )
         return out
 
@@ -68,7 +68,7 @@ class Attention:
         if len(places) > 1:  # one may be the token before another
             self._run(layer, places, mixed, waves, splits=0)
         fitting = self._blocks // (len(places) * config.heads)
-        splits = min(max(1, fitting), _MOST_SPLITS, -(-config.context // _LEAST_SPAN))
+        splits = min(max(1, fitting), MOST_SPLITS, -(-config.context // LEAST_SPAN))
         return self._run(layer, places, mixed, waves, splits)
 
     def of_prompt(self, cache: Tensor, start: int, end: int) -> Attend:

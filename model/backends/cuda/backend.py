@@ -6,16 +6,18 @@ does its own work. If the scheduler then asks for something else, that step has 
 the end of the texts, which does no harm.
 """
 
+import math
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...networks.config import PLANNED_TOKENS
 from ...networks.gpt import GPT
 from .. import Backend, Feed, Limits, chunks_for
 from ..draws import Choice, Draw
-from . import tuning
+from ..kv_cache import copy_tokens, make_room, rounded_length
+from . import crashes, tuning
 from .attention import padded_size
 from .card import Card
 from .kernels import PLACE_FIELDS
@@ -32,14 +34,15 @@ class Fused(Backend):
     def __init__(self, network: GPT, limits: Limits, arithmetic: torch.dtype, card: Card) -> None:
         """`network` has float32 vectors. Caches and cuBLAS's inputs have the type `arithmetic`."""
         self.network, self.card, config = network, card, network.config
-        super().__init__(config.context, limits, config.values_per_token)
+        padded = config.values_per_token // config.head_size * padded_size(config.head_size)
+        super().__init__(config.context, limits, padded)
         self.chunk, self.shared_chunk = chunks_for(torch.device("cuda"))
         self._caches: dict[int, Tensor] = {}  # by slot: [layers, 2, 1, G, capacity, padded D]
-        self._ahead: list[Feed] = []  # the step whose logits are, or will be, in `_logits`
+        self._ahead: list[Feed] = []  # the step whose logits are, or will be, in `logits`
         with card.active(), torch.inference_mode():
-            self._places = card.empty(_MOST_ROWS, PLACE_FIELDS, dtype=torch.int64)
-            self._logits = card.empty(_MOST_ROWS, config.vocab)
-            self._sampler = Sampler(card, self._logits, self._places)
+            self.places = card.empty(_MOST_ROWS, PLACE_FIELDS, dtype=torch.int64)
+            self.logits = card.empty(_MOST_ROWS, config.vocab)
+            self.sampler = Sampler(card, self.logits, self.places)
             self._compute_in(arithmetic)
 
     def _compute_in(self, arithmetic: torch.dtype) -> None:
@@ -47,12 +50,12 @@ class Fused(Backend):
         tuning.tune(step.products, step.matrices, ROW_COUNTS)
 
         def decode(rows: int) -> Tensor:
-            x = step.read(self._places[:rows], step.attention.of_rows)
-            return step.logits(x, out=self._logits[:rows])
+            x = step.read(self.places[:rows], step.attention.of_rows)
+            return step.logits(x, out=self.logits[:rows])
 
-        self._places.zero_()  # recording runs a step, which must touch no cache
+        self.places.zero_()  # recording runs a step, which must touch no cache
         graphs = {rows: record(partial(decode, rows)) for rows in ROW_COUNTS}
-        self._graphs, self._step, self.arithmetic = graphs, step, arithmetic
+        self._graphs, self.kernels, self.arithmetic = graphs, step, arithmetic
 
     def use_float32(self) -> bool:
         if self.arithmetic == torch.float32:
@@ -65,7 +68,7 @@ class Fused(Backend):
     def reset(self) -> None:
         self._caches.clear()
         self._ahead = []
-        with self.card.active():
+        with suppress(torch.AcceleratorError), self.card.active():  # `diagnose` reports a lost GPU
             self.card.mark()()  # an interrupted sampler may still be reading the host's memory
 
     def drop(self, slot: int) -> None:
@@ -76,24 +79,30 @@ class Fused(Backend):
         self._ahead = []
         self._resize(slot, source, length, length)
 
+    def diagnose(self, error: Exception) -> Exception:
+        return crashes.loss_of(self.card) or error
+
     def _capacity_for(self, length: int) -> int:
-        """All that was planned for a row at once, since growing holds two caches for a moment."""
-        steps = max(1, -(-length // PLANNED_TOKENS))
-        return min(self.context, steps * PLANNED_TOKENS)
+        return min(self.context, rounded_length(max(1, length)))
 
     def _tokens_allocated(self, lengths: list[int]) -> int:
         return sum(map(self._capacity_for, lengths))
 
     def _resize(self, slot: int, source: int, held: int, needed: int) -> None:
         """`slot` gets the capacity for `needed` tokens, and the first `held` of `source`."""
-        config, capacity = self.network.config, self._capacity_for(needed)
-        old = self._caches[source] if held else None
-        if slot not in self._caches or self._caches[slot].shape[4] != capacity:
-            self._caches.pop(slot, None)
+        config, capacity, caches = self.network.config, self._capacity_for(needed), self._caches
+        if slot not in caches or caches[slot].shape[4] != capacity:
             shape = *config.cache_shape(1, capacity)[:-1], padded_size(config.head_size)
-            self._caches[slot] = self.card.empty(*shape, dtype=self.arithmetic)
-        if old is not None and old is not self._caches[slot]:
-            self._caches[slot][..., :held, :] = old[..., :held, :]
+            size = math.prod(shape) * self.arithmetic.itemsize
+            if slot != source or not held:
+                caches[slot] = self.card.empty(0)
+            others = sum(cache.nbytes for number, cache in caches.items() if number != slot)
+            old = make_room(caches.pop(slot), size, self.limits.cache_bytes - others)
+            caches[slot] = self.card.empty(*shape, dtype=self.arithmetic)
+            if held and slot == source:
+                copy_tokens(old, caches[slot], held)
+        if held and slot != source:
+            copy_tokens(caches[source], caches[slot], held)
 
     def _place(self, slot: int, position: int) -> Place:
         cache = self._caches[slot]
@@ -126,29 +135,29 @@ class Fused(Backend):
     def _decode(self, feeds: list[Feed]) -> dict[int, Tensor]:
         counts = [len(feed.tokens) for feed in feeds]
         rows = _rounded(sum(counts))
-        self._places[:rows].copy_(self._table(feeds, rows), non_blocking=True)
+        self.places[:rows].copy_(self._table(feeds, rows), non_blocking=True)
         parts = self._graphs[rows]()[: sum(counts)].split(counts)
         return {feed.slot: part[len(part) - feed.wanted :] for feed, part in zip(feeds, parts)}
 
     def _prefill(self, feed: Feed) -> Tensor:
-        count, step = len(feed.tokens), self._step
+        count, step = len(feed.tokens), self.kernels
         places = self.card.empty(count, PLACE_FIELDS, dtype=torch.int64)
         places.copy_(self._table([feed], count), non_blocking=True)
         attend = step.attention.of_prompt(self._caches[feed.slot], feed.start, feed.start + count)
         x = step.read(places, attend)
-        return step.logits(x[-feed.wanted :]) if feed.wanted else self._logits[:0]
+        return step.logits(x[-feed.wanted :]) if feed.wanted else self.logits[:0]
 
     def step(self, feeds: list[Feed], draws: list[Draw]) -> list[Choice | None]:
         if not draws or any((draw.alternatives or 0) > MOST_ALTERNATIVES for draw in draws):
             return super().step(feeds, draws)
         if feeds != self._ahead:
-            self._logits[: len(draws)] = self.forward(feeds)
+            self.logits[: len(draws)] = self.forward(feeds)
         self._ahead = []
         ends = [feed.start + len(feed.tokens) for feed in feeds]
         places = [self._place(feed.slot, end) for feed, end in zip(feeds, ends)]
         goes_on = len(draws) == len(feeds) and all(end < capacity for _, capacity, end in places)
         with self.card.active():
-            wait = self._sampler.start(draws, places if goes_on else [NOWHERE] * len(draws))
+            wait = self.sampler.start(draws, places if goes_on else [NOWHERE] * len(draws))
             if goes_on:
                 self._graphs[_rounded(len(feeds))]()
         choices = wait()

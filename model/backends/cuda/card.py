@@ -1,4 +1,4 @@
-"""All that the fused backend asks of a card. The tests have an emulator with the same methods."""
+"""All that the fused backend asks of a GPU. This is the only file that talks to the driver."""
 
 import ctypes
 import os
@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from ctypes import byref, c_char_p, c_int64, c_uint, c_void_p
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -51,6 +50,7 @@ class Card:
     def __init__(self, device: torch.device) -> None:
         self.device, properties = device, torch.cuda.get_device_properties(device)
         self.processors: int = properties.multi_processor_count
+        self.l2_bytes: int = properties.L2_cache_size
         self._architecture = f"sm_{properties.major}{properties.minor}"
         self._compiler = Compiler(torch.version.cuda or "")
         self.identity = (
@@ -58,8 +58,6 @@ class Card:
         )
         self._driver: Any = ctypes.CDLL(driver_name())
         self._driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]
-        # One for all timings: torch keeps megabytes for each stream that cuBLAS ever ran on.
-        self._timing_stream = torch.cuda.Stream(device)
         self._cubins: dict[Source, bytes] = {}
         self._kernels: dict[tuple[Source, str], Launch] = {}
 
@@ -124,16 +122,26 @@ class Card:
         event.record()
         return event.synchronize
 
-    def seconds(self, work: Callable[[], Tensor]) -> float:
-        """The card's own time for it as a graph: the least of a few tries."""
-        replay = CudaRecorder(self.device, self._timing_stream)(work)
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
-        replay()
-        for event in events:
-            replay()
-            event.record()
-        events[-1].synchronize()
-        return float(min(a.elapsed_time(b) for a, b in pairwise(events))) / 1000
+    def seconds(
+        self, works: list[Callable[[], Tensor]], before: Callable[[], object], rounds: int
+    ) -> list[list[float]]:
+        """Returns the GPU's own times for each work as a graph, one for each round.
+
+        The works take turns, so that a change in the GPU's clock or load affects them alike.
+        `before` is queued ahead of each replay and is not timed.
+        """
+        replays = list(map(self.recorder(), works))
+        spans: list[list[tuple[Any, Any]]] = [[] for _ in works]
+        for _ in range(rounds):
+            for replay, own in zip(replays, spans):
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                before()
+                start.record()
+                replay()
+                end.record()
+                own.append((start, end))
+        self.mark()()
+        return [[start.elapsed_time(end) / 1000 for start, end in own] for own in spans]
 
 
 @cache

@@ -1,12 +1,14 @@
 """torch's decode steps replayed as CUDA graphs, which removes the cost of launching kernels."""
 
+import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from ... import report
+from ... import report, vram
 from ...errors import cause_of
 from ...networks.gpt import GPT
 from ...networks.lightconv import LightConv
@@ -20,24 +22,45 @@ Replay = Callable[[], Tensor]
 Recorder = Callable[[Callable[[], Tensor]], Replay]
 
 
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Guards a capture against the life and death of other graphs.
+
+    A graph that the garbage collector destroys meanwhile spoils the capture (pytorch#161037).
+    One that is destroyed later frees its stream's cuBLAS workspace, which another model's graphs
+    may point to (pytorch#193402). With the workspaces cleared, the capture makes one in its own
+    memory pool, and that lasts as long as its graph.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        torch._C._cuda_clearCublasWorkspaces()
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 class CudaRecorder:
     """Records steps into graphs that share one memory pool; they never run at the same time."""
 
-    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device) if stream is None else stream
+        self._stream = torch.cuda.Stream(device)
 
     def __call__(self, step: Callable[[], Tensor]) -> Replay:
-        with torch.cuda.device(self._device):
+        with vram.CAPTURE_LOCK, torch.cuda.device(self._device):
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                step()  # libraries set up their workspaces per stream, which a capture forbids
+                step()  # libraries set themselves up at their first use, which a capture forbids
             torch.cuda.current_stream().wait_stream(self._stream)
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(
+            capture = torch.cuda.graph(
                 graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
-            ):
+            )
+            with _undisturbed(), capture:
                 output = step()
 
         def replay() -> Tensor:

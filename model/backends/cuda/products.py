@@ -58,6 +58,7 @@ class Matrix:
         activated: int = 0,
     ) -> None:
         """A `gated` input has two halves to multiply. The first outputs are `activated`."""
+        self.layer = layer
         self.format: WeightFormat = layer.format
         self.inputs: int = layer.input_size
         self.outputs: int = layer.output_size
@@ -77,6 +78,12 @@ class Matrix:
             shift = torch.zeros_like(norm.gain) if norm.shift is None else norm.shift
             through_gain, self.folded_bias = layer(torch.stack([norm.gain, shift]))
             self.through_gain = through_gain if self.bias is None else through_gain - self.bias
+
+    @property
+    def kind(self) -> str:
+        """Matrices of one kind take the same path through the kernels."""
+        options = self.norm.kind, self.gated, self.activation, self.bias is None
+        return f"{self.format.name} {self.outputs} {self.inputs} {options}"
 
     def source(self, rows: int, shape: Shape) -> Source:
         return Source.of(

@@ -47,7 +47,7 @@ class Step:
     def read(self, places: Tensor, attend: Attend) -> Tensor:
         """Add the tokens to their caches. Returns the last block's output, [tokens, width]."""
         product, parallel = self.products, self._network.config.parallel_residual
-        x, waves = self._embedded(places)
+        x, waves = self.embedded(places)
         for layer, block in enumerate(self._blocks):
             attended = attend(layer, places, product(block.mix, x), waves)
             with_attention = product(block.dense, attended, residual=x)
@@ -60,7 +60,7 @@ class Step:
         hidden, offsets = self.products.prepared(x, norm, centre=self._network.head.centre)
         return self.products(self._head, hidden, offsets=offsets, out=out)
 
-    def _embedded(self, places: Tensor) -> tuple[Tensor, Tensor]:
+    def embedded(self, places: Tensor) -> tuple[Tensor, Tensor]:
         network, config, rotary = self._network, self._network.config, self._network.config.rotary
         pairs, gain = (rotary.channels // 2, float(rotary.gain)) if rotary else (0, 1.0)
         x, waves = (self._card.empty(len(places), size) for size in (config.width, 2 * pairs))

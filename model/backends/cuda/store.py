@@ -1,4 +1,4 @@
-"""Compiled kernels and the outcomes of timings, kept between runs.
+"""Compiled kernels, the outcomes of timings and the record of a crash, kept between runs.
 
 A file is named after all that its contents depend on, and begins with a version and their checksum.
 One that is damaged, or cannot be written, only costs the time to make it again.
@@ -25,14 +25,22 @@ def _sealed(key: str, contents: bytes) -> bytes:
     return _HEADER + hashlib.sha256(key.encode() + contents).digest() + contents
 
 
-def remembered(key: str, make: Callable[[], bytes]) -> bytes:
-    path = folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
+def _path(key: str) -> Path:
+    return folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def read(key: str) -> bytes | None:
     with suppress(OSError):
-        stored = path.read_bytes()
+        stored = _path(key).read_bytes()
         contents = stored[len(_sealed("", b"")) :]
         if stored == _sealed(key, contents):
             return contents
-    contents, fresh = make(), path.with_suffix(f".{secrets.token_hex(4)}")
+    return None
+
+
+def write(key: str, contents: bytes) -> None:
+    path = _path(key)
+    fresh = path.with_suffix(f".{secrets.token_hex(4)}")
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -40,4 +48,14 @@ def remembered(key: str, make: Callable[[], bytes]) -> bytes:
             fresh.replace(path)
         finally:
             fresh.unlink(missing_ok=True)
+
+
+def remove(key: str) -> None:
+    with suppress(OSError):
+        _path(key).unlink()
+
+
+def remembered(key: str, make: Callable[[], bytes]) -> bytes:
+    if (contents := read(key)) is None:
+        write(key, contents := make())
     return contents

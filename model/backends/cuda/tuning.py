@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from functools import partial
+from statistics import median
 
 from torch import Tensor
 
@@ -15,9 +16,11 @@ from .products import Matrix, Products, Shape
 _LONE_TEAMS = [Shape(2, 1, 128), Shape(2, 1, 256), Shape(4, 1, 128), Shape(4, 1, 256)]
 _SEVERAL_TEAMS = [Shape(2, 2, 64), Shape(2, 2, 256), Shape(4, 4, 64), Shape(4, 4, 128)]
 _MOST_STAGED = 40 << 10  # every card has 48 KiB of shared memory for a block
-_TIMED_BYTES = 256 << 20  # of weights: more than any card's cache holds
+_TIMED_BYTES = 128 << 20  # of weights in one try: enough to outweigh the launch of its graph
+_ROUNDS = 10
+_NEARLY = 1.1
 
-_Options = dict[int, list[Shape | None]]  # the candidates for each number of rows
+_Times = list[list[float]]  # for each candidate, the seconds of each round
 
 
 def candidates(matrix: Matrix, rows: int) -> list[Shape | None]:
@@ -37,41 +40,62 @@ def _fitted(largest: Shape, matrix: Matrix, rows: int) -> Shape:
 
 def tune(products: Products, matrices: list[Matrix], row_counts: list[int]) -> None:
     """Fill in each matrix's `shapes`."""
+    card, all_bytes = products.card, sum(matrix.weight.nbytes for matrix in matrices)
     alike: dict[str, list[Matrix]] = defaultdict(list)
-    for m in matrices:
-        alike[f"{m.format.name} {m.outputs} {m.inputs} {m.norm.kind} {m.gated}"].append(m)
+    for matrix in matrices:
+        alike[matrix.kind].append(matrix)
     for done, (kind, group) in enumerate(alike.items()):
-        options = {rows: candidates(group[0], rows) for rows in row_counts}
-        source = group[0].source(1, Shape(1, 1, 32)).text()
-        key = f"{products.card.identity} {products.arithmetic} {kind} {options}\n{source}"
-
-        def measure(
-            done: int = done, group: list[Matrix] = group, options: _Options = options
-        ) -> bytes:
+        first = group[0]
+        options = {rows: candidates(first, rows) for rows in row_counts}
+        timed = group[: 1 + _TIMED_BYTES // first.weight.nbytes]
+        # A step reads the whole model between two uses of a matrix, which pushes it out of L2.
+        between = min(all_bytes - len(timed) * first.weight.nbytes, 2 * card.l2_bytes)
+        source = first.source(1, Shape(1, 1, 32)).text()
+        key = f"{card.identity} {products.arithmetic} {kind} {between} {options}\n{source}"
+        if (stored := store.read(key)) is not None:
+            choices = json.loads(stored)
+        else:
             report.progress(report.Stage.TUNING, done, len(alike))
-            return json.dumps(_fastest(products, group, options)).encode()
-
-        for rows, best in zip(row_counts, json.loads(store.remembered(key, measure))):
+            card.compile(first.source(rows, s) for rows in options for s in options[rows] if s)
+            times = [_times(products, timed, between, rows, options[rows]) for rows in options]
+            choices = list(map(_fastest, times))
+            if all(map(_is_steady, times)):
+                store.write(key, json.dumps(choices).encode())
+        for rows, best in zip(row_counts, choices):
             for matrix in group:
                 matrix.shapes[rows] = options[rows][best]
 
 
-def _fastest(products: Products, group: list[Matrix], options: _Options) -> list[int]:
-    """For each number of rows, which of its candidates."""
-    card, first = products.card, group[0]
-    card.compile(first.source(rows, s) for rows in options for s in options[rows] if s)
-    timed = group[: 1 + _TIMED_BYTES // first.weight.nbytes]
+def _times(
+    products: Products, timed: list[Matrix], between: int, rows: int, shapes: list[Shape | None]
+) -> _Times:
+    """`between` bytes of other memory are read before each try."""
+    card, first = products.card, timed[0]
+    x = card.empty(rows, first.inputs * (1 + first.gated)).fill_(0.5)
+    out, other_memory = card.empty(rows, first.outputs), card.empty(between // 4).zero_()
 
-    def work(x: Tensor, out: Tensor) -> Tensor:
+    def work(shape: Shape | None) -> Tensor:
         for matrix in timed:
+            matrix.shapes[rows] = shape
             products(matrix, x, out=out)
         return out
 
-    def seconds(rows: int, shape: Shape | None) -> float:
-        for matrix in timed:
-            matrix.shapes[rows] = shape
-        x = card.empty(rows, first.inputs * (1 + first.gated)).fill_(0.5)
-        return card.seconds(partial(work, x, card.empty(rows, first.outputs)))
+    return card.seconds([partial(work, shape) for shape in shapes], other_memory.sum, _ROUNDS)
 
-    times = ([seconds(rows, shape) for shape in options[rows]] for rows in options)
-    return [each.index(min(each)) for each in times]
+
+def _fastest(times: _Times) -> int:
+    medians = list(map(median, times))
+    return medians.index(min(medians))
+
+
+def _is_steady(times: _Times) -> bool:
+    """Whether the winner is nearly the best in both halves of the rounds.
+
+    If not, another program was probably using the GPU, and the next load should time it again.
+    """
+    winner, middle = _fastest(times), _ROUNDS // 2
+    for half in (slice(middle), slice(middle, None)):
+        medians = [median(own[half]) for own in times]
+        if medians[winner] > _NEARLY * min(medians):
+            return False
+    return True

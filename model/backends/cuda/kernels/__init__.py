@@ -6,12 +6,14 @@ from pathlib import Path
 
 import torch
 
+from ....networks.config import Activation
 from ....networks.formats import BF16, FLOAT_FORMATS, FP16, FP32, INT4, INT8, WeightFormat
 
 Launch = Callable[..., None]  # given the blocks, the threads of a block, then a kernel's arguments
 
 _FOLDER = Path(__file__).parent
 _FORMATS = (FP32, FP16, BF16, INT8, INT4)
+ACTIVATIONS: tuple[Activation | None, ...]
 ACTIVATIONS = (None, "gelu_tanh", "gelu", "silu", "relu", "squared_relu")
 NORMS = (None, "layer", "rms")
 PLACE_FIELDS = 4  # a cache's address, its capacity, the token's position and its id

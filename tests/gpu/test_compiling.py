@@ -1,8 +1,9 @@
-"""NVRTC needs no card: finding it, what it makes of the kernels, and keeping the results."""
+"""NVRTC needs no GPU: finding it, what it makes of the kernels, and keeping the results."""
 
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from itertools import product
 
@@ -17,16 +18,20 @@ from model.networks.formats import FLOAT_FORMATS, FORMATS
 from tests.contract import SHAPES, network_of
 from tests.support import unavailable, write_files
 
+PACKAGES = {"12.6": "nvidia-cuda-nvrtc-cu12", "13.0": "nvidia-cuda-nvrtc"}
+TARGETS = [("12.6", f"sm_{number}") for number in (52, 61, 75, 89)]
+TARGETS += [("13.0", f"sm_{number}") for number in (86, 120)]
 
-@pytest.fixture(scope="module")
-def compiler():
-    """The one in torch's build for the GTX 9xx and 10xx."""
+
+@cache
+def compiler_for(cuda):
+    """The one in torch's build for that version: 12.6 serves the GTX 9xx and 10xx."""
     try:
-        version("nvidia-cuda-nvrtc-cu12")
+        version(PACKAGES[cuda])
     except PackageNotFoundError:
-        unavailable("NVRTC 12.6")
-    found = Compiler("12.6")
-    assert found.version == "12.6"
+        unavailable(f"NVRTC {cuda}")
+    found = Compiler(cuda)
+    assert found.version == cuda
     return found
 
 
@@ -38,13 +43,19 @@ def product_sources(row_counts):
             yield from (matrix.source(rows, s) for s in tuning.candidates(matrix, rows) if s)
 
 
-@pytest.mark.parametrize("architecture", ["sm_52", "sm_61", "sm_75", "sm_89"])
+@pytest.mark.parametrize("which", ["a share", pytest.param("all", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(("cuda", "architecture"), TARGETS)
 @pytest.mark.slow
-def test_every_variant_compiles_and_one_row_stays_in_registers(compiler, architecture):
+def test_every_variant_compiles_and_one_row_stays_in_registers(cuda, architecture, which):
+    """The targets' shares differ, and together they hold every variant."""
+    compiler = compiler_for(cuda)
     one_row = {Source("rows"), Source("sample"), *product_sources([1])}
     for size, dtype in product((64, 80, 96, 128), FLOAT_FORMATS):
         one_row.add(Source.of("attention", SIZE=size, FORMAT=format_number(dtype)))
-    sources = list(one_row | set(product_sources([2, 4, 8])))
+    sources = sorted(one_row | set(product_sources([2, 4, 8])), key=repr)
+    if which == "a share":
+        share = sources[TARGETS.index((cuda, architecture)) :: len(TARGETS)]
+        sources = list({Source("rows"), Source("sample"), *share})
 
     def compiled(source):
         return compiler.compile(source.text(), architecture, "--ptxas-options=-v")
@@ -56,9 +67,9 @@ def test_every_variant_compiles_and_one_row_stays_in_registers(compiler, archite
             assert spilled == {"0"} or source not in one_row, source
 
 
-def test_a_compilers_error_is_passed_on(compiler):
+def test_a_compilers_error_is_passed_on():
     with pytest.raises(RuntimeError, match=r"NVRTC 12\.6 failed.*nonsense"):
-        compiler.compile("nonsense x;", "sm_61")
+        compiler_for("12.6").compile("nonsense x;", "sm_61")
 
 
 @pytest.mark.windows

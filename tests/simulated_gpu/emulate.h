@@ -1,6 +1,7 @@
 // Runs CUDA kernel source on the CPU. Each thread of a block is a fibre, and blocks run in turn.
 // A warp runs as far as it can before the next one starts, and so does a lane within its warp, so a
 // missing barrier changes the result. Speed, registers and the order of memory writes are not shown.
+#include <signal.h>
 #include <ucontext.h>
 
 #define EMULATED
@@ -14,9 +15,8 @@
 extern "C" float expf(float), logf(float), tanhf(float), erff(float), sinf(float), cosf(float), sqrtf(float),
     fabsf(float), fmaxf(float, float), fmaf(float, float, float);
 
-enum Fault { NONE, STUCK, MISALIGNED, PAST_SHARED_MEMORY, BAD_LAUNCH };
+enum Fault { NONE, STUCK, MISALIGNED, PAST_SHARED_MEMORY, BAD_ADDRESS, BAD_LAUNCH };
 static Fault fault;
-extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fault = MISALIGNED; }
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 struct Barrier { unsigned arrived, round, votes, result; };
@@ -28,6 +28,12 @@ static void (*body)(void**);
 static void** arguments;
 
 [[gnu::noinline]] static void jump_to(Resumption& place) { __builtin_longjmp(place, 1); }
+// A fault ends the launch at once, before the kernel can damage this process.
+static Resumption launch;
+static void fail(Fault cause) { fault = cause, jump_to(launch); }
+extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fail(MISALIGNED); }
+extern "C" void __ubsan_handle_out_of_bounds(void*, void*) { fail(PAST_SHARED_MEMORY); }
+
 static void give_way() { if (!__builtin_setjmp(fibres[threadIdx.x].resume)) jump_to(scheduler); }
 
 // Returns the sum of the votes. A thread that has left the kernel never arrives, which is a fault.
@@ -122,9 +128,9 @@ static void run_block(int shared, bool backwards) {
       while (run_warp(backwards ? warps - 1 - w : w, backwards)) ran = true;
   }
   for (unsigned t = 0; t < blockDim.x; ++t)
-    if (!fibres[t].finished) fault = STUCK, fibres[t].made = false;
+    if (!fibres[t].finished) fail(STUCK);
   for (int i = 0; i < GUARD; ++i)
-    if ((shared_memory[i] & shared_memory[GUARD + shared + i]) != 0xff) fault = PAST_SHARED_MEMORY;
+    if ((shared_memory[i] & shared_memory[GUARD + shared + i]) != 0xff) fail(PAST_SHARED_MEMORY);
 }
 
 template <class... Taken> void call(void (*kernel)(Taken...), void** given) {
@@ -133,13 +139,23 @@ template <class... Taken> void call(void (*kernel)(Taken...), void** given) {
 }
 template <class... Taken> int count_of(void (*)(Taken...)) { return sizeof...(Taken); }
 
-static int run_grid(int blocks, int threads, int shared, bool backwards) {
-  if (blocks < 1 || threads % 32 || threads > 1024 || shared > MOST_SHARED) return BAD_LAUNCH;
-  blockDim.x = threads, fault = NONE;
-  for (int b = 0; b < blocks && !fault; ++b) {
+[[gnu::noinline]] static void run_blocks(int blocks, int shared, bool backwards) {
+  if (__builtin_setjmp(launch)) return;
+  for (int b = 0; b < blocks; ++b) {
     blockIdx.x = backwards ? blocks - 1 - b : b;
     run_block(shared, backwards);
   }
+}
+
+static int run_grid(int blocks, int threads, int shared, bool backwards) {
+  if (blocks < 1 || threads % 32 || threads > 1024 || shared > MOST_SHARED) return BAD_LAUNCH;
+  blockDim.x = threads, fault = NONE;
+  struct sigaction ours = {}, on_address, on_division;
+  ours.sa_handler = [](int) { fail(BAD_ADDRESS); }, ours.sa_flags = SA_NODEFER;
+  sigaction(SIGSEGV, &ours, &on_address), sigaction(SIGFPE, &ours, &on_division);
+  run_blocks(blocks, shared, backwards);
+  sigaction(SIGSEGV, &on_address, nullptr), sigaction(SIGFPE, &on_division, nullptr);
+  if (fault) for (Fibre& fibre : fibres) fibre.made = false;  // they were left halfway
   return fault;
 }
 

@@ -1,4 +1,4 @@
-"""What the CUDA kernels are held to, in the emulator and on a card alike."""
+"""What the CUDA kernels are held to, on a real GPU and on the simulated one alike."""
 
 import random
 from dataclasses import replace
@@ -34,13 +34,16 @@ EVERY_CASE = [(name, precision) for name in ALL_CONFIGS for precision in FORMATS
 
 def fused(card, config, precision="fp32", arithmetic=torch.float32, weights=None):
     network = network_of(config, precision, card.device, weights=weights)
-    return Fused(getattr(card, "adopt", lambda same: same)(network), LIMITS, arithmetic, card)
+    return Fused(network, LIMITS, arithmetic, card)
 
 
 def check_kernels(card, name, precision, arithmetic=torch.float32, steps=30):
+    check_logits(fused(card, ALL_CONFIGS[name], precision, arithmetic), steps)
+
+
+def check_logits(backend, steps):
     """Against the naive network with the dequantised weights."""
-    config, mask = ALL_CONFIGS[name], deepspeed_mask()
-    backend = fused(card, config, precision, arithmetic)
+    config, arithmetic, mask = backend.network.config, backend.arithmetic, deepspeed_mask()
     weights = naive.weights_of(backend.network)
 
     def oracle(ids):
@@ -120,7 +123,7 @@ def check_sampler(card, vocab, rounds, rows=4):
         given = torch.randn(len(draws), vocab, generator=generator) * rng.choice((0.5, 3))
         given = given.round() if rng.random() < 0.2 else given - rng.choice((0, 100))
         given[0, rng.randrange(vocab)] = rng.choice((0, 0, -np.inf, -np.inf, np.inf, np.nan))
-        logits[: len(draws)] = given
+        logits[: len(draws)] = given.to(card.device)
         targets = [(row, 5, 6) for row in range(1, len(draws) + 1)]
         choices = sampler.start(draws, targets)()
         wanted = sampling.unpack(sampling.choose_on_device(given, draws).tolist(), draws)

@@ -1,0 +1,32 @@
+"""The kernels against plain torch, on this GPU and with this model, before they are trusted.
+
+The whole network is compared on a few hundred tokens, within what 16-bit rounding allows. Each
+kernel is also compared alone, on made-up inputs. That is far stricter, and it reaches the late
+positions that would take too long to prefill at every load.
+"""
+
+import torch
+
+from ..backend import Fused
+from .attention import check_attention
+from .comparing import Mismatch, Noise
+from .layers import check_embedding, check_products
+from .network import check_network
+from .sampler import check_sampler
+
+__all__ = ["Mismatch", "check"]
+
+
+@torch.inference_mode()
+def check(backend: Fused) -> None:
+    """Raises `Mismatch` if the kernels compute something else than torch does."""
+    try:
+        with backend.card.active():
+            noise = Noise(backend.card.device)
+            check_embedding(backend)
+            check_products(backend, noise)
+            check_attention(backend, noise)
+            check_network(backend)
+            check_sampler(backend)
+    finally:
+        backend.reset()

@@ -1,0 +1,50 @@
+"""The record that the kernels have crashed on a GPU, so that the next start does without them.
+
+A kernel that touches a bad address ruins the CUDA context: nothing else can run on the GPU until
+the process ends, not even the fallback. The record lapses when this package, torch or the GPU
+changes.
+"""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+from mpu_compat.gpu import gpu_failure
+
+from ...errors import GpuLost
+from .. import is_gpu_lost
+from . import store
+from .card import Card
+
+
+@cache
+def _package_digest() -> str:
+    folder = Path(__file__).parent
+    files = sorted([*folder.glob("*.py"), *folder.glob("kernels/*.cu*")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _key(card: Card) -> str:
+    return f"crash {card.identity} {_package_digest()}"
+
+
+def earlier_crash(card: Card) -> str | None:
+    """Returns the error that the kernels once caused on this GPU, if they did."""
+    stored = store.read(_key(card))
+    return None if stored is None else stored.decode()
+
+
+def forget(card: Card) -> None:
+    store.remove(_key(card))
+
+
+def loss_of(card: Card) -> GpuLost | None:
+    """Call this after the kernels have raised. If the GPU is lost, that is put on record."""
+    failure = gpu_failure(card.device)
+    if failure is None or not is_gpu_lost(failure):
+        return None
+    store.write(_key(card), failure.encode())
+    return GpuLost(
+        f"The CUDA kernels crashed ({failure}). Start Solotron again: it will then use the GPU "
+        "without them."
+    )

@@ -1,0 +1,98 @@
+"""Telling whether a model is the same as one that was seen before.
+
+None of this guards against forgery. It notices a model that was replaced, or given by mistake.
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mpu_compat.files.stored import Region
+
+from ..errors import ModelError
+from .locate import Source
+from .options import as_options
+from .record import Checkpoint, Tensors
+
+BASE_KEY = "solotron_base_1"  # in an adapter's safetensors metadata; 1 is the format's version
+_VALUES_TO_READ = 1 << 27  # of a base, so that checking a large one stays quick
+_VALUES_OF_A_TENSOR = 1 << 16
+_PLACES_IN_A_FILE, _BYTES_AT_A_PLACE = 512, 1024
+
+
+def checksum(tensor: Tensor) -> str:
+    return f"{zlib.crc32(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data):08x}"
+
+
+def digest_of_weights(checkpoint: Checkpoint) -> str:
+    """Covers every value. A converted copy of the model has the same digest."""
+    try:
+        weights = checkpoint.standard_form(checkpoint)[1]
+    except ModelError:
+        weights = checkpoint.weights
+    checksums = {checksum(weight.read().float()) for weight in weights.values()}
+    return hashlib.sha256("".join(sorted(checksums)).encode()).hexdigest()
+
+
+def _rounded_checksums(tensor: Tensor) -> list[str]:
+    """A copy of the tensor in either 16-bit type keeps one of the two."""
+    values = tensor.reshape(-1)[:: (1 + tensor.numel() // _VALUES_OF_A_TENSOR) | 1]
+    return [checksum(values.to(dtype)) for dtype in (torch.bfloat16, torch.float16)]
+
+
+def base_fingerprint(weights: Tensors) -> dict[str, str]:
+    """Returns the metadata with which an adapter knows these weights of a standard form again."""
+    room, checksums = _VALUES_TO_READ, {}
+    for name in sorted(weights, key=lambda name: zlib.crc32(name.encode())):  # from all over
+        if (size := torch.Size(weights[name].shape).numel()) <= room:
+            room -= size
+            checksums[name] = _rounded_checksums(weights[name].read())
+    return {BASE_KEY: json.dumps(checksums, separators=(",", ":"))}
+
+
+def is_another_base(adapter_file: Region, weights: Tensors) -> bool:
+    """False if the adapter holds no fingerprint, as other programs' do not."""
+    if not adapter_file.name.endswith(".safetensors"):
+        return False
+    with adapter_file.open() as file:  # it has been opened as a container, so its index is sound
+        index = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    try:
+        recorded = as_options(json.loads(as_options(index.get("__metadata__"))[BASE_KEY]))
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return False
+    # Either copy of the base may have been saved without the name of the model's body.
+    known = {name.partition(".")[2]: weight for name, weight in weights.items()} | weights
+    for name, checksums in recorded.items():
+        weight = known.get(name) or weights.get(name.partition(".")[2])
+        if weight and isinstance(checksums, list):
+            found = _rounded_checksums(weight.read())
+            if all(ours != theirs for ours, theirs in zip(found, checksums)):
+                return True
+    return False
+
+
+def digest_of_files(source: Source, tokenizer: Path) -> str:
+    """Samples the files that a model was loaded from. It takes a few milliseconds for each."""
+    digest = hashlib.sha256()
+    for part in filter(None, (source, source.adapter)):
+        digest.update(repr(part.settings).encode("ascii", "backslashreplace"))
+        regions = [region for stage in part.stages for region in stage]
+        if part.is_distributed:
+            regions += map(Region.whole, sorted(part.folder.glob("*.distcp")))
+        for region in regions:
+            digest.update(b"".join(_samples(region)))
+    digest.update(b"".join(_samples(Region.whole(tokenizer))))
+    return digest.hexdigest()
+
+
+def _samples(region: Region) -> Iterable[bytes]:
+    step = max(_BYTES_AT_A_PLACE, region.size // _PLACES_IN_A_FILE)
+    with region.path.open("rb", buffering=0) as file:
+        for offset in range(0, region.size, step):
+            file.seek(region.start + offset)
+            yield file.read(min(_BYTES_AT_A_PLACE, region.size - offset))

@@ -1,0 +1,53 @@
+"""How much memory a loaded model takes beside its KV caches, from the shapes alone."""
+
+from dataclasses import replace
+
+import torch
+
+from ..backends import Limits
+from ..checkpoints.record import Checkpoint
+from ..checkpoints.skeleton import skeleton_of
+from ..networks.config import PLANNED_TOKENS, Config, GPTConfig, Sparsity, TransformersConfig
+from ..networks.formats import WeightFormat
+
+# For one step's activations and logits, the buffers of the kernels, and what libraries keep.
+WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}
+_FOR_A_STEP = 224 << 20  # of a GPU's workspace
+_LOGIT_TABLES = 4  # that scoring holds at once
+_LEAST_STEP = 16  # tokens
+_FLOAT = 4
+
+
+def weight_bytes(checkpoint: Checkpoint, format: WeightFormat, arithmetic: torch.dtype) -> int:
+    if isinstance(checkpoint.config, TransformersConfig) and format.dtype != arithmetic:
+        from ..networks.foreign import narrow_bytes
+
+        settings = checkpoint.standard_form(checkpoint)[0]
+        # Only the network's own layers show which weights can stay narrow: experts cannot.
+        if (network := skeleton_of(settings)) is not None:
+            return narrow_bytes(network, format, checkpoint.dtype, arithmetic)
+    return checkpoint.memory(format)
+
+
+def fitting_steps(config: Config, limits: Limits, spare: float) -> Limits:
+    """Returns `limits` with steps that are small enough for the GPU's workspace.
+
+    `spare` is the VRAM that is left beside the weights, the workspace and the KV caches.
+    """
+    room = _FOR_A_STEP + spare / 2
+    chunk = max(_LEAST_STEP, int(room / _prefill_bytes(config)) // _LEAST_STEP * _LEAST_STEP)
+    logits = max(_LEAST_STEP, int(room / (_LOGIT_TABLES * _FLOAT * config.vocab)))
+    return replace(limits, chunk=min(limits.chunk, chunk), logits=min(limits.logits, logits))
+
+
+def _prefill_bytes(config: Config) -> int:
+    """Returns about what each token of a prefill takes while a layer is computed."""
+    span = min(config.context, PLANNED_TOKENS)
+    if isinstance(config, GPTConfig):
+        inner = (1 + config.gated) * config.inner
+        for_each_head = config.positions == "alibi" or isinstance(config.sparsity, Sparsity)
+        masks = 4 * config.heads if for_each_head else 2 * config.heads // config.kv_heads
+        return _FLOAT * (8 * config.width + 3 * inner + masks * span)
+    if isinstance(config, TransformersConfig):  # some keep every head's attention scores
+        return _FLOAT * (32 * config.width + 3 * config.heads * span)
+    return _FLOAT * 32 * config.width
