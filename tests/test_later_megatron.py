@@ -13,7 +13,7 @@ import yaml
 
 import model
 from model import ModelError
-from model.checkpoints.standard_forms import FAMILIES
+from model.checkpoints.families.writing import FAMILIES
 from model.loading import export
 from model.networks.config import GPTConfig, SlidingWindow
 from model.networks.positions import LinearScaling, Llama3Scaling, Rotary

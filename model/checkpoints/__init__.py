@@ -15,7 +15,6 @@ from . import (
     causal,
     distributed,
     fairseq,
-    families,
     gpt2,
     identity,
     megatron,
@@ -25,6 +24,7 @@ from . import (
     state,
 )
 from .choosing import ADAPTER_FILES
+from .families.reading import on_our_network
 from .generation_settings import with_generation_settings
 from .locate import Source, locate, resolve
 from .nemo import with_nemo_parts
@@ -119,7 +119,7 @@ def _by_names(root: Options, settings: Options, tensors: Tensors) -> Checkpoint 
         settings["model_type"] != "gpt2" or gpt2.unusual_setting(settings)
     ):
         checkpoint = causal.read(settings, tensors)
-        return families.on_our_network(checkpoint, settings) or checkpoint
+        return on_our_network(checkpoint, settings) or checkpoint
     if gpt2.recognises(tensors):
         keys = ("n_head", "num_attention_heads")
         stored = find_options(root.get("hyper_parameters", root), *keys)

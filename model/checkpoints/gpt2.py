@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from ..errors import Unsupported
 from ..networks.config import Activation, GPTConfig
-from . import their_names
+from .families import names as their_names
+from .families.names import ACTIVATIONS
+from .families.writing import standard_form
 from .generation_settings import OPENAI, OPENAI_ROWS
 from .options import CLASS_KEY, Options, as_options, count, epsilon, find_options, shown, text_of
 from .record import (
@@ -19,9 +21,7 @@ from .record import (
     count_layers,
     matrix_shape,
 )
-from .standard_forms import standard_form
 from .state import body_prefix
-from .their_names import ACTIVATIONS
 
 _SWITCHES = {
     "scale_attn_weights": True,

@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 from ..errors import ModelError
 from ..networks.config import GPTConfig
+from .families.writing import standard_form
 from .options import Options
 from .record import HEAD, Checkpoint, StandardForm, Tensors, check_weights
-from .standard_forms import standard_form
 
 MODEL_TYPE = "solotron_gpt"
 FORMAT_VERSION = 1  # of every folder that we write

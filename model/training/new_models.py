@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints import fairseq, rwkv
+from ..checkpoints.families.writing import standard_form
 from ..checkpoints.record import HEAD, Checkpoint, Tensors, Weight
-from ..checkpoints.standard_forms import standard_form
 from ..errors import SettingError
 from ..loading.building import NETWORKS
 from ..networks.config import RECURRENT_CONTEXT, Config, ConvConfig, GPTConfig, RWKVConfig

@@ -11,8 +11,8 @@ import torch
 from mpu_compat.files.containers import SAFETENSORS_TYPES
 
 from ..checkpoints import own_form
+from ..checkpoints.families.writing import as_theirs, family_of
 from ..checkpoints.record import HEAD, Checkpoint, StandardForm, Tensors, Weight
-from ..checkpoints.standard_forms import as_theirs, family_of
 from ..errors import ModelError
 from ..loading.export import write_config
 from ..networks.config import GPTConfig

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ...errors import GIVE_A_WRITER, ModelError, Unsupported
 from ...networks.config import ALL_BIASES, Biased, GPTConfig, SlidingWindow
 from ...networks.positions import Rotary
+from ..families.writing import standard_form
 from ..locate import Source, missing_shard
 from ..options import Options, as_options, find_options
 from ..record import (
@@ -18,7 +19,6 @@ from ..record import (
     refuse_features,
 )
 from ..sparsity import find_sparsity
-from ..standard_forms import standard_form
 from ..state import is_bare
 from . import arguments, gpt_neox, names, nemo
 from .merging import merged

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..networks.config import ALL_BIASES, Biased, GPTConfig, SlidingWindow, Sparsity
-from ..networks.positions import LinearScaling, Llama3Scaling, Rotary
-from . import their_names
-from .options import Options
-from .record import HEAD, Checkpoint, StandardForm, Tensors, Weight, no_standard_form
-from .their_names import ACTIVATIONS, Naming
+from ...networks.config import ALL_BIASES, Biased, GPTConfig, SlidingWindow, Sparsity
+from ...networks.positions import LinearScaling, Llama3Scaling, Rotary
+from ..options import Options
+from ..record import HEAD, Checkpoint, StandardForm, Tensors, Weight, no_standard_form
+from . import names as their_names
+from .names import ACTIVATIONS, Naming
 
 # What sets a block apart from GPT-2's, in the words of the message that refuses one.
 _ROTARY, _PARTLY, _SCALED = "rotary positions", "a part of each head turned", "scaled rotation"

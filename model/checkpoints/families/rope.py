@@ -2,9 +2,9 @@
 
 import math
 
-from ..errors import Unsupported
-from ..networks.positions import LinearScaling, Llama3Scaling, Rotary, YarnScaling
-from .options import Options, shown
+from ...errors import Unsupported
+from ...networks.positions import LinearScaling, Llama3Scaling, Rotary, YarnScaling
+from ..options import Options, shown
 
 
 def read_rotary(settings: Options, head_size: int, context: int) -> Rotary:

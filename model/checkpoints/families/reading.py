@@ -8,13 +8,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..errors import ModelError, Unsupported
-from ..networks.config import ALL_BIASES, Biased, GPTConfig, Shapes, SlidingWindow
-from . import their_names
-from .options import Options, count, epsilon
-from .record import HEAD, Checkpoint, Weight, check_weights
+from ...errors import ModelError, Unsupported
+from ...networks.config import ALL_BIASES, Biased, GPTConfig, Shapes, SlidingWindow
+from ..options import Options, count, epsilon
+from ..record import HEAD, Checkpoint, Weight, check_weights
+from . import names as their_names
+from .names import ACTIVATIONS
 from .rope import read_rotary
-from .their_names import ACTIVATIONS
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt_neox")
 _MAX_LAYERS = 10_000

@@ -2,7 +2,7 @@
 
 import re
 
-from ..networks.config import Activation, GPTConfig
+from ...networks.config import Activation, GPTConfig
 
 # Each of our parts, and theirs that are stacked to make it. "layers" stands before a block's parts.
 Naming = dict[str, tuple[str, ...]]

@@ -1,0 +1,1 @@
+"""The Hugging Face model families that our own network computes."""
