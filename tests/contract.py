@@ -9,7 +9,7 @@ from model.backends import Feed, Limits
 from model.generation.slots import Slots
 from model.loading.building import build_network
 from model.loading.placement import CPU, Plan
-from model.networks.config import GPTConfig, SlidingWindow, Sparsity
+from model.networks.config import GPTConfig, RotaryOverride, SlidingWindow, Sparsity
 from model.networks.formats import FORMATS
 from model.networks.positions import LinearScaling, Llama3Scaling, Rotary, YarnScaling
 from tests import naive
@@ -25,6 +25,14 @@ LLAMA = replace(
     positions=Rotary(8),
     query_groups=2,
     biases=frozenset(),
+)
+GEMMA = replace(
+    LLAMA,
+    activation="gelu_tanh",
+    output_norms=True,
+    embedding_scale=48**0.5,
+    attention_scale=0.25,
+    sparsity=SlidingWindow(7, frozenset({0})),
 )
 SHAPES = {  # these are tried in every format
     "odd": GPTConfig(2, 39, 156, 3, 90, 101),
@@ -44,6 +52,26 @@ VARIANTS = {
     "sliding": replace(LLAMA, sparsity=SlidingWindow(7, frozenset({0}))),
     "squared relu": replace(PLAIN, activation="squared_relu", biases=frozenset(), qk_norm=True),
     "gated relu": replace(PLAIN, activation="relu", gated=True, qk_norm=True, query_groups=3),
+    "neo": replace(
+        PLAIN,
+        attention_scale=1.0,
+        sparsity=SlidingWindow(7, frozenset({1})),
+        biases=PLAIN.biases - {"query_key_value"},
+    ),
+    "phi": replace(
+        PLAIN,
+        positions=Rotary(4),
+        parallel_residual=True,
+        shared_norm=True,
+        biases=PLAIN.biases | {"head"},
+    ),
+    "opt": replace(PLAIN, position_offset=2, activation="relu"),
+    "xglm": replace(PLAIN, positions="sinusoidal", position_offset=2, embedding_scale=48**0.5),
+    "smollm3": replace(LLAMA, rotary_override=RotaryOverride(None, frozenset({1}))),
+    "gemma2": replace(GEMMA, attention_cap=2.0, logit_cap=3.0),
+    "gemma3": replace(
+        GEMMA, qk_norm=True, rotary_override=RotaryOverride(Rotary(8, 50), frozenset({0}))
+    ),
 }
 CONFIGS = SHAPES | VARIANTS
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.25}

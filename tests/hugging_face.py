@@ -14,6 +14,10 @@ ATTENDING = SMALL | {
     "intermediate_size": 48,
     "max_position_embeddings": 90,
 }
+VISION = {
+    **{"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
+    **{"num_attention_heads": 2, "image_size": 16, "patch_size": 8},
+}
 
 
 def random_model(kind, **settings):

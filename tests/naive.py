@@ -66,6 +66,15 @@ def alibi_slope(head, heads):
     return 2 ** (-8 * (head + 1) / power if head < power else -4 * (2 * (head - power) + 1) / power)
 
 
+def capped(x, cap):
+    return cap * torch.tanh(x / cap) if cap else x
+
+
+def sinusoids(places, width):
+    angles = places[:, None] / 10_000 ** torch.linspace(0, 1, width // 2)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
 def gpt_logits(config, weights, ids, sparse_mask=None):
     """`sparse_mask` is [heads, tokens, tokens], for the layers with block-sparse attention."""
     size, distance = config.head_size, torch.arange(len(ids))[:, None] - torch.arange(len(ids))
@@ -73,7 +82,7 @@ def gpt_logits(config, weights, ids, sparse_mask=None):
     def normed(name, x):
         return norm(weights, name, x, config.eps, config.norm == "layer")
 
-    def attention(at, x, sparsity):
+    def attention(at, x, sparsity, rotary):
         heads = linear(weights, f"{at}.query_key_value", x).split(size, dim=1)
         results = []
         for head in range(config.heads):
@@ -81,9 +90,10 @@ def gpt_logits(config, weights, ids, sparse_mask=None):
             query, key, value = heads[head], heads[group], heads[group + config.kv_heads]
             if config.qk_norm:
                 query, key = normed(f"{at}.q_layernorm", query), normed(f"{at}.k_layernorm", key)
-            if config.rotary:
-                query, key = rotated(config.rotary, query), rotated(config.rotary, key)
-            scores, hidden = query @ key.T / size**0.5, distance < 0
+            if rotary:
+                query, key = rotated(rotary, query), rotated(rotary, key)
+            scores = query @ key.T * (config.attention_scale or size**-0.5)
+            scores, hidden = capped(scores, config.attention_cap), distance < 0
             if config.positions == "alibi":
                 scores = scores - alibi_slope(head, config.heads) * distance
             if isinstance(sparsity, SlidingWindow):
@@ -99,19 +109,31 @@ def gpt_logits(config, weights, ids, sparse_mask=None):
         inner = inner * both[:, config.inner :] if config.gated else inner
         return linear(weights, f"{at}.dense_4h_to_h", inner)
 
-    x = weights["word_embeddings.weight"][ids]
+    def output(name, x):
+        return normed(name, x) if config.output_norms else x
+
+    x = weights["word_embeddings.weight"][ids] * config.embedding_scale
+    places = config.position_offset + torch.arange(len(ids))
     if config.positions == "learned":
-        x = x + weights["position_embeddings.weight"][: len(ids)]
+        x = x + weights["position_embeddings.weight"][places]
+    if config.positions == "sinusoidal":
+        x = x + sinusoids(places, config.width)
     if config.embedding_norm:
         x = normed("embedding_layernorm", x)
     for layer in range(config.layers):
-        at = f"transformer.layers.{layer}"
+        at, override = f"transformer.layers.{layer}", config.rotary_override
         sparsity = config.sparsity if config.sparsity and layer in config.sparsity.layers else None
-        after = x + attention(f"{at}.attention", normed(f"{at}.input_layernorm", x), sparsity)
-        read = x if config.parallel_residual else after
-        x = after + mlp(f"{at}.mlp", normed(f"{at}.post_attention_layernorm", read))
-    head = "head.linear" if HEAD in weights else "word_embeddings"
-    return linear(weights, head, normed("transformer.final_layernorm", x))
+        rotary = override.rotary if override and layer in override.layers else config.rotary
+        change = attention(f"{at}.attention", normed(f"{at}.input_layernorm", x), sparsity, rotary)
+        after = x + output(f"{at}.attention_output_layernorm", change)
+        mlp_norm = "input_layernorm" if config.shared_norm else "post_attention_layernorm"
+        change = mlp(
+            f"{at}.mlp", normed(f"{at}.{mlp_norm}", x if config.parallel_residual else after)
+        )
+        x = after + output(f"{at}.mlp_output_layernorm", change)
+    head = {HEAD: weights["word_embeddings.weight"]} | weights
+    logits = linear(head, "head.linear", normed("transformer.final_layernorm", x))
+    return capped(logits, config.logit_cap)
 
 
 def wkv(decay, bonus, key, value):
@@ -146,8 +168,7 @@ def lightconv_logits(config, weights, ids):
     if config.positions == "learned":
         x = x + weights["embed_positions.weight"][places]
     elif config.positions == "sinusoidal":
-        angles = places[:, None] / 10_000 ** torch.linspace(0, 1, config.width // 2)
-        x = x + torch.cat([angles.sin(), angles.cos()], dim=1)
+        x = x + sinusoids(places, config.width)
     for layer, length in enumerate(config.kernels):
         at = f"layers.{layer}"
         z = linear(weights, f"{at}.linear1", norm(weights, f"{at}.conv_layer_norm", x))

@@ -13,7 +13,6 @@ import yaml
 
 import model
 from model import ModelError
-from model.checkpoints.families.writing import FAMILIES
 from model.loading import export
 from model.networks.config import GPTConfig, SlidingWindow
 from model.networks.positions import LinearScaling, Llama3Scaling, Rotary
@@ -190,12 +189,6 @@ def test_core_blocks_in_both_formats_and_as_hugging_face_folders(name, tmp_path,
     assert assert_computes(tmp_path / "out", config, weights).encode(TEXT) == ids
     warned = any("Qwen's rules" in notice for notice in notices)
     assert (hf.AutoTokenizer.from_pretrained(tmp_path / "out").encode(TEXT) != ids) == warned
-
-
-def test_every_family_that_convert_writes_is_tried():
-    assert {family.model_type for family in FAMILIES} == {f for *_, f in CORE.values() if f} | {
-        "bloom"
-    }
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import model
 from model import ModelError
 from model.training.transformers_learner import TransformersLearner
-from tests.hugging_face import ATTENDING
+from tests.hugging_face import ATTENDING, VISION
 from tests.support import assert_close, edit_json, read_json, write_json
 from tests.test_training_results import IDS, assert_their_tools_agree
 from tests.tuning import TOKENIZER, assert_result_is_what_was_trained, sentences, text_file, tune
@@ -28,10 +28,6 @@ LATENT = ATTENDING | {
 ROUTED = {
     **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "n_shared_experts": 1},
-}
-VISION = {
-    **{"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
-    **{"num_attention_heads": 2, "image_size": 16, "patch_size": 8},
 }
 IDS_OF_ENDS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
 GEMMA3 = {"text_config": GROUPED | IDS_OF_ENDS, "vision_config": VISION, "mm_tokens_per_image": 4}
@@ -68,7 +64,10 @@ FAMILIES = {
     "stablelm": ATTENDING | {"num_key_value_heads": 2},
     "gptj": ATTENDING | {"rotary_dim": 4},
     "gpt_neo": ATTENDING | {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
-    "opt": ATTENDING | {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "opt": ATTENDING | {"ffn_dim": 48},
+    "opt projected": ATTENDING | {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "gemma2": GROUPED,
+    "nemotron": GROUPED,
     "xglm": ATTENDING | {"ffn_dim": 48},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "mamba": ATTENDING,
@@ -137,7 +136,7 @@ def test_pefts_own_adapters_open_and_convert(name, settings, tmp_path, cli):
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_a_result_that_would_not_open_is_refused_before_training(method, tmp_path, monkeypatch):
-    source, steps = saved("phi", tmp_path / "source"), []
+    source, steps = saved("falcon", tmp_path / "source"), []
     output = tune(source, tmp_path, method=method).output
     before = {path: path.read_bytes() for path in output.rglob("*") if path.is_file()}
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..networks.config import Config
 from .draws import Choice, Draw
 from .sampling import choose
 
@@ -54,6 +55,11 @@ class Backend(ABC):
         self.context = min(context, limits.tokens)
         self.limits, self._values_per_token = limits, values_per_token
         self._cores_for: CoresFor = nullcontext
+
+    @classmethod
+    def supports(cls, config: Config) -> bool:
+        """Whether it computes this network. torch runs any, and the kernels list their options."""
+        return True
 
     def with_kernel_layers(self, cores_for: CoresFor) -> Self:
         """For a torch network whose linear layers have been put on the CPU kernels."""

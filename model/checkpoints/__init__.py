@@ -15,6 +15,7 @@ from . import (
     causal,
     distributed,
     fairseq,
+    families,
     gpt2,
     identity,
     megatron,
@@ -24,7 +25,6 @@ from . import (
     state,
 )
 from .choosing import ADAPTER_FILES
-from .families.reading import on_our_network
 from .generation_settings import with_generation_settings
 from .locate import Source, locate, resolve
 from .nemo import with_nemo_parts
@@ -118,8 +118,9 @@ def _by_names(root: Options, settings: Options, tensors: Tensors) -> Checkpoint 
     if "model_type" in settings and (
         settings["model_type"] != "gpt2" or gpt2.unusual_setting(settings)
     ):
+        settings = families.with_omitted_sizes(settings)
         checkpoint = causal.read(settings, tensors)
-        return on_our_network(checkpoint, settings) or checkpoint
+        return families.on_our_network(checkpoint, settings) or checkpoint
     if gpt2.recognises(tensors):
         keys = ("n_head", "num_attention_heads")
         stored = find_options(root.get("hyper_parameters", root), *keys)
@@ -147,7 +148,7 @@ def adapted(base: Checkpoint, adapter: Source, note: str) -> Checkpoint:
     too_deep = adapters.covers_fewer_layers(form[1], adapter.settings, changes)
     if too_deep or identity.is_another_base(adapter.stages[0][0], form[1]):
         notes.append(bases.ANOTHER_BASE)
-    if isinstance(base.config, TransformersConfig):
+    if isinstance(base.config, TransformersConfig) or "text_config" in form[0]:
         form, changes = rearranged.as_stored(form, adapter.settings, changes)
     settings, weights = adapters.merged(form, adapter.settings, changes)
     checkpoint = _by_names({}, settings, weights)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from ..errors import Unsupported
 from ..networks.config import Activation, GPTConfig
-from .families import names as their_names
-from .families.names import ACTIVATIONS
-from .families.writing import standard_form
+from .families import standard_form
+from .families.keys import ACTIVATIONS
+from .families.names import GPT2, their_names
 from .generation_settings import OPENAI, OPENAI_ROWS
 from .options import CLASS_KEY, Options, as_options, count, epsilon, find_options, shown, text_of
 from .record import (
@@ -111,7 +111,7 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
         text = replace(text, hub_id=OPENAI)
 
     shapes = config.shapes()
-    ours = {their_names.of(name, their_names.GPT2)[0]: name for name in shapes}
+    ours = {their_names(name, GPT2)[0]: name for name in shapes}
     weights = {}
     for name, weight in stored.items():
         flipped = name.startswith("h.") and len(weight.shape) == 2 and not linear

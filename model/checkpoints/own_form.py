@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from ..errors import ModelError
 from ..networks.config import GPTConfig
-from .families.writing import standard_form
+from .families import standard_form
 from .options import Options
 from .record import HEAD, Checkpoint, StandardForm, Tensors, check_weights
 
@@ -45,12 +45,17 @@ def _is_sound(config: GPTConfig, weights: int) -> bool:
     counts = (config.layers, config.heads, config.kv_heads, config.context, *pattern)
     if not all(0 < count < 1 << 31 for count in counts) or config.layers > weights:
         return False
-    rotary = config.rotary
+    factors = (config.embedding_scale, config.attention_scale, config.attention_cap)
+    rotated = {rotary.channels for rotary in config.rotaries}
     return (
         config.query_width == config.heads * config.head_size
         and config.heads % config.kv_heads == 0
         and 0 <= config.eps < 1
-        and (
-            not rotary or (rotary.base > 1 and rotary.channels in range(2, config.head_size + 1, 2))
-        )
+        and all(factor is None or factor > 0 for factor in (*factors, config.logit_cap))
+        and config.position_offset >= 0
+        and config.positions != "sinusoidal"  # no weight would limit the size of their table
+        and config.parallel_residual >= config.shared_norm
+        and len(rotated) <= 1
+        and all(channels in range(2, config.head_size + 1, 2) for channels in rotated)
+        and all(rotary.base > 1 for rotary in config.rotaries)
     )

@@ -79,6 +79,10 @@ class Weight:
         """Rows of [heads, 3, size] become all queries, all keys, all values."""
         return self.then(lambda rows: rows.unflatten(0, (heads, 3, -1)).transpose(0, 1), self.shape)
 
+    def with_heads_together(self, heads: int) -> "Weight":
+        """The reverse of `with_heads_sorted`."""
+        return self.then(lambda rows: rows.unflatten(0, (3, heads, -1)).transpose(0, 1), self.shape)
+
     @classmethod
     def stacked(cls, parts: list["Weight"]) -> "Weight":
         """The parts' rows, one after the other."""

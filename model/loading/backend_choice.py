@@ -11,7 +11,7 @@ from ..backends.eager import Eager
 from ..backends.recurrent import Recurrent
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError, cause_of
-from ..networks.config import GPTConfig, TransformersConfig
+from ..networks.config import TransformersConfig
 from ..networks.formats import FLOAT_FORMATS, FP32
 from ..networks.gpt import GPT
 from . import placement
@@ -27,8 +27,11 @@ def make_backend(
     """With the backend `auto`, kernels that cannot be used give way to torch with a notice."""
     plan = placement.plan(checkpoint, gpu, precision, kernels=backend != "torch")
     on_gpu = plan.device.type == "cuda"
-    if backend == "kernels" and on_gpu and not isinstance(checkpoint.config, GPTConfig):
-        raise _no_kernels()
+    if backend == "kernels" and on_gpu:
+        from ..backends.cuda.backend import Fused
+
+        if not Fused.supports(checkpoint.config):
+            raise _no_kernels()
     if isinstance(checkpoint.config, TransformersConfig):
         return _in_transformers(checkpoint, gpu, plan, backend)
     if on_gpu:
@@ -68,20 +71,21 @@ def _on_cpu(
         threading.Thread(target=_import_early, daemon=True).start()
     network = build_network(checkpoint, plan)
     if layers := _cpu_layers(backend):
-        if isinstance(network, GPT):
-            from ..backends.cpu.backend import Kernels
+        from ..backends.cpu.backend import Kernels
 
+        if Kernels.supports(checkpoint.config):
             return Kernels(network, plan.limits), plan
-        layers.use_kernels(network)
-        return Recurrent(network, plan.limits).with_kernel_layers(layers.cores_for), plan
+        if not isinstance(network, GPT):
+            layers.use_kernels(network)
+            return Recurrent(network, plan.limits).with_kernel_layers(layers.cores_for), plan
+        if backend == "kernels":
+            raise _no_kernels()
 
     if backend == "auto" and plan.format.bits == 16:  # torch would cast the weights at every step
         wide = placement.plan(checkpoint, None, precision, kernels=False)
         if wide.format == FP32:
             network, plan = network.float(), wide
-    if isinstance(network, GPT):
-        return Eager(network, plan.limits), plan
-    return Recurrent(network, plan.limits), plan
+    return (Eager if isinstance(network, GPT) else Recurrent)(network, plan.limits), plan
 
 
 def _import_early() -> None:

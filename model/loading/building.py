@@ -78,7 +78,9 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
     if tied and (HEAD not in checkpoint.weights or torch.equal(head.weight, table.weight)):
         head.weight = table.weight
     network.to(plan.device)  # the buffers that it made itself
-    rounds_head = quantised and not exact_head and calibration.is_gpt2(network)
+    rounds_head = (
+        quantised and not exact_head and calibration.quantises_head(network.config, plan.device)
+    )
     if pending or rounds_head:
         hidden = calibration.read_random_tokens(network)
         if rounds_head:

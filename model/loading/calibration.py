@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpu_compat.layers import linear
 
+from ..networks.config import Config, GPTConfig
 from ..networks.formats import Head
-from ..networks.gpt import GPT
 from ..networks.quantised import Int4Linear, Int8Linear
 
 _TOKENS = 64
+_MOST_HEAD_KL = 0.003  # that quantising the head may cost, on the random tokens
 _LEAST_IMPORTANCE = 0.05  # of the mean: so few tokens leave many inputs silent by chance
 
 
@@ -47,31 +49,49 @@ class PendingInt4(nn.Module):
         return linear(x, weight.to(x.device), bias)
 
 
-def is_gpt2(network: nn.Module) -> bool:
-    """A head loses the most by rounding, and the remedy below is measured on this kind alone."""
-    return isinstance(network, GPT) and network.config.is_like_gpt2
+def quantises_head(config: Config, device: torch.device) -> bool:
+    """An int8 head is faster, but it is a second copy of a tied embedding. VRAM is too scarce for
+    that with the vocabularies of later families."""
+    return isinstance(config, GPTConfig) and (device.type == "cpu" or config.is_like_gpt2)
 
 
 def quantise_head(network: Any, hidden: Tensor) -> None:
-    """A few of the hidden state's dimensions are huge, and would multiply the rounding errors.
+    """Gives the network an int8 head, unless that changes its predictions for `hidden` too much.
 
-    So only what must be rounded is. The mean hidden state goes through the exact weights into a
-    bias, and the mean row of the weights stays exact too. The final LayerNorm is changed to divide
-    each dimension by as much as its column is multiplied, so that the columns which matter most
-    get the most of each row's 8 bits.
+    A few of the hidden state's dimensions are huge, and would multiply the rounding errors. So the
+    mean hidden state goes through the exact weights into a bias, and the mean row of the weights
+    stays exact too. The final norm is changed to divide each dimension by as much as its column is
+    multiplied, so that the columns which matter most get the most of each row's 8 bits.
     """
-    norm, head = network.transformer.final_layernorm, network.head.linear.weight
-    mean, some_rows = hidden.mean(dim=0), head[:: max(1, len(head) // 1024)].float()
+    norm, exact = network.transformer.final_layernorm, network.head
+    weight = exact.linear.weight
+    mean, some_rows = hidden.mean(dim=0), weight[:: max(1, len(weight) // 1024)].float()
     centre = some_rows.mean(dim=0)
     gain = ((hidden.std(dim=0, correction=0) + 1e-6) / (some_rows.std(dim=0) + 1e-6)).sqrt()
     # No column may grow far past the typical one, or it alone would set every row's scale.
     room = (some_rows.std(dim=0).median() + 1e-6) / (some_rows.std(dim=0) + 1e-6)
     gain = torch.minimum(gain / gain.median(), 2 * room).clamp(1, 1000)
 
-    bias = mean.new_empty(len(head))
-    for band, band_bias in zip(head.split(256), bias.split(256)):
+    bias = mean.new_empty(len(weight))
+    for band, band_bias in zip(weight.split(256), bias.split(256)):
         torch.mv(band.float(), mean, out=band_bias)
-    rounded = Int8Linear(head, bias, head.device, lambda band: band.sub_(centre).mul_(gain))
-    network.head = Head(rounded, centre * gain)
+    if exact.linear.bias is not None:
+        bias += exact.linear.bias
+    rounded = Int8Linear(weight, None, weight.device, lambda band: band.sub_(centre).mul_(gain))
+    head = Head(rounded, centre * gain, exact.cap)
+    if can_shift := getattr(norm, "bias", None) is not None:
+        rounded.bias, inputs = bias, (hidden - mean) / gain
+    else:  # the mean stays in the head's input, so the bias takes its rounded product out again
+        rounded.bias, inputs = bias - Head(rounded, head.centre)(mean / gain), hidden / gain
+    if _divergence(exact(hidden[-_TOKENS // 4 :]), head(inputs[-_TOKENS // 4 :])) > _MOST_HEAD_KL:
+        return
+    network.head = head
     norm.weight.data = (norm.weight / gain).to(norm.weight.dtype)
-    norm.bias.data = ((norm.bias - mean) / gain).to(norm.bias.dtype)
+    if can_shift:
+        norm.bias.data = ((norm.bias - mean) / gain).to(norm.bias.dtype)
+
+
+def _divergence(exact: Tensor, rounded: Tensor) -> float:
+    """Returns the mean KL divergence between two tables of logits."""
+    logs = rounded.log_softmax(-1), exact.log_softmax(-1)
+    return float(F.kl_div(*logs, reduction="batchmean", log_target=True))

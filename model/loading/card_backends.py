@@ -45,7 +45,7 @@ def on_card(checkpoint: Checkpoint, plan: Plan, backend: str = "auto") -> Backen
     if not isinstance(checkpoint.config, GPTConfig):
         return GraphedRecurrent(build_network(checkpoint, plan), plan.limits)
     network = build_network(checkpoint, replace(plan, arithmetic=torch.float32))
-    if backend != "torch":
+    if backend != "torch" and Fused.supports(checkpoint.config):
         outcome = _try_kernels(network, plan, insist=backend == "kernels")
         if isinstance(outcome, Fused):
             return outcome

@@ -8,7 +8,8 @@ from ..backends import Limits
 from ..checkpoints.record import Checkpoint
 from ..checkpoints.skeleton import skeleton_of
 from ..networks.config import PLANNED_TOKENS, Config, GPTConfig, Sparsity, TransformersConfig
-from ..networks.formats import WeightFormat
+from ..networks.formats import INT8, WeightFormat
+from .calibration import quantises_head
 
 # For one step's activations and logits, the buffers of the kernels, and what libraries keep.
 WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}
@@ -29,6 +30,14 @@ def weight_bytes(checkpoint: Checkpoint, format: WeightFormat, arithmetic: torch
     return checkpoint.memory(format)
 
 
+def head_copy_bytes(config: Config, format: WeightFormat, device: torch.device) -> int:
+    """Returns the size of an int8 head that `Checkpoint.memory` does not count."""
+    is_counted = isinstance(config, GPTConfig) and config.is_like_gpt2
+    if format.dtype or is_counted or not quantises_head(config, device):
+        return 0
+    return INT8.matrix_bytes(config.vocab, config.width)
+
+
 def fitting_steps(config: Config, limits: Limits, spare: float) -> Limits:
     """Returns `limits` with steps that are small enough for the GPU's workspace.
 
@@ -46,6 +55,7 @@ def _prefill_bytes(config: Config) -> int:
     if isinstance(config, GPTConfig):
         inner = (1 + config.gated) * config.inner
         for_each_head = config.positions == "alibi" or isinstance(config.sparsity, Sparsity)
+        for_each_head |= bool(config.attention_cap)  # its scores are all kept
         masks = 4 * config.heads if for_each_head else 2 * config.heads // config.kv_heads
         return _FLOAT * (8 * config.width + 3 * inner + masks * span)
     if isinstance(config, TransformersConfig):  # some keep every head's attention scores

@@ -20,7 +20,7 @@ from ..errors import ModelError
 from ..networks.config import PLANNED_TOKENS, GPTConfig, TransformersConfig
 from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
 from ..settings import BACKENDS, PRECISIONS
-from .footprint import WORKSPACE, fitting_steps, weight_bytes
+from .footprint import WORKSPACE, fitting_steps, head_copy_bytes, weight_bytes
 
 CPU = torch.device("cpu")
 _MAX_ROWS = {"cpu": 8, "cuda": 16}
@@ -124,6 +124,7 @@ def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: in
     config, device = checkpoint.config, gpu.device if gpu else CPU
     arithmetic = arithmetic_for(format, gpu)
     spare = free - weight_bytes(checkpoint, format, arithmetic) - WORKSPACE[device.type]
+    spare -= head_copy_bytes(config, format, device)
     row = max(1, config.cache_values * arithmetic.itemsize)
     if spare >= row:
         budget = max(row, spare / 1.5)  # the rest is left for the gaps between caches

@@ -1,16 +1,17 @@
 """One record for each kind of network: all that is needed to build it, apart from the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from .positions import Rotary
 
 Shapes = dict[str, tuple[int, ...]]
 Activation = Literal["gelu_tanh", "gelu", "silu", "relu", "squared_relu"]
-Biased = Literal["query_key_value", "dense", "mlp", "norm"]
-ALL_BIASES: frozenset[Biased] = frozenset({"query_key_value", "dense", "mlp", "norm"})
+Biased = Literal["query_key_value", "dense", "mlp", "norm", "head"]
+BLOCK_BIASES: frozenset[Biased] = frozenset({"query_key_value", "dense", "mlp", "norm"})
 RECURRENT_CONTEXT = 65536  # such networks have no limit of their own
 PLANNED_TOKENS = 4096  # a KV cache grows as it is used, so each row is planned for no more
+_SIZES = {"layers", "width", "inner", "heads", "context", "vocab"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,14 @@ class SlidingWindow:
 
 
 @dataclass(frozen=True)
+class RotaryOverride:
+    """These layers have other RoPE frequencies than the rest, or no RoPE at all."""
+
+    rotary: Rotary | None
+    layers: frozenset[int]
+
+
+@dataclass(frozen=True)
 class GPTConfig:
     """A decoder-only transformer. The defaults are GPT-2's block."""
 
@@ -49,14 +58,28 @@ class GPTConfig:
     eps: float = 1e-5
     sparsity: Sparsity | SlidingWindow | None = None
     norm: Literal["layer", "rms"] = "layer"
-    positions: Literal["learned", "alibi"] | Rotary = "learned"
+    positions: Literal["learned", "sinusoidal", "alibi"] | Rotary = "learned"
     gated: bool = False  # the first MLP matrix is [activated rows, linear rows]
     query_groups: int | None = None  # key/value heads, if fewer than `heads`
     channels_per_head: int | None = None  # if not width / heads
-    biases: frozenset[Biased] = ALL_BIASES  # RMSNorm never has one
+    biases: frozenset[Biased] = BLOCK_BIASES  # RMSNorm never has one
     embedding_norm: bool = False
     qk_norm: bool = False  # on each head's query and key, before rotation
     parallel_residual: bool = False  # attention and the MLP both read the block's input
+    shared_norm: bool = False  # with a parallel residual, they read it through the same norm
+    output_norms: bool = False  # on what attention and the MLP add to the residual stream
+    embedding_scale: float = 1.0
+    position_offset: int = 0  # rows of the position embedding before the first token's
+    rotary_override: RotaryOverride | None = None
+    attention_scale: float | None = None  # of the scores, if not 1 / sqrt(head size)
+    attention_cap: float | None = None  # a soft cap: a score becomes cap * tanh(score / cap)
+    logit_cap: float | None = None  # the same for the logits
+
+    @property
+    def options(self) -> set[str]:
+        """The names of the fields that differ from GPT-2's block."""
+        changed = (field for field in fields(self) if getattr(self, field.name) != field.default)
+        return {field.name for field in changed} - _SIZES
 
     @property
     def head_size(self) -> int:
@@ -79,6 +102,19 @@ class GPTConfig:
         return self.positions if isinstance(self.positions, Rotary) else None
 
     @property
+    def rotaries(self) -> list[Rotary]:
+        """Each RoPE that a layer uses, once."""
+        return list(dict.fromkeys(filter(None, map(self.rotary_of, range(self.layers)))))
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or self.head_size**-0.5
+
+    @property
+    def sliding(self) -> SlidingWindow | None:
+        return self.sparsity if isinstance(self.sparsity, SlidingWindow) else None
+
+    @property
     def is_like_gpt2(self) -> bool:
         return self.positions == "learned" and self.has_bias("norm")
 
@@ -96,6 +132,10 @@ class GPTConfig:
         """Layers, keys and values, rows, key/value heads, tokens, head size."""
         return (self.layers, 2, rows, self.kv_heads, tokens, self.head_size)
 
+    def rotary_of(self, layer: int) -> Rotary | None:
+        override = self.rotary_override
+        return override.rotary if override and layer in override.layers else self.rotary
+
     def sparsity_of(self, layer: int) -> Sparsity | SlidingWindow | None:
         return self.sparsity if self.sparsity and layer in self.sparsity.layers else None
 
@@ -110,11 +150,13 @@ class GPTConfig:
         return part in self.biases and not (part == "norm" and self.norm == "rms")
 
     def shapes(self) -> Shapes:
-        """Every weight but an untied head, under the names of `GPT`'s modules."""
-        width, mixed = self.width, self.query_width + 2 * self.kv_width
+        """Every weight but the matrix of an untied head, under the names of `GPT`'s modules."""
+        width, qkv = self.width, self.query_width + 2 * self.kv_width
         shapes: Shapes = {"word_embeddings.weight": (self.vocab, width)}
         if self.positions == "learned":
-            shapes["position_embeddings.weight"] = (self.context, width)
+            shapes["position_embeddings.weight"] = (self.position_offset + self.context, width)
+        if self.has_bias("head"):
+            shapes["head.linear.bias"] = (self.vocab,)
 
         def add(name: str, part: Biased, *shape: int) -> None:
             shapes[f"{name}.weight"] = shape
@@ -127,14 +169,18 @@ class GPTConfig:
         for layer in range(self.layers):
             at = f"transformer.layers.{layer}"
             add(f"{at}.input_layernorm", "norm", width)
-            add(f"{at}.attention.query_key_value", "query_key_value", mixed, width)
+            add(f"{at}.attention.query_key_value", "query_key_value", qkv, width)
             add(f"{at}.attention.dense", "dense", width, self.query_width)
-            add(f"{at}.post_attention_layernorm", "norm", width)
+            if not self.shared_norm:
+                add(f"{at}.post_attention_layernorm", "norm", width)
             add(f"{at}.mlp.dense_h_to_4h", "mlp", (1 + self.gated) * self.inner, width)
             add(f"{at}.mlp.dense_4h_to_h", "mlp", width, self.inner)
             if self.qk_norm:
                 add(f"{at}.attention.q_layernorm", "norm", self.head_size)
                 add(f"{at}.attention.k_layernorm", "norm", self.head_size)
+            if self.output_norms:
+                add(f"{at}.attention_output_layernorm", "norm", width)
+                add(f"{at}.mlp_output_layernorm", "norm", width)
         return shapes
 
 

@@ -70,21 +70,31 @@ class Linear(ColumnParallelLinear):
         return FLOAT_FORMATS[self.weight.dtype]
 
 
+def soft_capped(x: Tensor, cap: float) -> Tensor:
+    """What has overflowed becomes NaN, so that the cap does not hide it."""
+    return torch.tanh(x / cap) * cap + 0 * x.detach()
+
+
 class Head(nn.Module):
-    """Hidden states to float32 logits. `centre` is a row taken out of each of `linear`'s."""
+    """Turns hidden states into float32 logits.
+
+    `centre` is a row that was subtracted from each of `linear`'s, and `cap` is a soft cap.
+    """
 
     centre: Tensor | None
 
-    def __init__(self, linear: nn.Module, centre: Tensor | None = None) -> None:
+    def __init__(
+        self, linear: nn.Module, centre: Tensor | None = None, cap: float | None = None
+    ) -> None:
         super().__init__()
-        self.linear = linear
+        self.linear, self.cap = linear, cap
         self.register_buffer("centre", centre)
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self._product(hidden)
         if self.centre is not None:
             self.add_centre(logits, hidden, self.centre)
-        return logits
+        return self.capped(logits, self.cap) if self.cap else logits
 
     def _product(self, hidden: Tensor) -> Tensor:
         """Never rounded to 16 bits, which would tie or swap the likeliest tokens."""
@@ -92,9 +102,13 @@ class Head(nn.Module):
         narrow = hidden.is_cuda and hidden.dtype != torch.float32 and not hidden.requires_grad
         if narrow and isinstance(layer, Linear) and layer.weight.dtype == hidden.dtype:
             rows = torch.mm(hidden.flatten(0, -2), layer.weight.T, torch.float32)
-            return rows.view(*hidden.shape[:-1], -1)  # with no wide copy of the weights
+            rows = rows if layer.bias is None else rows.add_(layer.bias)
+            return rows.view(*hidden.shape[:-1], -1)  # with no float32 copy of the weights
         logits: Tensor = layer(hidden.float())
         return logits
 
     def add_centre(self, logits: Tensor, hidden: Tensor, centre: Tensor) -> None:
         logits += (hidden.float() @ centre)[..., None]
+
+    def capped(self, logits: Tensor, cap: float) -> Tensor:
+        return soft_capped(logits, cap)

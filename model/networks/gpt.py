@@ -18,9 +18,9 @@ from mpu_compat.layers import VocabParallelEmbedding
 from .base import Network
 from .config import Activation, GPTConfig
 from .dropout import Dropout
-from .formats import Head, Linear
+from .formats import Head, Linear, soft_capped
 from .masks import attention_mask
-from .positions import alibi_slopes
+from .positions import Rotary, alibi_slopes, sinusoids
 
 Rotation = Callable[[Tensor], Tensor]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -53,8 +53,8 @@ class Attention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        mixed = config.query_width + 2 * config.kv_width  # all queries, all keys, all values
-        self.query_key_value = Linear(config.width, mixed, config.has_bias("query_key_value"))
+        qkv = config.query_width + 2 * config.kv_width  # all queries, all keys, all values
+        self.query_key_value = Linear(config.width, qkv, config.has_bias("query_key_value"))
         self.dense = Linear(config.query_width, config.width, config.has_bias("dense"))
         self.drop = Dropout("attention")
         if config.qk_norm:
@@ -75,24 +75,34 @@ class Attention(nn.Module):
             fresh = fresh.unflatten(1, (2, -1)).transpose(0, 1)  # [2, R, G, T, D]
             cache.scatter_(3, positions[None, :, None, :, None].expand_as(fresh), fresh)
             key, value = cache
-        attended = attend(query, key, value, mask, self.drop.rate)
+        attended = attend(config, query, key, value, mask, self.drop.rate)
         output: Tensor = self.dense(attended.transpose(1, 2).flatten(2))
         return output
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float = 0.0
+    config: GPTConfig,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float = 0.0,
 ) -> Tensor:
-    """[R, H, T, D]. No mask means plain causal attention over the new tokens alone."""
+    """Returns [R, H, T, D]. No mask means plain causal attention over the new tokens alone."""
     rows, heads, _, size = query.shape
     groups = key.shape[1]
+    fused = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=config.attention_scale)
     if mask is None:
         if groups < heads:
             key, value = (part.repeat_interleave(heads // groups, dim=1) for part in (key, value))
-        return F.scaled_dot_product_attention(query, key, value, None, dropout, is_causal=True)
-    # A group's heads count as more tokens of one head, so that the cache is never copied.
+        return fused(query, key, value, is_causal=True)
+    # A group's heads count as more tokens of one head, so that the KV cache is never copied.
     grouped = query.reshape(rows, groups, -1, size)
-    return F.scaled_dot_product_attention(grouped, key, value, mask, dropout).reshape(query.shape)
+    if not config.attention_cap:
+        return fused(grouped, key, value, mask).reshape(query.shape)
+    scores = soft_capped((grouped * config.score_scale @ key.mT).float(), config.attention_cap)
+    probabilities = F.dropout((scores + mask).softmax(dim=-1), dropout).to(value.dtype)
+    return (probabilities @ value).reshape(query.shape)
 
 
 class MLP(nn.Module):
@@ -117,17 +127,26 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.parallel_residual = config.parallel_residual
+        self.config = config
         self.input_layernorm = _norm(config, config.width)
         self.attention = Attention(config)
-        self.post_attention_layernorm = _norm(config, config.width)
+        if not config.shared_norm:
+            self.post_attention_layernorm = _norm(config, config.width)
         self.mlp = MLP(config)
+        self.attention_output_layernorm, self.mlp_output_layernorm = (
+            _norm(config, config.width) if config.output_norms else nn.Identity() for _ in range(2)
+        )
         self.drop = Dropout()
 
     def forward(self, x: Tensor, inputs: AttentionInputs, last: int) -> Tensor:
-        attended = x + self.drop(self.attention(self.input_layernorm(x), inputs))
-        read = x if self.parallel_residual else attended
-        change = self.mlp(self.post_attention_layernorm(read[:, -last:]))
+        normed = self.input_layernorm(x)
+        attended = x + self.drop(self.attention_output_layernorm(self.attention(normed, inputs)))
+        if self.config.shared_norm:
+            normed = normed[:, -last:]
+        else:
+            mlp_input = x if self.config.parallel_residual else attended
+            normed = self.post_attention_layernorm(mlp_input[:, -last:])
+        change = self.mlp_output_layernorm(self.mlp(normed))
         output: Tensor = attended[:, -last:] + self.drop(change)
         return output
 
@@ -140,32 +159,51 @@ class Transformer(nn.Module):
 
 
 class GPT(Network):
-    frequencies: Tensor | None
+    frequencies: Tensor | None  # [each of `config.rotaries`, pairs of channels]
     slopes: Tensor | None
+    sinusoids: Tensor | None
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self._rotaries = config, config.rotaries
         self.word_embeddings = VocabParallelEmbedding(config.vocab, config.width)
+        positions = config.position_offset + config.context
         if config.positions == "learned":
-            self.position_embeddings = VocabParallelEmbedding(config.context, config.width)
+            self.position_embeddings = VocabParallelEmbedding(positions, config.width)
         if config.embedding_norm:
             self.embedding_layernorm = _norm(config, config.width)
         self.drop = Dropout()
         self.transformer = Transformer(config)
-        self.head = Head(Linear.of(self.word_embeddings.weight, None))
-        frequencies = config.rotary.frequencies() if config.rotary else None
-        slopes = alibi_slopes(config.heads) if config.positions == "alibi" else None
-        self.register_buffer("frequencies", frequencies, persistent=False)
-        self.register_buffer("slopes", slopes, persistent=False)
+        bias = nn.Parameter(torch.zeros(config.vocab)) if config.has_bias("head") else None
+        self.head = Head(Linear.of(self.word_embeddings.weight, bias), cap=config.logit_cap)
+
+        for name in ("frequencies", "slopes", "sinusoids"):
+            self.register_buffer(name, None, persistent=False)
+        if self._rotaries:
+            self.frequencies = torch.stack([rotary.frequencies() for rotary in self._rotaries])
+        if config.positions == "alibi":
+            self.slopes = alibi_slopes(config.heads)
+        if config.positions == "sinusoidal":
+            self.sinusoids = sinusoids(torch.arange(positions, device="cpu"), config.width)
 
     def stack(self) -> nn.ModuleList:
         return self.transformer.layers
 
+    def position_rows(self) -> Tensor | None:
+        """Returns what is added to a token's embedding at each position, [context, C]."""
+        learned = self.config.positions == "learned"
+        rows = self.position_embeddings.weight if learned else self.sinusoids
+        return None if rows is None else rows[self.config.position_offset :]
+
+    def rope_frequencies(self) -> dict[Rotary, Tensor]:
+        return {} if self.frequencies is None else dict(zip(self._rotaries, self.frequencies))
+
     def look_up(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
         x: Tensor = self.word_embeddings(tokens).to(dtype)
-        if self.config.positions == "learned":
-            x = x + self.position_embeddings(positions).to(dtype)
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
+        if (rows := self.position_rows()) is not None:
+            x = x + F.embedding(positions, rows).to(dtype)
         return x
 
     def hidden_states(
@@ -173,7 +211,7 @@ class GPT(Network):
     ) -> Tensor:
         config, count, dtype = self.config, tokens.shape[1], self.arithmetic
         span = count if cache is None else cache.shape[4]
-        rotate = self.rotation(positions, dtype)
+        rotations = self.rotations(positions, dtype)
         masks = {
             sparsity: attention_mask(config, sparsity, self.slopes, positions, span, dtype)
             for sparsity in set(map(config.sparsity_of, range(config.layers)))
@@ -183,15 +221,21 @@ class GPT(Network):
             x = self.embedding_layernorm(x)
         x = self.drop(x)
         for layer, block in enumerate(self.transformer.layers):
-            own_cache = None if cache is None else cache[layer]
-            inputs = AttentionInputs(positions, rotate, masks[config.sparsity_of(layer)], own_cache)
+            inputs = AttentionInputs(
+                positions,
+                rotations.get(config.rotary_of(layer)),
+                masks[config.sparsity_of(layer)],
+                None if cache is None else cache[layer],
+            )
             x = block(x, inputs, last if layer == config.layers - 1 else count)
         hidden: Tensor = self.transformer.final_layernorm(x)
         return hidden
 
-    def rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation | None:
-        if (rotary := self.config.rotary) is None or self.frequencies is None:
-            return None
-        angles = positions[:, None, :, None].float() * self.frequencies  # [R, 1, T, pairs]
-        cos, sin = ((wave * rotary.gain).to(dtype) for wave in (angles.cos(), angles.sin()))
-        return partial(rotary.rotate, cos=cos, sin=sin)
+    def rotations(self, positions: Tensor, dtype: torch.dtype) -> dict[Rotary | None, Rotation]:
+        """Returns a function for each RoPE that applies it to heads at these positions."""
+        rotations: dict[Rotary | None, Rotation] = {}
+        for rotary, frequencies in self.rope_frequencies().items():
+            angles = positions[:, None, :, None].float() * frequencies  # [R, 1, T, pairs]
+            cos, sin = ((part * rotary.gain).to(dtype) for part in (angles.cos(), angles.sin()))
+            rotations[rotary] = partial(rotary.rotate, cos=cos, sin=sin)
+        return rotations

@@ -17,6 +17,7 @@ from .base import Network
 from .config import ConvConfig
 from .dropout import Dropout
 from .formats import Head, Linear
+from .positions import sinusoids
 
 FIRST_POSITION = 2  # fairseq counts on from the padding id
 
@@ -151,7 +152,7 @@ class LightConv(Network):
         if config.positions == "learned":
             x = x + self.embed_positions(positions + FIRST_POSITION).to(x.dtype)
         elif config.positions == "sinusoidal":
-            x = x + _sinusoids(positions + FIRST_POSITION, config.width).to(x.dtype)
+            x = x + sinusoids(positions + FIRST_POSITION, config.width).to(x.dtype)
         x = self.drop(x)
         states = (
             [None] * config.layers
@@ -162,10 +163,3 @@ class LightConv(Network):
             x = layer(x, state)
         hidden: Tensor = x[:, -last:]
         return hidden
-
-
-def _sinusoids(positions: Tensor, width: int) -> Tensor:
-    half = width // 2
-    rates = torch.exp(torch.arange(half, device=positions.device) * -(math.log(10000) / (half - 1)))
-    angles = positions[..., None] * rates
-    return F.pad(torch.cat([angles.sin(), angles.cos()], dim=-1), (0, width % 2))

@@ -23,7 +23,8 @@ def attention_mask(
     dtype: torch.dtype,
 ) -> Tensor | None:
     """[R, G or 1, T x heads in a group, S], to add to the scores; None if causality is all."""
-    if sparsity is None and slopes is None and positions.shape[1] == span:
+    is_plain = sparsity is None and slopes is None and not config.attention_cap
+    if is_plain and positions.shape[1] == span:
         return None
     keys, queries = torch.arange(span, device=positions.device), positions[:, None, :, None]
     visible = keys <= queries  # [R, 1, T, S]

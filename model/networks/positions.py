@@ -1,9 +1,10 @@
-"""Positions without a table: rotary embeddings with their scalings, and ALiBi."""
+"""Position encodings that are not learned: RoPE with its scalings, ALiBi and sinusoids."""
 
 import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -84,6 +85,14 @@ class Rotary:
         if self.channels == x.shape[-1]:
             return turned
         return torch.cat([turned, x[..., self.channels :]], dim=-1)
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """Returns fairseq's embedding of each position: all the sines, then all the cosines."""
+    half = width // 2
+    rates = torch.exp(torch.arange(half, device=positions.device) * -(math.log(10000) / (half - 1)))
+    angles = positions[..., None] * rates
+    return F.pad(torch.cat([angles.sin(), angles.cos()], dim=-1), (0, width % 2))
 
 
 def alibi_slopes(heads: int) -> Tensor:

@@ -105,7 +105,7 @@ class Int4Linear(QuantisedLinear):
         shares = (shares / shares.sum(-1, keepdim=True)).to(device)
         for rows in self.bands(device):
             levels, lines = _fit_levels(self._grouped(weight.detach()[rows].to(device)), shares)
-            packed, stored_lines = self._parts(rows)
+            packed, stored_lines = self.parts(rows)
             packed.copy_(torch.add(levels[..., 0::2], levels[..., 1::2], alpha=16).flatten(1))
             stored_lines.copy_(lines)
 
@@ -116,14 +116,14 @@ class Int4Linear(QuantisedLinear):
             rows = F.pad(rows, (0, spare), mode="replicate")
         return rows.reshape(len(rows), -1, GROUP)
 
-    def _parts(self, rows: slice) -> tuple[Tensor, Tensor]:
+    def parts(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Views of the levels' bytes, and of [rows, groups, step and lowest value]."""
         stored, end = self.weight[rows], 16 * self.groups
         lines = stored[:, end : end + 4 * self.groups].view(torch.bfloat16)
         return stored[:, :end], lines.unflatten(1, (-1, 2))
 
     def expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
-        packed, lines = self._parts(rows)
+        packed, lines = self.parts(rows)
         levels = torch.stack([packed & 15, packed >> 4], dim=-1).view(len(packed), -1, GROUP)
         step, lowest = lines.float().split(1, dim=-1)
         return torch.addcmul(lowest, levels, step).flatten(1)[:, : self.input_size].to(dtype)

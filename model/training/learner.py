@@ -24,6 +24,7 @@ class Base(NamedTuple):
 class Learner(ABC):
     network: nn.Module
     head: nn.Module  # from what `hidden_states` gives to logits
+    logit_cap: float | None = None  # a soft cap that follows `head`
     writes_adapter: bool
 
     def __init__(self) -> None:
@@ -83,10 +84,10 @@ class Learner(ABC):
 
 
 def untrained_rows(table: Tensor) -> list[int]:
-    lengths = table.detach().norm(dim=1).float()
+    lengths = table.detach().view(len(table), -1).norm(dim=1).float()
     rows: list[int] = (lengths < _UNTRAINED * lengths.mean()).nonzero()[:, 0].tolist()
     return rows
 
 
 def with_more_rows(table: Tensor, count: int) -> Tensor:
-    return torch.cat([table, table.new_zeros(count, table.shape[1])])
+    return torch.cat([table, table.new_zeros(count, *table.shape[1:])])

@@ -19,6 +19,7 @@ class Loss:
     chunk: int  # tokens
     arithmetic: torch.dtype
     smoothing: float = 0.0
+    cap: float | None = None  # a soft cap on the logits of a linear head
 
     def __call__(self, hidden: Tensor, targets: Tensor, gain: float | None = None) -> Tensor:
         """The sum over [tokens]. With `gain`, its gradient times that goes through the network."""
@@ -53,6 +54,9 @@ class Loss:
         for hidden, targets in chunks:
             hidden, narrow = hidden.to(self.arithmetic), buffer[: len(hidden)]
             logits = product(head, hidden, narrow).float()
+            if self.cap:
+                cap_slope = 1 - logits.div_(self.cap).tanh_().square()
+                logits *= self.cap
             logits -= logits.amax(dim=1, keepdim=True)
             aimed_at = logits.gather(1, targets[:, None]) * (1 - self.smoothing)
             if self.smoothing:
@@ -67,6 +71,8 @@ class Loss:
             if self.smoothing:
                 shares -= gain * self.smoothing / vocab
             shares[torch.arange(len(targets)), targets] -= gain * (1 - self.smoothing)
+            if self.cap:
+                shares *= cap_slope
             gradient = narrow.copy_(shares)
             _add_own_gradients(head, gradient, hidden)
             results.append((loss, input_gradient(head, gradient)))

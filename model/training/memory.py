@@ -51,7 +51,9 @@ def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) 
     masks += 3 * config.heads * length if options.dropout and on_cpu else 0
     if not isinstance(config, GPTConfig):
         return masks + 10 * width  # and `_kept_in_their_mlp`
-    norms = (6 if config.norm == "rms" else 4) * width
+    norms = (6 if config.norm == "rms" else 4) * width * (1 + config.output_norms)
+    if config.attention_cap:  # torch has no fused attention with a cap
+        masks += 3 * config.heads * length
     queries_and_keys = config.query_width + config.kv_width
     attention = 2 * queries_and_keys  # with values and the result
     if config.rotary or config.kv_heads < config.heads:  # turned, and repeated for each head
@@ -107,6 +109,8 @@ def estimate(
     if isinstance(config, GPTConfig) and (config.sparsity or config.positions == "alibi"):
         activations += 2 * _FLOAT * config.heads * length**2  # the mask, and its making
     logits = _FLOAT * config.vocab * min(tokens, layout.loss_chunk(config.vocab))
+    if isinstance(config, GPTConfig) and config.logit_cap:
+        logits *= 3  # with the cap's slope, and its making
     if mixed:  # 16-bit copies
         logits = logits * 3 // 2 + full * (table // 2 if layout.checkpointing else trained // 2)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints import fairseq, rwkv
-from ..checkpoints.families.writing import standard_form
+from ..checkpoints.families import standard_form
 from ..checkpoints.record import HEAD, Checkpoint, Tensors, Weight
 from ..errors import SettingError
 from ..loading.building import NETWORKS

@@ -35,7 +35,7 @@ class OwnLearner(Learner):
         self._origin, self._options, self._full = origin, options, layout.method == "full"
         plan = Plan(layout.device, layout.format, torch.float32, SAMPLING)
         self.network = network = build_network(origin.checkpoint, plan, exact_head=True)
-        self.head = network.head.linear
+        self.head, self.logit_cap = network.head.linear, network.head.cap
         network.requires_grad_(self._full)
         self._loras = {} if self._full else self._add_loras()
         self.writes_adapter = not self._full and results.takes_adapter(origin.checkpoint)
@@ -56,8 +56,11 @@ class OwnLearner(Learner):
 
     def _add_rows(self) -> None:
         network, rows = self.network, self._origin.rows
-        *_, last_of_head = self.head.parameters()  # of an adaptive softmax, its rarest words'
-        tables = [next(network.parameters()), last_of_head]
+        # In an adaptive softmax, the last matrix is that of the rarest words.
+        matrices = [weight for weight in self.head.parameters() if weight.dim() == 2]
+        tables = [next(network.parameters()), matrices[-1]]
+        if (bias := getattr(self.head, "bias", None)) is not None:
+            tables.append(bias)
         for table in {id(table): table for table in tables}.values():
             table.data = with_more_rows(table.data, rows - network.config.vocab)
         network.config = replace(network.config, vocab=rows)

@@ -11,7 +11,8 @@ import torch
 from mpu_compat.files.containers import SAFETENSORS_TYPES
 
 from ..checkpoints import own_form
-from ..checkpoints.families.writing import as_theirs, family_of
+from ..checkpoints.families import family_of
+from ..checkpoints.options import with_text_settings
 from ..checkpoints.record import HEAD, Checkpoint, StandardForm, Tensors, Weight
 from ..errors import ModelError
 from ..loading.export import write_config
@@ -52,15 +53,17 @@ def write_model(folder: Path, origin: Origin, tuned: Checkpoint) -> None:
 
 
 def _as_family(tuned: Checkpoint, source: StandardForm) -> StandardForm:
-    """The source's own family and settings, with the zeros for biases that its form has."""
+    """Keeps the source's family and settings, the biases that stand in as zeros, and its other
+    networks, such as a vision tower."""
     assert isinstance(tuned.config, GPTConfig)
-    settings = source[0] | {
-        "vocab_size": tuned.config.vocab,
-        "tie_word_embeddings": HEAD not in tuned.weights,
+    family, tying = family_of(source[0]), {"tie_word_embeddings": HEAD not in tuned.weights}
+    settings = with_text_settings(source[0], vocab_size=tuned.config.vocab, **tying) | tying
+    untrained = {
+        name: weight
+        for name, weight in family.usually_named(source[1]).items()
+        if name.endswith(".bias") or name.startswith(family.other_networks)
     }
-    weights = as_theirs(tuned.weights, tuned.config, family_of(settings))
-    zeros = {n: w for n, w in source[1].items() if n.endswith(".bias") and len(w.shape) == 1}
-    return settings, zeros | weights
+    return settings, untrained | family.write_weights(tuned.weights, tuned.config)
 
 
 def write_adapter(
@@ -77,17 +80,19 @@ def write_adapter(
     family = family_of(origin.checkpoint.standard_form(origin.checkpoint)[0])
     weights, modules = {}, set()
     for name, lora in loras.items():
-        ups = as_theirs({f"{name}.weight": Weight.in_memory(lora.up)}, config, family)
+        ups = family.write_weights({f"{name}.weight": Weight.in_memory(lora.up)}, config)
         for theirs, up in ups.items():
-            module = theirs.removesuffix(".weight")
+            module = family.module_name(theirs).removesuffix(".weight")
             modules.add(module.rpartition(".")[2])
             weights[f"{module}.lora_A.weight"] = Weight.in_memory(lora.down)
             weights[f"{module}.lora_B.weight"] = up.transposed() if family.transposed else up
     if origin.has_special_rows:
-        tables = {n: w for n, w in tuned.weights.items() if n in ("word_embeddings.weight", HEAD)}
-        for name, table in as_theirs(tables, config, family).items():
-            # GPT-NeoX's files keep an older name for the head than its module has.
-            weights[name.replace("embed_out.", "lm_head.")] = table
+        ends = {n: w for n, w in tuned.weights.items() if n.startswith(("word_embeddings", "head"))}
+        for name, weight in family.write_weights(ends, config).items():
+            weights[family.module_name(name)] = weight
+    targets: list[str] | str = sorted(modules)
+    if family.other_networks:  # their layers have the same short names
+        targets = rf".*language_model.*\.({'|'.join(targets)})"
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -95,7 +100,7 @@ def write_adapter(
         "r": options.lora_rank,
         "lora_alpha": options.alpha,
         "lora_dropout": 0.0,
-        "target_modules": sorted(modules),
+        "target_modules": targets,
         "fan_in_fan_out": family.transposed,
         "bias": "none",
         "inference_mode": True,

@@ -6,17 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mpu_compat.files.containers import open_container
+from mpu_compat.files.stored import Region
+
 from .. import report
-from ..checkpoints import identity
+from ..checkpoints import causal, identity, state
 from ..checkpoints.locate import Source
 from ..checkpoints.record import some
 from ..errors import ModelError, SettingError
+from ..networks.config import GPTConfig
 from ..paths import lasting_name
 from .journal import read_events
 from .options import Options, flag, parse_options
 from .origin import Origin, open_copy, open_origin
 from .records import Record
-from .run_folder import RunFolder, held_path
+from .run_folder import STATE, RunFolder, held_path
 
 # They decide what the samples or the trained weights are.
 _FIXED = """
@@ -104,6 +108,8 @@ def reopen_origin(folder: RunFolder, record: Record, named_anew: bool) -> tuple[
     tokenizer = folder.data / "tokenizer"
 
     def as_it_began(origin: Origin) -> Origin:
+        if _began_in_transformers(folder, record, origin):
+            origin = _in_transformers(origin)
         return origin if record.full_lora else replace(origin, reserved_ids=(), full_lora=False)
 
     def has_its_weights(origin: Origin) -> bool:
@@ -133,6 +139,28 @@ def reopen_origin(folder: RunFolder, record: Record, named_anew: bool) -> tuple[
     for notice in notices:
         report.notice(notice)
     return origin, False
+
+
+def _began_in_transformers(folder: RunFolder, record: Record, origin: Origin) -> bool:
+    """Commit 1f76f71 trained most families in transformers, and such a run goes on there.
+
+    Its saved state has transformers' names, and peft's LoRA has other factors than ours.
+    """
+    if not (isinstance(origin.checkpoint.config, GPTConfig) and origin.checkpoint.text.model_type):
+        return False
+    for checkpoint in list(folder.checkpoints().values())[-1:]:
+        saved = state.tensors_in(open_container(Region.whole(checkpoint / STATE)).value)
+        return not any(name.startswith("transformer.layers.") for name in saved)
+    return origin.fingerprint() != record.model_fingerprint
+
+
+def _in_transformers(origin: Origin) -> Origin:
+    ours = origin.checkpoint
+    theirs = causal.read(*ours.standard_form(ours))
+    checkpoint = replace(
+        ours, config=theirs.config, weights=theirs.weights, standard_form=theirs.standard_form
+    )
+    return replace(origin, checkpoint=checkpoint)
 
 
 def names_another_source(folder: RunFolder, given: Options) -> bool:

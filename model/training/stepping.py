@@ -116,7 +116,13 @@ class Stepper:
     def _passes(self, spans: Spans, check_stop: Callable[[], None], gain: float | None) -> float:
         layout, learner, training = self.layout, self._learner, gain is not None
         smoothing = self._options.label_smoothing if training else 0
-        loss = Loss(learner.head, layout.loss_chunk(self._vocab), layout.arithmetic, smoothing)
+        loss = Loss(
+            learner.head,
+            layout.loss_chunk(self._vocab),
+            layout.arithmetic,
+            smoothing,
+            learner.logit_cap,
+        )
         learner.network.train(training)
         total = torch.zeros((), dtype=torch.float64, device=layout.device)
         for batch in self._samples.batches(spans, layout.rows * self._longest, layout.device):

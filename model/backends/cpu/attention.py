@@ -17,9 +17,10 @@ from .matmul import (
     packed_product,
     panel_floats,
 )
+from .operations import Attention
 from .simd import FLOAT32, LANES, largest
 from .tiles import BLOCK, PANEL
-from .vectors import compiled, exp, f32, floats, inlined, total_of
+from .vectors import compiled, exp, f32, float_of, floats, inlined, tanh, total_of
 
 LONGEST_RUN = 8 * BLOCK
 _mix_one, _mix_block = tiles.mix(1, 64), tiles.mix(BLOCK, PANEL)
@@ -31,29 +32,27 @@ def scratch_floats(head_size: int, run: int, longest: int) -> int:
 
 
 @compiled
-def _head_in_cache(op: Any, place: Any, part: int, group: int) -> Any:
+def _head_in_cache(op: Attention, place: Any, part: int, group: int) -> Any:
     """The address of a head's keys (`part` 0) or values (1)."""
-    groups, size, layer = op[4:7]
-    return place[0] + 4 * ((2 * layer + part) * groups + group) * place[1] * size
+    return place[0] + 4 * ((2 * op.layer + part) * op.kv_heads + group) * place[1] * op.size
 
 
 @compiled
-def remember(op: Any, t: int, place: Any) -> None:
-    """Copy a token's keys and values into its cache."""
-    mixed, _, heads, groups, size = op[1:6]
+def store_kv(op: Attention, t: int, place: Any) -> None:
+    """Copy a token's keys and values into its KV cache."""
+    heads, groups, size = op.heads, op.kv_heads, op.size
     for part in range(2):
         for group in range(groups):
             head = t * (heads + 2 * groups) + heads + part * groups + group
-            fresh = floats(mixed, head * size, size)
+            fresh = floats(op.qkv, head * size, size)
             kept = floats(_head_in_cache(op, place, part, group), place[2] * size, size)
             for i in range(size):
                 kept[i] = fresh[i]
 
 
 @compiled
-def _first_visible(op: Any, position: int) -> Any:
-    window, stripe = op[7:9]  # a window without stripes slides
-    return max(0, position + 1 - window) if window and not stripe else 0
+def _first_visible(op: Attention, position: int) -> Any:
+    return max(0, position + 1 - op.window) if op.window and not op.stripe else 0
 
 
 @inlined
@@ -73,34 +72,37 @@ def _score(keys: Any, queries: int, stride: int, run: int, scores: int, packed: 
 
 
 @compiled
-def _weigh(op: Any, head: int, position: int, scores: int, count: int) -> Any:
-    """Turn the scores of the `count` keys up to `position` into shares; returns their sum."""
-    size, _, window, stripe, patterns, slopes = op[5:11]
-    shares, scale = floats(scores, 0, count), f32(1 / np.sqrt(size))
-    if stripe:
-        for s in range(position - position % window):
-            if (window - 1 - s % window) // stripe != head % patterns:
-                shares[s] = -np.inf
-    if slopes:
-        slope = floats(slopes, head, 1)[0] / scale
+def _weigh(op: Attention, head: int, position: int, address: int, count: int) -> Any:
+    """Exponentiates the scores of the `count` keys up to `position`, and returns their sum."""
+    scores, scale, window = floats(address, 0, count), float_of(op.scale), op.window
+    if op.cap:
+        cap = float_of(op.cap) / scale
         for s in range(count):
-            shares[s] -= slope * f32(count - 1 - s)
-    top = largest((scores, count))
+            scores[s] = cap * tanh(scores[s] / cap)
+    if op.stripe:
+        for s in range(position - position % window):
+            if (window - 1 - s % window) // op.stripe != head % op.patterns:
+                scores[s] = -np.inf
+    if op.slopes:
+        slope = floats(op.slopes, head, 1)[0] / scale
+        for s in range(count):
+            scores[s] -= slope * f32(count - 1 - s)
+    top = largest((address, count))
     for s in range(count):
-        gap = (shares[s] - top) * scale
-        shares[s] = f32(0) if gap < f32(-60) else exp(gap)  # else denormals slow the sums down
-    return total_of(shares)
+        gap = (scores[s] - top) * scale
+        scores[s] = f32(0) if gap < f32(-60) else exp(gap)  # else denormals slow the sums down
+    return total_of(scores)
 
 
 @inlined
-def attend(op: Any, t: int, head: int, place: Any, scratch: int) -> None:
-    mixed, out, heads, groups, size = op[1:6]
+def attend(op: Attention, t: int, head: int, place: Any, scratch: int) -> None:
+    heads, groups, size = op.heads, op.kv_heads, op.size
     position, run = place[2], place[3]
     first, group = _first_visible(op, position), head // (heads // groups)
     seen, stride = position + run - first, (heads + 2 * groups) * size
     keys = _head_in_cache(op, place, np.int64(0), group) + 4 * first * size
     values = _head_in_cache(op, place, np.int64(1), group) + 4 * first * size
-    queries, scores = mixed + 4 * (t * stride + head * size), scratch + 4 * LONGEST_RUN * size
+    queries, scores = op.qkv + 4 * (t * stride + head * size), scratch + 4 * LONGEST_RUN * size
     _score((np.int64(FLOAT32), keys, seen, size), queries, stride, run, scores, scratch)
 
     totals = floats(scratch, 0, run)  # the packed queries are done with
@@ -110,7 +112,7 @@ def attend(op: Any, t: int, head: int, place: Any, scratch: int) -> None:
         row[:begin], row[end:] = 0, 0
         totals[i] = _weigh(op, head, position + i, scores + 4 * (i * seen + begin), end - begin)
 
-    result, width, i = out + 4 * (t * heads + head) * size, heads * size, 0
+    result, width, i = op.out + 4 * (t * heads + head) * size, heads * size, 0
     while i < run:
         together = BLOCK if run - i >= BLOCK else 1
         count = position + i + together - first

@@ -13,16 +13,22 @@ from torch import Tensor
 
 from mpu_compat.files.stored import zero_pages
 
+from ...networks.config import Config, GPTConfig
 from ...networks.gpt import GPT
 from .. import Backend, Feed, Limits
 from . import attention, matmul, threads, tiles
-from .layers import KernelHead
+from .layers import KernelHead, tile_int4
 from .program import Program
 
 _MAX_PASS = 44 * tiles.BLOCK  # tokens: enough to pay for packing the weights
 _CHUNK_WORK = 3e10  # multiplications: well under a second
 _LEAST_CAPACITY = 1024  # tokens; pages cost nothing until they are written
 _TORCH_GRAIN = 32768  # from this many numbers on, torch wakes its threads
+_OPTIONS = """
+    activation eps sparsity norm positions gated query_groups channels_per_head biases
+    embedding_norm qk_norm parallel_residual shared_norm output_norms embedding_scale
+    position_offset rotary_override attention_scale attention_cap logit_cap
+""".split()  # noqa: SIM905
 
 
 class Kernels(Backend):
@@ -32,12 +38,18 @@ class Kernels(Backend):
     def __init__(self, network: GPT, limits: Limits) -> None:
         self.network, config = network, network.config
         super().__init__(config.context, limits, config.values_per_token)
+        tile_int4(network)
+        self._frequencies = {rope: f.numpy() for rope, f in network.rope_frequencies().items()}
         self._program, self._head = Program(network, _MAX_PASS), KernelHead(network.head)
         sizes = (shape for name, shape in config.shapes().items() if ".layers." in name)
         self._work = sum(math.prod(shape) for shape in sizes)  # for each token
         blocks = int(np.clip(_CHUNK_WORK / self._work, 48, _MAX_PASS)) // tiles.BLOCK
         self.chunk, self.shared_chunk = blocks * tiles.BLOCK, max(3, blocks // 8) * tiles.BLOCK
         self._caches: dict[int, Tensor] = {}  # by slot: [layers, 2, 1, G, capacity, D]
+
+    @classmethod
+    def supports(cls, config: Config) -> bool:
+        return isinstance(config, GPTConfig) and config.options.issubset(_OPTIONS)
 
     def reset(self) -> None:
         self._caches.clear()
@@ -107,10 +119,10 @@ class Kernels(Backend):
         with threads.taking_all_cores() if large else nullcontext():
             ids = torch.from_numpy(tokens), torch.from_numpy(positions)
             program.x[:count] = network.look_up(*ids, torch.float32)
-        if (rotary := network.config.rotary) and network.frequencies is not None:
-            angles = positions[:, None].astype(np.float32) * network.frequencies.numpy()
-            waves = np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)
-            program.waves.numpy()[:count] = np.concatenate(waves, axis=1) * rotary.gain
+        for rotary, frequencies in self._frequencies.items():
+            angles = positions[:, None].astype(np.float32) * frequencies
+            cos_sin = np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)
+            program.cos_sin[rotary].numpy()[:count] = np.concatenate(cos_sin, axis=1) * rotary.gain
 
 
 def _mark_runs(places: threads.Table) -> int:

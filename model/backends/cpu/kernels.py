@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from . import attention, matmul, vectors
+from . import attention, matmul, operations, vectors
 from .cache import compile_cached
+from .operations import ADD, ATTEND, FINISH, GATE, MATMUL, NORMALISE, PACK, ROTATE, ROW, STORE_KV
 from .simd import atomic_add, atomic_read, integer_pointer, relax
 from .vectors import compiled, inlined
 
-PACK, MATMUL, FINISH, GATE, ADD, NORMALISE, ROTATE, REMEMBER, ATTEND = range(9)
-FIELDS = 11  # integers in an operation, its code included
 PLACE_FIELDS = 4  # see `attention`
 
 _CACHE_LINE = 8  # integers
@@ -27,51 +26,51 @@ _YIELDS_BEFORE_SLEEPING = 4000  # a few milliseconds: longer than the gap betwee
 
 
 @compiled
-def _task_count(op: Any, tokens: int) -> Any:
-    if op[0] == PACK:
-        return matmul.pack_tasks(op, tokens)
-    if op[0] == MATMUL:
-        return matmul.matmul_tasks(op, tokens)
-    return tokens * op[3] if op[0] == ATTEND else tokens
+def _task_count(code: int, record: int, tokens: int) -> Any:
+    if code == PACK:
+        return matmul.pack_tasks(operations.product_at(record), tokens)
+    if code == MATMUL:
+        return matmul.matmul_tasks(operations.product_at(record), tokens)
+    return tokens * operations.attention_at(record).heads if code == ATTEND else tokens
 
 
 @inlined
-def _do(op: Any, task: int, places: Any, scratch: int) -> None:
-    if op[0] == PACK:
-        matmul.pack(op, task, len(places))
-    elif op[0] == MATMUL:
-        matmul.matmul(op, task, len(places), scratch)
-    elif op[0] == FINISH:
-        matmul.finish(op, task)
-    elif op[0] == GATE:
-        vectors.gate(op, task)
-    elif op[0] == ADD:
-        vectors.add(op, task)
-    elif op[0] == NORMALISE:
-        vectors.normalise(op, task)
-    elif op[0] == ROTATE:
-        vectors.rotate(op, task)
-    elif op[0] == REMEMBER:
-        attention.remember(op, task, places[task])
+def _do(code: int, record: int, task: int, places: Any, scratch: int) -> None:
+    """`record` is the address of the operation's fields."""
+    if code == PACK:
+        matmul.pack(operations.product_at(record), task, len(places))
+    elif code == MATMUL:
+        matmul.matmul(operations.product_at(record), task, len(places), scratch)
+    elif code == FINISH:
+        matmul.finish(operations.product_at(record), task)
+    elif code == GATE:
+        vectors.gate(operations.gate_at(record), task)
+    elif code == ADD:
+        vectors.add(operations.add_at(record), task)
+    elif code == NORMALISE:
+        vectors.normalise(operations.norm_at(record), task)
+    elif code == ROTATE:
+        vectors.rotate(operations.rope_at(record), task)
+    elif code == STORE_KV:
+        attention.store_kv(operations.attention_at(record), task, places[task])
     else:
         head, t = divmod(task, len(places))
         if places[t, 3]:
-            attention.attend(op, t, head, places[t], scratch)
+            attention.attend(operations.attention_at(record), t, head, places[t], scratch)
 
 
 @compiled
 def _work(job: int, me: int) -> None:
     """Take part in a job until all of it is done. See `new_job` for its layout."""
     ops, tokens, threads, scratch_floats = carray(integer_pointer(job), 4)
-    program = carray(integer_pointer(job + 8 * 4), (ops, FIELDS))
+    program = carray(integer_pointer(job + 8 * 4), (ops, ROW))
     places = carray(integer_pointer(job + 8 * (4 + program.size)), (tokens, PLACE_FIELDS))
     counters = job + 8 * (4 + program.size + places.size + _CACHE_LINE)
     memory = np.empty(scratch_floats + 16, np.float32)
     scratch = (np.int64(memory.ctypes.data) + 63) // 64 * 64
     for index in range(ops):
-        p = program[index]
-        op = (p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9], p[10])
-        tasks, finished = _task_count(op, tokens), 0
+        code, record = program[index, 0], job + 8 * (4 + index * ROW + 1)
+        tasks, finished = _task_count(code, record, tokens), 0
         if tasks == 0:
             continue
         for turn in range(threads):
@@ -81,7 +80,7 @@ def _work(job: int, me: int) -> None:
             while first + atomic_read(taken) < end:
                 task = first + atomic_add((taken, 1))
                 if task < end:
-                    _do(op, task, places, scratch)
+                    _do(code, record, task, places, scratch)
                     finished += 1
         done = counters + 8 * (threads * (ops + _CACHE_LINE) + index)
         atomic_add((done, finished))

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from mpu_compat.files.stored import aligned_empty
 
 from ...networks.formats import INT4, Head, Linear
-from ...networks.quantised import QuantisedLinear
+from ...networks.quantised import Int4Linear, QuantisedLinear
 from . import kernels, matmul, threads, tiles
+from .int4 import TiledInt4
+from .operations import Product
 from .program import product
 
 _MAX_TOKENS = 64  # past this, torch's own operations are worth its threads
+_X, _OUT, _PACKED = (1 + Product._fields.index(name) for name in ("x", "out", "packed"))
 
 
 def cores_for(tokens: int) -> AbstractContextManager[None]:
@@ -22,7 +25,15 @@ def cores_for(tokens: int) -> AbstractContextManager[None]:
     return threads.taking_all_cores() if tokens <= _MAX_TOKENS else nullcontext()
 
 
+def tile_int4(network: nn.Module) -> None:
+    """Lays 4-bit weights out for the kernels. Each matrix is freed before the next is copied."""
+    for name in [name for name, layer in network.named_modules() if type(layer) is Int4Linear]:
+        layer: Any = network.get_submodule(name)
+        network.set_submodule(name, TiledInt4(layer))
+
+
 def use_kernels(network: nn.Module) -> None:
+    tile_int4(network)
     for name, layer in list(network.named_modules()):
         if isinstance(layer, Linear | QuantisedLinear):
             network.set_submodule(name, KernelLinear(layer))
@@ -46,12 +57,12 @@ class KernelLinear(nn.Module):
         if not tokens:
             return out
         program = self._program.copy()
-        program[:, 1:3] = x.data_ptr(), out.data_ptr()
+        program[:, _X], program[:, _OUT] = x.data_ptr(), out.data_ptr()
         if tokens >= matmul.MANY_TOKENS or self.layer.format == INT4:
             packed = aligned_empty(
                 (tokens + tiles.BLOCK, matmul.packed_floats(size)), torch.float32
             )
-            program[:, -1] = packed.data_ptr()
+            program[:, _PACKED] = packed.data_ptr()
         places = np.empty((tokens, kernels.PLACE_FIELDS), np.int64)
         threads.run(program, places, tokens * size * self._outputs, matmul.panel_floats(size))
         return out
@@ -61,7 +72,10 @@ class KernelHead(Head):
     """`Head` without waking torch's threads."""
 
     def __init__(self, head: Head) -> None:
-        super().__init__(KernelLinear(head.linear, max_tokens=np.inf), head.centre)
+        super().__init__(KernelLinear(head.linear, max_tokens=np.inf), head.centre, head.cap)
 
     def add_centre(self, logits: Tensor, hidden: Tensor, centre: Tensor) -> None:
         logits.numpy()[...] += (hidden.numpy() * centre.numpy()).sum(axis=-1, keepdims=True)
+
+    def capped(self, logits: Tensor, cap: float) -> Tensor:
+        return torch.from_numpy(np.tanh(logits.numpy() / cap) * cap)

@@ -11,9 +11,11 @@ from mpu_compat.files.stored import aligned_empty
 from ...networks.config import Activation
 from ...networks.formats import BF16, FP16, FP32, INT4, INT8
 from ...networks.gpt import GPT
-from . import kernels, matmul, simd, tiles, vectors
+from . import matmul, operations, simd, tiles, vectors
+from .int4 import TiledInt4
+from .operations import Add, Attention, Gate, Norm, Product, Rope, bits_of, row_of
 
-Operation = list[int]
+Row = list[int]
 _KINDS = {
     FP32: simd.FLOAT32,
     FP16: simd.FLOAT16,
@@ -30,30 +32,36 @@ _ACTIVATIONS: dict[Activation, int] = {
 }
 
 
-def _operation(*fields: Tensor | int | None) -> Operation:
-    numbers = [f.data_ptr() if isinstance(f, Tensor) else int(f or 0) for f in fields]
-    return numbers + [0] * (kernels.FIELDS - len(numbers))
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def product(
-    layer: Any,
-    x: Tensor | int,
-    out: Tensor | int,
-    packed: Tensor | int,
-    activation: int = vectors.LINEAR,
-) -> list[Operation]:
-    weight, bias = layer.weight, layer.bias
-    assert weight.is_contiguous() and (bias is None or bias.dtype == torch.float32)
-    outputs, size = layer.output_size, layer.input_size
-    scale = layer.scale if layer.format == INT8 else None
-    fields = (x, out, size, outputs, _KINDS[layer.format], weight, scale, bias, activation, packed)
-    plain = scale is None and bias is None and activation == vectors.LINEAR
-    codes = [kernels.PACK, kernels.MATMUL] + ([] if plain else [kernels.FINISH])
-    return [_operation(code, *fields) for code in codes]
+    layer: Any, x: int, out: int, packed: int, activation: int = vectors.LINEAR
+) -> list[Row]:
+    """Returns the operations of a linear layer. `x`, `out` and `packed` are addresses."""
+    assert layer.weight.is_contiguous() and isinstance(layer, TiledInt4) == (layer.format == INT4)
+    assert layer.bias is None or layer.bias.dtype == torch.float32
+    record = Product(
+        x=x,
+        out=out,
+        inputs=layer.input_size,
+        outputs=layer.output_size,
+        kind=_KINDS[layer.format],
+        weights=_address(layer.weight),
+        scale=_address(layer.scale if layer.format == INT8 else None),
+        bias=_address(layer.bias),
+        activation=activation,
+        packed=packed,
+    )
+    codes = [operations.PACK, operations.MATMUL]
+    if record.scale or record.bias or activation != vectors.LINEAR:
+        codes.append(operations.FINISH)
+    return [row_of(code, record) for code in codes]
 
 
 class Program:
-    """Put the tokens' embeddings in `x` and their `waves`; the hidden states come out in `x`."""
+    """The caller fills `x` with embeddings, and `cos_sin`. The hidden states come out in `x`."""
 
     def __init__(self, network: GPT, max_tokens: int) -> None:
         self._config = config = network.config
@@ -64,65 +72,107 @@ class Program:
             return aligned_empty((max_tokens + tiles.BLOCK, size), torch.float32)
 
         self.x, self._normed, self._change = (buffer(config.width) for _ in range(3))
-        self.waves = buffer(config.rotary.channels if config.rotary else 0)
-        self._mixed = buffer(config.query_width + 2 * config.kv_width)
+        self.cos_sin = {rotary: buffer(rotary.channels) for rotary in config.rotaries}
+        self._qkv = buffer(config.query_width + 2 * config.kv_width)
         self._attended = buffer(config.query_width)
         self._packed = buffer(matmul.packed_floats(self.widest))
         self._inner, self._gates = buffer(config.inner), buffer(2 * config.inner * config.gated)
 
         table = []
         if config.embedding_norm:
-            table.append(self._norm(network.embedding_layernorm, self.x))
+            table.append(self._norm(network.embedding_layernorm, self.x, self.x))
         for layer, block in enumerate(network.transformer.layers):
             table += self._until_cached(layer, block)
             needed_for_cache = len(table)
             table += self._rest_of_block(layer, block)
-        table.append(self._norm(network.transformer.final_layernorm, self.x))
+        table.append(self._norm(network.transformer.final_layernorm, self.x, self.x))
         self.whole = np.array(table, np.int64)
         self.cache_only = self.whole[:needed_for_cache]
 
-    def _norm(self, norm: Any, out: Tensor) -> Operation:
-        return self._norms(norm, self.x, out, 1)
+    def _product(
+        self, layer: Any, x: Tensor, out: Tensor, activation: int = vectors.LINEAR
+    ) -> list[Row]:
+        return product(layer, _address(x), _address(out), _address(self._packed), activation)
 
-    def _norms(self, norm: Any, x: Tensor, out: Tensor, count: int) -> Operation:
-        eps, centred = int(np.float32(norm.eps).view(np.int32)), self._config.norm == "layer"
-        shape = (x.stride(0), count, len(norm.weight))
-        bias = norm.bias if centred else None
-        return _operation(kernels.NORMALISE, x, out, *shape, norm.weight, bias, eps, centred)
+    def _norm(self, norm: Any, x: Tensor, out: Tensor, heads: int = 1) -> Row:
+        centred = self._config.norm == "layer"
+        record = Norm(
+            x=_address(x),
+            out=_address(out),
+            stride=x.stride(0),
+            vectors=heads,
+            size=len(norm.weight),
+            gain=_address(norm.weight),
+            bias=_address(norm.bias if centred else None),
+            eps=bits_of(norm.eps),
+            centred=centred,
+        )
+        return row_of(operations.NORMALISE, record)
 
-    def _attention(self, code: int, layer: int) -> Operation:
-        config, pattern = self._config, self._config.pattern_of(layer)
-        shape = config.heads, config.kv_heads, config.head_size
-        return _operation(code, self._mixed, self._attended, *shape, layer, *pattern, self._slopes)
-
-    def _until_cached(self, layer: int, block: Any) -> list[Operation]:
-        config, mixed, attention = self._config, self._mixed, block.attention
-        table = [self._norm(block.input_layernorm, self._normed)]
-        table += product(attention.query_key_value, self._normed, mixed, self._packed)
-        if config.qk_norm:
-            keys = mixed[:, config.query_width :]
-            table.append(self._norms(attention.q_layernorm, mixed, mixed, config.heads))
-            table.append(self._norms(attention.k_layernorm, keys, keys, config.kv_heads))
-        if rotary := config.rotary:
-            heads = mixed.stride(0), config.heads + config.kv_heads, config.head_size
-            pairs = rotary.channels // 2, rotary.interleaved
-            table.append(_operation(kernels.ROTATE, mixed, *heads, *pairs, self.waves))
-        return [*table, self._attention(kernels.REMEMBER, layer)]
-
-    def _rest_of_block(self, layer: int, block: Any) -> list[Operation]:
-        config, normed, packed = self._config, self._normed, self._packed
-        add_change = _operation(kernels.ADD, self.x, self._change, config.width)
-        second_norm = self._norm(block.post_attention_layernorm, normed)
-        table = [self._attention(kernels.ATTEND, layer)]
-        table += product(block.attention.dense, self._attended, self._change, packed)
-        table += (
-            [second_norm, add_change] if config.parallel_residual else [add_change, second_norm]
+    def _attention(self, layer: int) -> Attention:
+        config = self._config
+        window, stripe, patterns = config.pattern_of(layer)
+        return Attention(
+            qkv=_address(self._qkv),
+            out=_address(self._attended),
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            size=config.head_size,
+            layer=layer,
+            window=window,
+            stripe=stripe,
+            patterns=patterns,
+            slopes=_address(self._slopes),
+            scale=bits_of(config.score_scale),
+            cap=bits_of(config.attention_cap or 0),
         )
 
-        activation, inner = _ACTIVATIONS[config.activation], self._inner
+    def _until_cached(self, layer: int, block: Any) -> list[Row]:
+        config, qkv, attention = self._config, self._qkv, block.attention
+        table = [self._norm(block.input_layernorm, self.x, self._normed)]
+        table += self._product(attention.query_key_value, self._normed, qkv)
+        if config.qk_norm:
+            keys = qkv[:, config.query_width :]
+            table.append(self._norm(attention.q_layernorm, qkv, qkv, config.heads))
+            table.append(self._norm(attention.k_layernorm, keys, keys, config.kv_heads))
+        if rotary := config.rotary_of(layer):
+            rope = Rope(
+                x=_address(qkv),
+                stride=qkv.stride(0),
+                heads=config.heads + config.kv_heads,
+                size=config.head_size,
+                pairs=rotary.channels // 2,
+                interleaved=rotary.interleaved,
+                cos_sin=_address(self.cos_sin[rotary]),
+            )
+            table.append(row_of(operations.ROTATE, rope))
+        return [*table, row_of(operations.STORE_KV, self._attention(layer))]
+
+    def _rest_of_block(self, layer: int, block: Any) -> list[Row]:
+        config = self._config
+        table = [row_of(operations.ATTEND, self._attention(layer))]
+        table += self._product(block.attention.dense, self._attended, self._change)
+        addition, mlp_norm = self._add_change(block.attention_output_layernorm), []
+        if not config.shared_norm:
+            mlp_norm = [self._norm(block.post_attention_layernorm, self.x, self._normed)]
+        table += mlp_norm + addition if config.parallel_residual else addition + mlp_norm
+        return table + self._mlp(block.mlp) + self._add_change(block.mlp_output_layernorm)
+
+    def _mlp(self, mlp: Any) -> list[Row]:
+        config, inner = self._config, self._inner
+        activation = _ACTIVATIONS[config.activation]
         if config.gated:
-            table += product(block.mlp.dense_h_to_4h, normed, self._gates, packed)
-            table.append(_operation(kernels.GATE, self._gates, inner, config.inner, activation))
+            gate = Gate(_address(self._gates), _address(inner), config.inner, activation)
+            table = self._product(mlp.dense_h_to_4h, self._normed, self._gates)
+            table.append(row_of(operations.GATE, gate))
         else:
-            table += product(block.mlp.dense_h_to_4h, normed, inner, packed, activation)
-        return [*table, *product(block.mlp.dense_4h_to_h, inner, self._change, packed), add_change]
+            table = self._product(mlp.dense_h_to_4h, self._normed, inner, activation)
+        return table + self._product(mlp.dense_4h_to_h, inner, self._change)
+
+    def _add_change(self, output_norm: Any) -> list[Row]:
+        change, config = self._change, self._config
+        table = [self._norm(output_norm, change, change)] if config.output_norms else []
+        return [
+            *table,
+            row_of(operations.ADD, Add(_address(self.x), _address(change), config.width)),
+        ]

@@ -18,7 +18,7 @@ from ...errors import UnsuitableProcessor
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 ITEM_BYTES = (4, 2, 2, 1)
-INT4 = len(ITEM_BYTES)  # it has loops of its own, in `nibbles`
+INT4 = len(ITEM_BYTES)  # it has loops of its own, in `int4`
 
 _features = binding.get_host_cpu_features()
 X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -32,8 +32,8 @@ else:
     _yield = ctypes.CDLL(None).sched_yield
 binding.add_symbol("solotron_yield", ctypes.cast(_yield, ctypes.c_void_p).value)
 
-I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
-_STORED = (F32, ir.HalfType(), ir.IntType(16), ir.IntType(8))
+I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_STORED = (F32, ir.HalfType(), I16, ir.IntType(8))
 
 
 def call(b: Any, name: str, result: Any, *args: Any) -> Any:
@@ -71,8 +71,42 @@ def broadcast(b: Any, base: Any, index: Any, lanes: int) -> Any:
     return shuffle(b, one, one, [0] * lanes)
 
 
-def zeros(lanes: int) -> Any:
-    return ir.VectorType(F32, lanes)([0.0] * lanes)
+def splat(b: Any, number: Any, lanes: int) -> Any:
+    one = b.insert_element(ir.VectorType(number.type, 1)(None), number, I32(0))
+    return shuffle(b, one, one, [0] * lanes)
+
+
+def zeros(lanes: int, element: Any = F32) -> Any:
+    return ir.VectorType(element, lanes)(None)
+
+
+def _first_lanes(b: Any, count: Any, lanes: int) -> Any:
+    numbers = ir.VectorType(I64, lanes)([*range(lanes)])
+    return b.icmp_signed("<", numbers, splat(b, count, lanes))
+
+
+def load_first(b: Any, address: Any, count: Any, lanes: int) -> Any:
+    """Returns `lanes` float32, of which those past `count` are zeros and are not read."""
+    result = cgutils.alloca_once(b, zeros(lanes).type)
+    with b.if_else(b.icmp_signed(">=", count, I64(lanes)), likely=True) as (whole, part):
+        with whole:
+            b.store(load(b, address, I64(0), FLOAT32, lanes), result)
+        with part:
+            source = pointer(b, address, F32), I32(4), _first_lanes(b, count, lanes), zeros(lanes)
+            b.store(call(b, f"llvm.masked.load.v{lanes}f32.p0", zeros(lanes).type, *source), result)
+    return b.load(result)
+
+
+def store_first(b: Any, vectors: list[Any], addresses: list[Any], count: Any) -> None:
+    """Stores no more than `count` lanes of each vector."""
+    with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            for vector, address in zip(vectors, addresses):
+                store(b, vector, address, I64(0))
+        with part:
+            name, mask = f"llvm.masked.store.v{LANES}f32.p0", _first_lanes(b, count, LANES)
+            for vector, address in zip(vectors, addresses):
+                call(b, name, ir.VoidType(), vector, pointer(b, address, F32), I32(4), mask)
 
 
 def add_product(b: Any, total: Any, left: Any, right: Any) -> None:
@@ -116,6 +150,13 @@ def _unary(result: Any, argument: Any, emit: Any) -> Any:
     return intrinsic(typed)
 
 
+def record_reader(record: Any) -> Any:
+    """Returns an intrinsic that reads a named tuple of integers from an address."""
+    count = len(record._fields)
+    numba_type, stored = types.NamedUniTuple(types.int64, count, record), ir.ArrayType(I64, count)
+    return _unary(numba_type, types.int64, lambda b, address: b.load(pointer(b, address, stored)))
+
+
 def _atomic_add(b: Any, arguments: Any) -> Any:
     """Returns the value before the addition."""
     address, amount = cgutils.unpack_tuple(b, arguments)
@@ -154,8 +195,5 @@ atomic_read = _unary(
 )
 atomic_add = _unary(types.int64, types.UniTuple(types.int64, 2), _atomic_add)
 integer_pointer = _unary(types.CPointer(types.int64), types.int64, lambda b, a: pointer(b, a, I64))
-short_pointer = _unary(
-    types.CPointer(types.int16), types.int64, lambda b, a: pointer(b, a, ir.IntType(16))
-)
 relax = _unary(types.void, types.boolean, _relax)
 largest = _unary(types.float32, types.UniTuple(types.int64, 2), _largest)

@@ -1,8 +1,4 @@
-"""The operations on one token's numbers at a time: activations, norms and rotation.
-
-An operation is a tuple of integers: its code, then the fields that its function unpacks. Buffers
-are given by their addresses, and hold a row of float32 for each token.
-"""
+"""The operations that take one token `t` at a time: activations, norms and RoPE."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba import carray, njit
 
+from .operations import Add, Gate, Norm, Rope
 from .simd import float_from_bits, float_pointer
 
 LINEAR, GELU_TANH, GELU, SILU, RELU, SQUARED_RELU = range(6)
@@ -36,6 +33,16 @@ def exp(x: Any) -> Any:
     series = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
     return series * float_from_bits(np.int32((np.int32(n) + 127) << 23))
+
+
+@compiled
+def float_of(bits: int) -> Any:
+    return float_from_bits(np.int32(bits))
+
+
+@compiled
+def tanh(x: Any) -> Any:
+    return f32(1) - f32(2) / (f32(1) + exp(f32(2) * x))
 
 
 @compiled
@@ -87,50 +94,53 @@ def activate(y: Any, activation: int) -> None:
 
 
 @compiled
-def gate(op: Any, t: int) -> None:
-    """out = activation(the first half of x) * the second half."""
-    x, out, size, activation = op[1:5]
-    gates, linear = floats(x, 2 * t * size, size), floats(x, (2 * t + 1) * size, size)
-    activate(gates, activation)
-    y = floats(out, t * size, size)
+def gate(op: Gate, t: int) -> None:
+    size = op.size
+    gates, linear = floats(op.x, 2 * t * size, size), floats(op.x, (2 * t + 1) * size, size)
+    activate(gates, op.activation)
+    y = floats(op.out, t * size, size)
     for i in range(size):
         y[i] = gates[i] * linear[i]
 
 
 @compiled
-def add(op: Any, t: int) -> None:
-    x_at, change_at, width = op[1:4]
-    x, change = floats(x_at, t * width, width), floats(change_at, t * width, width)
-    for i in range(width):
+def add(op: Add, t: int) -> None:
+    x, change = floats(op.x, t * op.size, op.size), floats(op.change, t * op.size, op.size)
+    for i in range(op.size):
         x[i] += change[i]
 
 
 @compiled
-def normalise(op: Any, t: int) -> None:
-    """`count` vectors at the start of the token's row, each on its own. `out` may be `x`."""
-    x_at, out, stride, count, size, gain_at, bias_at, eps_bits, centred = op[1:10]
-    gain, bias = floats(gain_at, 0, size), floats(bias_at, 0, size)
-    for start in range(t * stride, t * stride + count * size, size):
-        x, y = floats(x_at, start, size), floats(out, start, size)
-        mean = total_of(x) / f32(size) if centred else f32(0)
+def normalise(op: Norm, t: int) -> None:
+    size, first = op.size, t * op.stride
+    gain, bias = floats(op.gain, 0, size), floats(op.bias, 0, size)
+    for start in range(first, first + op.vectors * size, size):
+        x, y = floats(op.x, start, size), floats(op.out, start, size)
+        mean = total_of(x) / f32(size) if op.centred else f32(0)
         for i in range(size):
             y[i] = x[i] - mean
-        shrink = f32(1) / np.sqrt(_dot(y, y) / f32(size) + float_from_bits(np.int32(eps_bits)))
+        shrink = f32(1) / np.sqrt(_dot(y, y) / f32(size) + float_of(op.eps))
         for i in range(size):
             y[i] = y[i] * shrink * gain[i]
-        if bias_at:
+        if op.bias:
             for i in range(size):
                 y[i] += bias[i]
 
 
 @compiled
-def rotate(op: Any, t: int) -> None:
-    """`count` heads at the start of the token's row. `waves` has its cosines, then its sines."""
-    x_at, stride, count, size, pairs, interleaved, waves = op[1:8]
-    cos, sin = floats(waves, 2 * t * pairs, pairs), floats(waves, (2 * t + 1) * pairs, pairs)
-    step, partner = (2, 1) if interleaved else (1, pairs)
-    for head in range(count):
-        x = floats(x_at, t * stride + head * size, size)
-        for i in range(pairs):
-            a, b = x[step * i], x[step * i + partner]
-            x[step * i], x[step * i + partner] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+def rotate(op: Rope, t: int) -> None:
+    pairs = op.pairs
+    cos = floats(op.cos_sin, 2 * t * pairs, pairs)
+    sin = floats(op.cos_sin, (2 * t + 1) * pairs, pairs)
+    for head in range(op.heads):
+        start = t * op.stride + head * op.size
+        x = floats(op.x, start, op.size)
+        if op.interleaved:
+            for i in range(pairs):
+                a, b = x[2 * i], x[2 * i + 1]
+                x[2 * i], x[2 * i + 1] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+        else:  # a loop of its own, since a stride that is known when compiling vectorises
+            y = floats(op.x, start + pairs, pairs)
+            for i in range(pairs):
+                a, b = x[i], y[i]
+                x[i], y[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]

@@ -12,8 +12,8 @@ from .card import Card
 from .kernels import Source, format_number
 from .products import NO_NORM, Norm
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # as `Attention.of_rows`
-_LARGEST_HEAD = 256
+Attend = Callable[[int, Tensor, Tensor, Tensor | None], Tensor]  # as `Attention.of_rows`
+LARGEST_HEAD = 256
 _THREADS = 256
 LEAST_SPAN = 256  # earlier tokens for one block; with fewer, joining the blocks costs more
 MOST_SPLITS = 16
@@ -27,8 +27,6 @@ def padded_size(head_size: int) -> int:
 class Attention:
     def __init__(self, card: Card, network: GPT, arithmetic: torch.dtype) -> None:
         self._card, self._network, config = card, network, network.config
-        if config.head_size > _LARGEST_HEAD:
-            raise NotImplementedError(f"they take heads of up to {_LARGEST_HEAD} channels")
         source = Source.of("attention", SIZE=config.head_size, FORMAT=format_number(arithmetic))
         self._kernel = card.kernel(source, "attend")
         self._options = [
@@ -40,36 +38,39 @@ class Attention:
         self._arrived = card.empty(self._blocks, dtype=torch.int32).zero_()
 
     def _options_of(self, layer: int, attention: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The kernel's arguments before `waves`, and those after it."""
+        """The kernel's arguments before `cos_sin`, and those after it."""
         config, query, key = self._network.config, NO_NORM, NO_NORM
         if config.qk_norm:
             query = Norm.of(attention.q_layernorm, config.norm)
             key = Norm.of(attention.k_layernorm, config.norm)
         norms = query.kind, query.gain, query.shift, key.gain, key.shift, query.eps
-        rotary, pattern = config.rotary, config.pattern_of(layer)
+        rotary, pattern = config.rotary_of(layer), config.pattern_of(layer)
         rotation = (rotary.channels // 2, rotary.interleaved) if rotary else (0, 0)
         before = layer, config.heads, config.kv_heads, *norms
-        return before, (*rotation, self._network.slopes, *pattern)
+        scores = float(config.score_scale), float(config.attention_cap or 0)
+        return before, (*rotation, self._network.slopes, *pattern, *scores)
 
-    def _run(self, layer: int, places: Tensor, mixed: Tensor, waves: Tensor, splits: int) -> Tensor:
+    def _run(
+        self, layer: int, places: Tensor, qkv: Tensor, cos_sin: Tensor | None, splits: int
+    ) -> Tensor:
         config, (before, after) = self._network.config, self._options[layer]
         out = self._card.empty(len(places), config.query_width)
         self._kernel(
             len(places) * config.heads * max(splits, 1),
             _THREADS if splits else 32,
-            *(places, mixed, out, *before, waves, *after),
+            *(places, qkv, out, *before, cos_sin, *after),
             *(splits, LEAST_SPAN, self._partials, self._arrived),
         )
         return out
 
-    def of_rows(self, layer: int, places: Tensor, mixed: Tensor, waves: Tensor) -> Tensor:
+    def of_rows(self, layer: int, places: Tensor, qkv: Tensor, cos_sin: Tensor | None) -> Tensor:
         """Each row is any token of any text."""
         config = self._network.config
         if len(places) > 1:  # one may be the token before another
-            self._run(layer, places, mixed, waves, splits=0)
+            self._run(layer, places, qkv, cos_sin, splits=0)
         fitting = self._blocks // (len(places) * config.heads)
         splits = min(max(1, fitting), MOST_SPLITS, -(-config.context // LEAST_SPAN))
-        return self._run(layer, places, mixed, waves, splits)
+        return self._run(layer, places, qkv, cos_sin, splits)
 
     def of_prompt(self, cache: Tensor, start: int, end: int) -> Attend:
         """Like `of_rows`, for the tokens from `start` to `end` of the text that has this cache."""
@@ -81,12 +82,12 @@ class Attention:
         }
         seen = cache[..., :end, : config.head_size]
 
-        def of_layer(layer: int, places: Tensor, mixed: Tensor, waves: Tensor) -> Tensor:
-            out = self._run(layer, places, mixed, waves, splits=0)
+        def of_layer(layer: int, places: Tensor, qkv: Tensor, cos_sin: Tensor | None) -> Tensor:
+            out = self._run(layer, places, qkv, cos_sin, splits=0)
             heads = out.view(1, -1, config.heads, config.head_size).transpose(1, 2)
             keys, values = seen[layer]
             mask = masks[config.sparsity_of(layer)]
-            heads.copy_(attend(heads.to(cache.dtype), keys, values, mask))
+            heads.copy_(attend(config, heads.to(cache.dtype), keys, values, mask))
             return out
 
         return of_layer

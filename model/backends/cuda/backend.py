@@ -13,12 +13,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...networks.config import Config, GPTConfig
 from ...networks.gpt import GPT
 from .. import Backend, Feed, Limits, chunks_for
 from ..draws import Choice, Draw
 from ..kv_cache import copy_tokens, make_room, rounded_length
 from . import crashes, tuning
-from .attention import padded_size
+from .attention import LARGEST_HEAD, padded_size
 from .card import Card
 from .kernels import PLACE_FIELDS
 from .sampler import MOST_ALTERNATIVES, NOWHERE, Place, Sampler
@@ -26,6 +27,11 @@ from .step import Step
 
 ROW_COUNTS = [1, 2, 4, 8, 16]  # each has a graph
 _MOST_ROWS = ROW_COUNTS[-1]
+_OPTIONS = """
+    activation eps sparsity norm positions gated query_groups channels_per_head biases
+    embedding_norm qk_norm parallel_residual shared_norm output_norms embedding_scale
+    position_offset rotary_override attention_scale attention_cap logit_cap
+""".split()  # noqa: SIM905
 
 
 class Fused(Backend):
@@ -45,12 +51,20 @@ class Fused(Backend):
             self.sampler = Sampler(card, self.logits, self.places)
             self._compute_in(arithmetic)
 
+    @classmethod
+    def supports(cls, config: Config) -> bool:
+        return (
+            isinstance(config, GPTConfig)
+            and config.options.issubset(_OPTIONS)
+            and config.head_size <= LARGEST_HEAD
+        )
+
     def _compute_in(self, arithmetic: torch.dtype) -> None:
         step, record = Step(self.card, self.network, arithmetic), self.card.recorder()
         tuning.tune(step.products, step.matrices, ROW_COUNTS)
 
         def decode(rows: int) -> Tensor:
-            x = step.read(self.places[:rows], step.attention.of_rows)
+            x = step.run_blocks(self.places[:rows], step.attention.of_rows)
             return step.logits(x, out=self.logits[:rows])
 
         self.places.zero_()  # recording runs a step, which must touch no cache
@@ -144,7 +158,7 @@ class Fused(Backend):
         places = self.card.empty(count, PLACE_FIELDS, dtype=torch.int64)
         places.copy_(self._table([feed], count), non_blocking=True)
         attend = step.attention.of_prompt(self._caches[feed.slot], feed.start, feed.start + count)
-        x = step.read(places, attend)
+        x = step.run_blocks(places, attend)
         return step.logits(x[-feed.wanted :]) if feed.wanted else self.logits[:0]
 
     def step(self, feeds: list[Feed], draws: list[Draw]) -> list[Choice | None]:

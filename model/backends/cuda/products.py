@@ -148,8 +148,9 @@ class Products:
         gated: bool = False,
         dtype: torch.dtype = torch.float32,
         centre: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The rows after the norm or the gate, and each one's product with `centre`."""
+        """Returns the normed or gated rows plus `residual`, and their products with `centre`."""
         rows, size = x.shape[0], x.shape[1] // (1 + gated)
         out = self.card.empty(rows, size, dtype=dtype)
         offsets = None if centre is None else self.card.empty(rows)
@@ -157,7 +158,7 @@ class Products:
             rows,
             min(1024, max(32, 1 << (size // 4).bit_length())),
             *(x, size, gated, norm.kind, norm.gain, norm.shift, norm.eps),
-            *(out, format_number(dtype), centre, offsets),
+            *(residual, out, format_number(dtype), centre, offsets),
         )
         return out, offsets
 

@@ -6,17 +6,22 @@ import torch
 from torch import Tensor
 
 from ...networks.gpt import GPT
+from ...networks.positions import Rotary
 from .attention import Attend, Attention
 from .card import Card
 from .kernels import format_number
 from .products import ROWS_SOURCE, Matrix, Norm, Products
 
+_THREADS = 256  # of the kernels in rows.cu
+
 
 class Block(NamedTuple):
-    mix: Matrix  # to queries, keys and values
+    qkv: Matrix
     dense: Matrix
     up: Matrix
     down: Matrix
+    attention_output_norm: Norm | None
+    mlp_output_norm: Norm | None
 
 
 class Step:
@@ -27,52 +32,75 @@ class Step:
         self.attention = Attention(card, network, arithmetic)
         self._blocks = [self._block(block) for block in network.transformer.layers]
         self._head = Matrix(network.head.linear)
-        self.matrices = [self._head, *(matrix for block in self._blocks for matrix in block)]
+        self.matrices = [self._head, *(matrix for block in self._blocks for matrix in block[:4])]
         self.products = Products(card, arithmetic, self.matrices)
         self._embed = card.kernel(ROWS_SOURCE, "embed")
+        self._soft_cap = card.kernel(ROWS_SOURCE, "soft_cap")
 
     def _norm(self, module: Any) -> Norm:
         return Norm.of(module, self._network.config.norm)
 
     def _block(self, block: Any) -> Block:
         config, attention, mlp = self._network.config, block.attention, block.mlp
-        second_norm = self._norm(block.post_attention_layernorm)
+        first_norm = self._norm(block.input_layernorm)
+        mlp_norm = first_norm if config.shared_norm else self._norm(block.post_attention_layernorm)
+        output_norms = block.attention_output_layernorm, block.mlp_output_layernorm
         return Block(
-            Matrix(attention.query_key_value, self._norm(block.input_layernorm)),
+            Matrix(attention.query_key_value, first_norm),
             Matrix(attention.dense),
-            Matrix(mlp.dense_h_to_4h, second_norm, False, config.activation, config.inner),
+            Matrix(mlp.dense_h_to_4h, mlp_norm, False, config.activation, config.inner),
             Matrix(mlp.dense_4h_to_h, gated=config.gated),
+            *(self._norm(norm) if config.output_norms else None for norm in output_norms),
         )
 
-    def read(self, places: Tensor, attend: Attend) -> Tensor:
-        """Add the tokens to their caches. Returns the last block's output, [tokens, width]."""
-        product, parallel = self.products, self._network.config.parallel_residual
-        x, waves = self.embedded(places)
+    def run_blocks(self, places: Tensor, attend: Attend) -> Tensor:
+        """Adds the tokens to their KV caches. Returns the last block's output, [tokens, width]."""
+        product, config = self.products, self._network.config
+        x, cos_sin = self.embedded(places)
         for layer, block in enumerate(self._blocks):
-            attended = attend(layer, places, product(block.mix, x), waves)
-            with_attention = product(block.dense, attended, residual=x)
-            inner = product(block.up, x if parallel else with_attention)
-            x = product(block.down, inner, residual=with_attention)
+            qkv = product(block.qkv, x)
+            attended = attend(layer, places, qkv, cos_sin.get(config.rotary_of(layer)))
+            with_attention = self._added(x, block.dense, attended, block.attention_output_norm)
+            inner = product(block.up, x if config.parallel_residual else with_attention)
+            x = self._added(with_attention, block.down, inner, block.mlp_output_norm)
         return x
 
-    def logits(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        norm = self._norm(self._network.transformer.final_layernorm)
-        hidden, offsets = self.products.prepared(x, norm, centre=self._network.head.centre)
-        return self.products(self._head, hidden, offsets=offsets, out=out)
+    def _added(self, residual: Tensor, matrix: Matrix, x: Tensor, norm: Norm | None) -> Tensor:
+        """Returns `residual` plus the product, which goes through `norm` first if there is one."""
+        if norm is None:
+            return self.products(matrix, x, residual=residual)
+        return self.products.prepared(self.products(matrix, x), norm, residual=residual)[0]
 
-    def embedded(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        network, config, rotary = self._network, self._network.config, self._network.config.rotary
-        pairs, gain = (rotary.channels // 2, float(rotary.gain)) if rotary else (0, 1.0)
-        x, waves = (self._card.empty(len(places), size) for size in (config.width, 2 * pairs))
-        words = network.word_embeddings.weight
-        positions = network.position_embeddings.weight if config.positions == "learned" else None
-        self._embed(
-            len(places),
-            256,
-            *(places, words, format_number(words.dtype)),
-            *(positions, 0 if positions is None else format_number(positions.dtype)),
-            *(x, config.width, network.frequencies, gain, waves, pairs),
-        )
+    def logits(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        norm, head = self._norm(self._network.transformer.final_layernorm), self._network.head
+        hidden, offsets = self.products.prepared(x, norm, centre=head.centre)
+        logits = self.products(self._head, hidden, offsets=offsets, out=out)
+        return self.capped(logits, head.cap) if head.cap else logits
+
+    def capped(self, logits: Tensor, cap: float) -> Tensor:
+        """Changes `logits` in place."""
+        count = logits.numel()
+        self._soft_cap(-(-count // _THREADS), _THREADS, logits, count, float(cap))
+        return logits
+
+    def embedded(self, places: Tensor) -> tuple[Tensor, dict[Rotary | None, Tensor]]:
+        """Returns the embeddings, and for each RoPE the cosines and sines of the tokens' angles."""
+        network, config = self._network, self._network.config
+        words, positions = network.word_embeddings.weight, network.position_rows()
+        x, cos_sin = self._card.empty(len(places), config.width), dict[Rotary | None, Tensor]()
+        ropes: list[tuple[Rotary | None, Tensor | None]] = [*network.rope_frequencies().items()]
+        for number, (rotary, frequencies) in enumerate(ropes or [(None, None)]):
+            pairs, gain = (rotary.channels // 2, float(rotary.gain)) if rotary else (0, 1.0)
+            cos_sin[rotary] = self._card.empty(len(places), 2 * pairs)
+            width = 0 if number else config.width  # a second launch only makes its angles
+            self._embed(
+                len(places),
+                _THREADS,
+                *(places, words, format_number(words.dtype)),
+                *(positions, 0 if positions is None else format_number(positions.dtype)),
+                *(float(config.embedding_scale), x, width),
+                *(frequencies, gain, cos_sin[rotary], pairs),
+            )
         if config.embedding_norm:
             x, _ = self.products.prepared(x, self._norm(network.embedding_layernorm))
-        return x, waves
+        return x, cos_sin

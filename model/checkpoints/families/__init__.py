@@ -1,1 +1,73 @@
-"""The Hugging Face model families that our own network computes."""
+"""The Hugging Face model families that our own network computes, read and written by one table.
+
+A folder is read only where our network computes just what transformers would. In any doubt it is
+left to transformers, which then also says what is wrong with it.
+"""
+
+from dataclasses import replace
+
+from ...networks.config import GPTConfig, Sparsity
+from ..options import Options, as_options
+from ..record import HEAD, Checkpoint, StandardForm, Weight, no_standard_form
+from .family import Family
+from .keys import NotOurs
+from .table import BY_MODEL_TYPE, FAMILIES, GEMMA3_SIZES
+
+
+def family_of(settings: Options) -> Family:
+    """`settings` is the `config.json` of a model that is on our network."""
+    return BY_MODEL_TYPE[settings["model_type"]]
+
+
+def with_omitted_sizes(settings: Options) -> Options:
+    text = as_options(settings.get("text_config"))
+    if settings["model_type"] != "gemma3" or not text or "vocab_size" in text:
+        return settings
+    return settings | {"text_config": GEMMA3_SIZES | text}
+
+
+def on_our_network(checkpoint: Checkpoint, settings: Options) -> Checkpoint | None:
+    """`checkpoint` is the folder as transformers would build it."""
+    if not (family := BY_MODEL_TYPE.get(settings["model_type"])):
+        return None
+    try:
+        config = family.read_config(settings)
+        weights = family.read_weights(checkpoint.weights, config, settings)
+    except NotOurs:
+        return None
+    return replace(checkpoint, config=config, weights=weights)
+
+
+def standard_form(checkpoint: Checkpoint) -> StandardForm:
+    """Returns one of our GPTs as the first family that computes the same."""
+    config = checkpoint.config
+    assert isinstance(config, GPTConfig)
+    for family in FAMILIES:
+        if family.is_preferred(config) and (fitted := family.fitted(config)):
+            zeros = {
+                n: Weight.zeros(shape, checkpoint.dtype) for n, shape in fitted.shapes().items()
+            }
+            settings = family.write_config(fitted, tied=HEAD not in checkpoint.weights)
+            return settings, family.write_weights(zeros | checkpoint.weights, fitted)
+    no_standard_form(f"family with just this block ({', '.join(_traits(config))})")
+
+
+def _traits(config: GPTConfig) -> list[str]:
+    """Returns what sets a block apart from GPT-2's, for the message that refuses it."""
+    rotary = config.rotary
+    traits = {
+        "RoPE": rotary,
+        "partial RoPE": rotary and rotary.channels < config.head_size,
+        "RoPE scaling": rotary and rotary.scaling,
+        "ALiBi": config.positions == "alibi",
+        "RMSNorm": config.norm == "rms",
+        "a gated MLP": config.gated,
+        "grouped queries": config.kv_width < config.query_width,
+        "heads that do not add up to the width": config.query_width != config.width,
+        "a norm after the embedding": config.embedding_norm,
+        "norms on queries and keys": config.qk_norm,
+        "a parallel residual": config.parallel_residual,
+        "a sliding window": config.sliding,
+        "block-sparse attention": isinstance(config.sparsity, Sparsity),
+    }
+    return [name for name, present in traits.items() if present]

@@ -1,90 +1,115 @@
-"""What transformers' families call the parts of our network, and its activations."""
+"""What each family calls the parts of our network.
+
+A naming maps one of our parts to theirs, or to several of theirs whose rows we stack. A block's
+parts come after "layers" and the block's number. One that is not listed has the same name as ours.
+"""
 
 import re
 
-from ...networks.config import Activation, GPTConfig
+Naming = dict[str, str | tuple[str, ...]]
 
-# Each of our parts, and theirs that are stacked to make it. "layers" stands before a block's parts.
-Naming = dict[str, tuple[str, ...]]
+_QKV, _DENSE = "attention.query_key_value", "attention.dense"
+_UP, _DOWN = "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"
+
+
+def _separate_qkv(attention: str) -> tuple[str, ...]:
+    return tuple(f"{attention}.{part}_proj" for part in "qkv")
+
 
 GPT2: Naming = {
-    "word_embeddings": ("transformer.wte",),
-    "position_embeddings": ("transformer.wpe",),
-    "transformer.final_layernorm": ("transformer.ln_f",),
-    "head.linear": ("lm_head",),
-    "layers": ("transformer.h",),
-    "input_layernorm": ("ln_1",),
-    "attention.query_key_value": ("attn.c_attn",),
-    "attention.dense": ("attn.c_proj",),
-    "post_attention_layernorm": ("ln_2",),
-    "mlp.dense_h_to_4h": ("mlp.c_fc",),
-    "mlp.dense_4h_to_h": ("mlp.c_proj",),
+    "word_embeddings": "transformer.wte",
+    "position_embeddings": "transformer.wpe",
+    "transformer.final_layernorm": "transformer.ln_f",
+    "head.linear": "lm_head",
+    "layers": "transformer.h",
+    "input_layernorm": "ln_1",
+    "post_attention_layernorm": "ln_2",
+    _QKV: "attn.c_attn",
+    _DENSE: "attn.c_proj",
+    _UP: "mlp.c_fc",
+    _DOWN: "mlp.c_proj",
 }
-LLAMA: Naming = {
-    "word_embeddings": ("model.embed_tokens",),
-    "transformer.final_layernorm": ("model.norm",),
-    "head.linear": ("lm_head",),
-    "layers": ("model.layers",),
-    "attention.query_key_value": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "attention.q_layernorm": ("self_attn.q_norm",),
-    "attention.k_layernorm": ("self_attn.k_norm",),
-    "attention.dense": ("self_attn.o_proj",),
-    "mlp.dense_h_to_4h": ("mlp.gate_proj", "mlp.up_proj"),
-    "mlp.dense_4h_to_h": ("mlp.down_proj",),
+GPT_NEO: Naming = GPT2 | {_QKV: _separate_qkv("attn.attention"), _DENSE: "attn.attention.out_proj"}
+GPT_J: Naming = GPT2 | {
+    _QKV: _separate_qkv("attn"),
+    _DENSE: "attn.out_proj",
+    _UP: "mlp.fc_in",
+    _DOWN: "mlp.fc_out",
 }
-UNGATED_LLAMA: Naming = LLAMA | {"mlp.dense_h_to_4h": ("mlp.up_proj",)}
-PHI3: Naming = LLAMA | {
-    "attention.query_key_value": ("self_attn.qkv_proj",),
-    "mlp.dense_h_to_4h": ("mlp.gate_up_proj",),
-}
-NEOX: Naming = {  # parts that are not listed have Megatron's names, as ours do
-    "word_embeddings": ("gpt_neox.embed_in",),
-    "transformer.final_layernorm": ("gpt_neox.final_layer_norm",),
-    "head.linear": ("embed_out",),
-    "layers": ("gpt_neox.layers",),
+GPT_NEOX: Naming = {
+    "word_embeddings": "gpt_neox.embed_in",
+    "transformer.final_layernorm": "gpt_neox.final_layer_norm",
+    "head.linear": "embed_out",
+    "layers": "gpt_neox.layers",
 }
 BLOOM: Naming = {
-    "word_embeddings": ("transformer.word_embeddings",),
-    "embedding_layernorm": ("transformer.word_embeddings_layernorm",),
-    "transformer.final_layernorm": ("transformer.ln_f",),
-    "head.linear": ("lm_head",),
-    "layers": ("transformer.h",),
-    "attention.query_key_value": ("self_attention.query_key_value",),
-    "attention.dense": ("self_attention.dense",),
+    "word_embeddings": "transformer.word_embeddings",
+    "embedding_layernorm": "transformer.word_embeddings_layernorm",
+    "transformer.final_layernorm": "transformer.ln_f",
+    "head.linear": "lm_head",
+    "layers": "transformer.h",
+    _QKV: "self_attention.query_key_value",
+    _DENSE: "self_attention.dense",
 }
+XGLM: Naming = {
+    "word_embeddings": "model.embed_tokens",
+    "transformer.final_layernorm": "model.layer_norm",
+    "head.linear": "lm_head",
+    "layers": "model.layers",
+    "input_layernorm": "self_attn_layer_norm",
+    "post_attention_layernorm": "final_layer_norm",
+    _QKV: _separate_qkv("self_attn"),
+    _DENSE: "self_attn.out_proj",
+    _UP: "fc1",
+    _DOWN: "fc2",
+}
+OPT: Naming = XGLM | {
+    "word_embeddings": "model.decoder.embed_tokens",
+    "position_embeddings": "model.decoder.embed_positions",
+    "transformer.final_layernorm": "model.decoder.final_layer_norm",
+    "layers": "model.decoder.layers",
+}
+LLAMA: Naming = {
+    "word_embeddings": "model.embed_tokens",
+    "transformer.final_layernorm": "model.norm",
+    "head.linear": "lm_head",
+    "layers": "model.layers",
+    "attention.q_layernorm": "self_attn.q_norm",
+    "attention.k_layernorm": "self_attn.k_norm",
+    _QKV: _separate_qkv("self_attn"),
+    _DENSE: "self_attn.o_proj",
+    _UP: ("mlp.gate_proj", "mlp.up_proj"),
+    _DOWN: "mlp.down_proj",
+}
+UNGATED_LLAMA: Naming = LLAMA | {_UP: "mlp.up_proj"}
+PHI3: Naming = LLAMA | {_QKV: "self_attn.qkv_proj", _UP: "mlp.gate_up_proj"}
 PERSIMMON: Naming = {
-    "word_embeddings": ("model.embed_tokens",),
-    "transformer.final_layernorm": ("model.final_layernorm",),
-    "head.linear": ("lm_head",),
-    "layers": ("model.layers",),
-} | {
-    f"attention.{part}": (f"self_attn.{part}",)
-    for part in ("query_key_value", "dense", "q_layernorm", "k_layernorm")
+    "word_embeddings": "model.embed_tokens",
+    "transformer.final_layernorm": "model.final_layernorm",
+    "head.linear": "lm_head",
+    "layers": "model.layers",
+    "attention.q_layernorm": "self_attn.q_layernorm",
+    "attention.k_layernorm": "self_attn.k_layernorm",
+    _QKV: "self_attn.query_key_value",
+    _DENSE: "self_attn.dense",
+}
+PHI: Naming = PERSIMMON | {_QKV: _separate_qkv("self_attn"), _UP: "mlp.fc1", _DOWN: "mlp.fc2"}
+GEMMA: Naming = LLAMA | {
+    "attention_output_layernorm": "post_attention_layernorm",
+    "post_attention_layernorm": "pre_feedforward_layernorm",
+    "mlp_output_layernorm": "post_feedforward_layernorm",
+}
+WRAPPED_GEMMA: Naming = GEMMA | {
+    part: f"language_model.{GEMMA[part]}"
+    for part in ("word_embeddings", "transformer.final_layernorm", "head.linear", "layers")
 }
 
-ACTIVATIONS: dict[str, Activation] = {  # the first name of each is the one that we write
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu": "gelu",
-    "silu": "silu",
-    "swish": "silu",
-    "relu": "relu",
-    "relu2": "squared_relu",
-}
 
-
-def of(name: str, naming: Naming) -> list[str]:
-    """Their names for one of our weights."""
+def their_names(name: str, naming: Naming) -> list[str]:
+    """Returns their names for the rows of one of our weights, in order."""
     part, _, kind = name.rpartition(".")
-    if not (found := re.fullmatch(r"transformer\.layers\.(\d+)\.(.*)", part)):
-        return [f"{theirs}.{kind}" for theirs in naming[part]]
-    layer = f"{naming['layers'][0]}.{found[1]}"
-    return [f"{layer}.{theirs}.{kind}" for theirs in naming.get(found[2], (found[2],))]
-
-
-def row_counts(config: GPTConfig, rows: int, parts: int) -> list[int]:
-    """How a weight's rows are shared among its parts. Three are queries, keys and values."""
-    if parts == 3:
-        return [config.query_width, config.kv_width, config.kv_width]
-    return [rows // parts] * parts
+    block = ""
+    if found := re.fullmatch(r"transformer\.layers\.(\d+)\.(.*)", part):
+        block, part = f"{naming['layers']}.{found[1]}.", found[2]
+    theirs = naming.get(part, part)
+    return [f"{block}{one}.{kind}" for one in ([theirs] if isinstance(theirs, str) else theirs)]

@@ -1,63 +1,149 @@
-"""Rotary positions as a Hugging Face config gives them, in its old spelling or its new one."""
+"""The keys of RoPE. We read the spellings of transformers 4 and 5, and write that of 4."""
 
 import math
+from dataclasses import dataclass, replace
 
-from ...errors import Unsupported
-from ...networks.positions import LinearScaling, Llama3Scaling, Rotary, YarnScaling
-from ..options import Options, shown
+from ...networks.config import GPTConfig, RotaryOverride
+from ...networks.positions import LinearScaling, Llama3Scaling, Rotary, Scaling, YarnScaling
+from ..options import Options
+from .keys import positive_count, positive_number, require
+from .windows import FULL, SLIDING
+
+_TRAINED = "original_max_position_embeddings"
 
 
-def read_rotary(settings: Options, head_size: int, context: int) -> Rotary:
-    section = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if not isinstance(section, dict) or any(isinstance(v, dict) for v in section.values()):
-        raise Unsupported("rotary settings that differ between layers")
-    neox = settings["model_type"] == "gpt_neox"
-    base_key, share_key, usual_share = (
-        ("rotary_emb_base", "rotary_pct", 0.25)
-        if neox
-        else ("rope_theta", "partial_rotary_factor", 1)
-    )
-    base = _number(section, "rope_theta", _number(settings, base_key, 10_000))
-    share = _number(section, "partial_rotary_factor", _number(settings, share_key, usual_share))
-    channels = int(head_size * share)
-    if base <= 1 or channels % 2 or not 0 < channels <= head_size or (share != 1 and not neox):
-        raise Unsupported("rotary positions of this shape")
+@dataclass(frozen=True)
+class Rope:
+    """`fraction` is the default share of a head that is rotated, if the family can change it."""
 
-    kind = section.get("rope_type", section.get("type", "default"))
-    if kind in ("default", "dynamic"):  # dynamic scaling begins past the context, where we slide
-        return Rotary(channels, base)
+    fraction: float | None = None
+    base: float = 10_000
+    scalable: bool = True
+    base_name: str = "rope_theta"
+    fraction_name: str = "partial_rotary_factor"
+
+    def read(self, settings: Options, config: GPTConfig) -> GPTConfig:
+        section = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        return replace(config, positions=self.rotary(settings, section, config))
+
+    def rotary(self, settings: Options, section: Options, config: GPTConfig) -> Rotary:
+        require(isinstance(section, dict) and dict not in map(type, section.values()))
+        base = _number(section, "rope_theta", _number(settings, self.base_name, self.base))
+        fraction = _number(settings, self.fraction_name, self.fraction or 1)
+        fraction = _number(section, "partial_rotary_factor", fraction)
+        channels = int(config.head_size * fraction)
+        require(base > 1 and channels in range(2, config.head_size + 1, 2))
+        require(self.fraction or fraction == 1)
+        kind = section.get("rope_type", section.get("type", "default"))
+        if kind in ("default", "dynamic"):  # dynamic scaling begins past the context
+            return Rotary(channels, base)
+        require(self.scalable)
+        trained = positive_count(settings.get(_TRAINED) or section.get(_TRAINED, config.context))
+        scaling = _scaling(kind, section, trained, config.context)
+        gain = _yarn_gain(section, scaling.factor) if kind == "yarn" else 1.0
+        return Rotary(channels, base, scaling=scaling, gain=gain)
+
+    def write(self, config: GPTConfig) -> Options:
+        if not (rotary := config.rotary):
+            return {}
+        fraction = rotary.channels / config.head_size
+        if int(fraction * config.head_size) < rotary.channels:
+            fraction = math.nextafter(fraction, 1)
+        return {
+            self.base_name: rotary.base,
+            self.fraction_name: fraction,
+            "rope_scaling": _written_scaling(rotary),
+        }
+
+
+class InterleavedRope:
+    """GPT-J's RoPE, which pairs neighbouring channels and has one setting."""
+
+    def read(self, settings: Options, config: GPTConfig) -> GPTConfig:
+        channels = positive_count(settings.get("rotary_dim", 64))
+        require(channels in range(2, config.head_size + 1, 2))
+        return replace(config, positions=Rotary(channels, interleaved=True))
+
+    def write(self, config: GPTConfig) -> Options:
+        return {"rotary_dim": config.rotary and config.rotary.channels}
+
+
+class LayersWithoutRope:
+    """SmolLM3's `no_rope_layers`, in which a 1 marks a layer that does have RoPE."""
+
+    def read(self, settings: Options, config: GPTConfig) -> GPTConfig:
+        if (has_rope := settings.get("no_rope_layers")) is None:
+            interval = positive_count(settings.get("no_rope_layer_interval", 4))
+            has_rope = [(layer + 1) % interval for layer in range(config.layers)]
+        require(isinstance(has_rope, list) and len(has_rope) >= config.layers)
+        layers = frozenset(layer for layer in range(config.layers) if not has_rope[layer])
+        return replace(config, rotary_override=RotaryOverride(None, layers))
+
+    def write(self, config: GPTConfig) -> Options:
+        layers = range(config.layers)
+        return {"no_rope_layers": [int(bool(config.rotary_of(layer))) for layer in layers]}
+
+
+class RopeByLayerType:
+    """Gemma 3 gives its sliding layers a RoPE of their own. It follows the key of the windows."""
+
+    _FULL, _LOCAL = Rope(base=1_000_000), Rope(base_name="rope_local_base_freq")
+
+    def read(self, settings: Options, config: GPTConfig) -> GPTConfig:
+        sections = settings.get("rope_parameters") or {}
+        require(isinstance(sections, dict) and sections.keys() <= {FULL, SLIDING})
+        full, scaling = sections.get(FULL) or {}, settings.get("rope_scaling") or {}
+        require(isinstance(full, dict) and isinstance(scaling, dict))
+        require("type" not in scaling or "rope_type" in scaling)  # transformers would ignore it
+        rotary = self._FULL.rotary(settings, full | scaling, config)
+        local = self._LOCAL.rotary(settings, sections.get(SLIDING) or {}, config)
+        layers = config.sliding.layers if config.sliding else frozenset()
+        return replace(config, positions=rotary, rotary_override=RotaryOverride(local, layers))
+
+    def write(self, config: GPTConfig) -> Options:
+        settings, override = self._FULL.write(config), config.rotary_override
+        if override and override.rotary:
+            kinds = [SLIDING if n in override.layers else FULL for n in range(config.layers)]
+            settings |= {"rope_local_base_freq": override.rotary.base, "layer_types": kinds}
+        return settings
+
+
+def _number(options: Options, name: str, default: float | None = None) -> float:
+    return positive_number(default if options.get(name) is None else options[name])
+
+
+def _scaling(kind: object, section: Options, trained: int, context: int) -> Scaling:
     if kind == "linear":
-        return Rotary(channels, base, scaling=LinearScaling(_number(section, "factor")))
-    key = "original_max_position_embeddings"
-    trained = int(_number(settings, key, _number(section, key, context)))
+        return LinearScaling(_number(section, "factor"))
     if kind == "llama3":
-        few, many = _number(section, "low_freq_factor"), _number(section, "high_freq_factor")
-        if few < many:
-            scaling = Llama3Scaling(_number(section, "factor"), trained, few, many)
-            return Rotary(channels, base, scaling=scaling)
-    elif kind == "yarn" and trained:
-        return _yarn(section, channels, base, trained, context)
-    raise Unsupported(f"the rotary scaling {shown(kind)}")
-
-
-def _yarn(section: Options, channels: int, base: float, trained: int, context: int) -> Rotary:
+        low, high = _number(section, "low_freq_factor"), _number(section, "high_freq_factor")
+        require(low < high)
+        return Llama3Scaling(_number(section, "factor"), trained, low, high)
+    require(kind == "yarn")
+    slow, fast = _number(section, "beta_slow", 1), _number(section, "beta_fast", 32)
     factor = _number(section, "factor", context / trained)
+    return YarnScaling(factor, trained, slow, fast, bool(section.get("truncate", True)))
 
-    def sharpening(strength: float) -> float:
+
+def _yarn_gain(section: Options, factor: float) -> float:
+    def gain_for(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    gain = sharpening(1)
+    gain = gain_for(1)
     if section.get("mscale") and section.get("mscale_all_dim"):
-        gain = sharpening(_number(section, "mscale")) / sharpening(
-            _number(section, "mscale_all_dim")
-        )
-    few, many = _number(section, "beta_slow", 1), _number(section, "beta_fast", 32)
-    scaling = YarnScaling(factor, trained, few, many, bool(section.get("truncate", True)))
-    return Rotary(channels, base, scaling=scaling, gain=_number(section, "attention_factor", gain))
+        gain = gain_for(_number(section, "mscale")) / gain_for(_number(section, "mscale_all_dim"))
+    return _number(section, "attention_factor", gain)
 
 
-def _number(options: Options, key: str, default: float | None = None) -> float:
-    value = default if options.get(key) is None else options[key]
-    if not isinstance(value, int | float) or isinstance(value, bool) or not 0 < value < 1e30:
-        raise Unsupported(f"a rotary setting {key} of {shown(value)}")
-    return float(value)
+def _written_scaling(rotary: Rotary) -> Options | None:
+    match rotary.scaling:
+        case LinearScaling(factor):
+            return {"rope_type": "linear", "factor": factor}
+        case Llama3Scaling(factor, trained, low, high):
+            limits = {"low_freq_factor": low, "high_freq_factor": high}
+            return {"rope_type": "llama3", "factor": factor, _TRAINED: trained} | limits
+        case YarnScaling(factor, trained, slow, fast, truncate):
+            ramp = {"beta_slow": slow, "beta_fast": fast, "truncate": truncate}
+            gain = {"attention_factor": rotary.gain}
+            return {"rope_type": "yarn", "factor": factor, _TRAINED: trained} | ramp | gain
+    return None

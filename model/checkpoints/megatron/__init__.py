@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from ...errors import GIVE_A_WRITER, ModelError, Unsupported
-from ...networks.config import ALL_BIASES, Biased, GPTConfig, SlidingWindow
+from ...networks.config import BLOCK_BIASES, Biased, GPTConfig, SlidingWindow
 from ...networks.positions import Rotary
-from ..families.writing import standard_form
+from ..families import standard_form
 from ..locate import Source, missing_shard
 from ..options import Options, as_options, find_options
 from ..record import (
@@ -165,7 +165,7 @@ def _config(recipe: Recipe, shard: Tensors, ranks: int) -> GPTConfig:
         gated=recipe.gated,
         query_groups=recipe.groups if 0 < recipe.groups != recipe.heads else None,
         channels_per_head=query_width // max(recipe.heads, 1) if query_width != width else None,
-        biases=ALL_BIASES if recipe.all_biases else frozenset(present),
+        biases=BLOCK_BIASES if recipe.all_biases else frozenset(present),
         embedding_norm="embedding_layernorm.weight" in shard,
         qk_norm=recipe.qk_norm,
         parallel_residual=recipe.parallel_residual,

@@ -10,7 +10,7 @@ import torch
 from ..backend import Fused
 from .attention import check_attention
 from .comparing import Mismatch, Noise
-from .layers import check_embedding, check_products
+from .layers import check_embedding, check_logit_cap, check_products
 from .network import check_network
 from .sampler import check_sampler
 
@@ -25,6 +25,7 @@ def check(backend: Fused) -> None:
             noise = Noise(backend.card.device)
             check_embedding(backend)
             check_products(backend, noise)
+            check_logit_cap(backend, noise)
             check_attention(backend, noise)
             check_network(backend)
             check_sampler(backend)

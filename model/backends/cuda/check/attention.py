@@ -12,9 +12,10 @@ from .comparing import EXACT, ROUNDED, Mismatch, Noise, compare
 
 
 def check_attention(backend: Fused, noise: Noise) -> None:
-    """The last layer of each pattern stands for the others."""
+    """The last layer of each pattern and RoPE stands for the others."""
     config = backend.network.config
-    for (window, _, _), layer in {config.pattern_of(n): n for n in range(config.layers)}.items():
+    kinds = {(config.pattern_of(n), config.rotary_of(n)): n for n in range(config.layers)}
+    for ((window, _, _), _), layer in kinds.items():
         # Past this length the blocks' spans have grown, and the window has slid.
         longest = max(LEAST_SPAN * MOST_SPLITS, window if window < backend.context else 0)
         length = min(backend.context, longest + LEAST_SPAN + 45)
@@ -28,25 +29,25 @@ def check_attention(backend: Fused, noise: Noise) -> None:
             _check_overflow(backend, noise, layer, cache)
 
 
-def _attended(backend: Fused, layer: int, cache: Tensor, at: list[int], mixed: Tensor) -> Tensor:
+def _attended(backend: Fused, layer: int, cache: Tensor, at: list[int], qkv: Tensor) -> Tensor:
     """`cache` is [2, 1, G, S, padded D]. The rows are tokens of its text, then spare ones."""
     start = cache.data_ptr() - layer * cache.nbytes  # where it would begin if it had all layers
     table = [(start, cache.shape[3], position, 0) for position in at]
-    places = torch.tensor(table + [(*NOWHERE, 0)] * (len(mixed) - len(at))).to(cache.device)
-    waves = backend.kernels.embedded(places)[1]
-    return backend.kernels.attention.of_rows(layer, places, mixed, waves)[: len(at)]
+    places = torch.tensor(table + [(*NOWHERE, 0)] * (len(qkv) - len(at))).to(cache.device)
+    cos_sin = backend.kernels.embedded(places)[1].get(backend.network.config.rotary_of(layer))
+    return backend.kernels.attention.of_rows(layer, places, qkv, cos_sin)[: len(at)]
 
 
 def _check_overflow(backend: Fused, noise: Noise, layer: int, cache: Tensor) -> None:
     """What is not finite must reach the result, since that is how an overflow is noticed."""
     config = backend.network.config
-    mixed = noise(1, config.query_width + 2 * config.kv_width)
-    damaged = mixed.clone()
+    qkv = noise(1, config.query_width + 2 * config.kv_width)
+    damaged = qkv.clone()
     damaged.view(torch.int32)[:, -config.kv_width :] = 0x7FFFFFFF  # the NaN that a GPU makes
     results = [_attended(backend, layer, cache, [1], damaged)]
     for key in (torch.inf, -torch.inf):
         cache[0, :, :, 0, 0] = key
-        results.append(_attended(backend, layer, cache, [1], mixed))
+        results.append(_attended(backend, layer, cache, [1], qkv))
     if torch.cat(results).isfinite().any():
         raise Mismatch("their attention hides an overflow")
 
@@ -54,29 +55,31 @@ def _check_overflow(backend: Fused, noise: Noise, layer: int, cache: Tensor) -> 
 def _check_rows(backend: Fused, noise: Noise, layer: int, cache: Tensor, at: list[int]) -> None:
     network, config, count = backend.network, backend.network.config, len(at)
     rows = min(rows for rows in ROW_COUNTS if rows >= count)
-    mixed = noise(rows, config.query_width + 2 * config.kv_width) + 0.5
-    ours = _attended(backend, layer, cache, at, mixed)
+    qkv = noise(rows, config.query_width + 2 * config.kv_width) + 0.5
+    if config.attention_cap:  # the scores must come near it
+        qkv[:, : config.query_width] *= config.attention_cap / 4
+    ours = _attended(backend, layer, cache, at, qkv)
 
     positions, seen = torch.tensor([at]).to(cache.device), cache[..., : config.head_size]
-    query, key, value = _heads(backend, layer, mixed[None, :count], positions)
+    query, key, value = _heads(backend, layer, qkv[None, :count], positions)
     written = seen[:, :, :, positions[0]].float()
     compare("their KV cache", written, torch.stack([key, value]), ROUNDED)
     sparsity, length = config.sparsity_of(layer), cache.shape[3]
     mask = attention_mask(config, sparsity, network.slopes, positions, length, torch.float32)
     keys, values = seen.float()
-    exact = attend(query, keys, values, mask)[0].transpose(0, 1).flatten(1)
+    exact = attend(config, query, keys, values, mask)[0].transpose(0, 1).flatten(1)
     compare("their attention", ours, exact, EXACT, exact.square().mean(1, keepdim=True).sqrt())
 
 
-def _heads(backend: Fused, layer: int, mixed: Tensor, positions: Tensor) -> list[Tensor]:
+def _heads(backend: Fused, layer: int, qkv: Tensor, positions: Tensor) -> list[Tensor]:
     """Returns the queries, keys and values, each [1, heads, tokens, D]."""
     network, config = backend.network, backend.network.config
-    heads = mixed.unflatten(-1, (-1, config.head_size)).transpose(1, 2)
+    heads = qkv.unflatten(-1, (-1, config.head_size)).transpose(1, 2)
     query, key, value = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
     if config.qk_norm:
         attention = network.stack()[layer].get_submodule("attention")
         query = attention.get_submodule("q_layernorm")(query)
         key = attention.get_submodule("k_layernorm")(key)
-    if rotate := network.rotation(positions, torch.float32):
+    if rotate := network.rotations(positions, torch.float32).get(config.rotary_of(layer)):
         query, key = rotate(query), rotate(key)
     return [query, key, value]

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ....networks.formats import soft_capped
 from ....networks.gpt import ACTIVATIONS
 from .. import kernels
 from ..backend import ROW_COUNTS, Fused
@@ -22,15 +23,26 @@ def check_embedding(backend: Fused) -> None:
         (backend.context - 1, config.vocab // 2),
     ]
     places = torch.tensor([(*NOWHERE[:2], *end) for end in ends]).to(network.device)
-    x, waves = backend.kernels.embedded(places)
+    x, cos_sin = backend.kernels.embedded(places)
     exact = network.look_up(places[:, 3], places[:, 2], torch.float32)
     if config.embedding_norm:
         exact = network.embedding_layernorm(exact)
     compare("their embedding", x, exact, EXACT)
-    if config.rotary and network.frequencies is not None:
-        angles = places[:, 2:3].float() * network.frequencies
-        exact = torch.cat([angles.cos(), angles.sin()], dim=1) * config.rotary.gain
-        compare("their RoPE", waves, exact, EXACT)
+    for rotary, frequencies in network.rope_frequencies().items():
+        angles = places[:, 2:3].float() * frequencies
+        exact = torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.gain
+        compare("their RoPE", cos_sin[rotary], exact, EXACT)
+
+
+def check_logit_cap(backend: Fused, noise: Noise) -> None:
+    if cap := backend.network.head.cap:
+        logits = noise(3, backend.network.config.vocab) * cap
+        compare(
+            "their cap",
+            backend.kernels.capped(logits.clone(), cap),
+            soft_capped(logits, cap),
+            EXACT,
+        )
 
 
 def check_products(backend: Fused, noise: Noise) -> None:

@@ -49,22 +49,23 @@ INLINE void load_head(const float* from, float* to, int norm, const float* gain,
   }
 }
 
-INLINE float rotated(const float* head, int i, const float* waves, int pairs, int interleaved) {
+INLINE float rotated(const float* head, int i, const float* cos_sin, int pairs, int interleaved) {
   if (i >= 2 * pairs) return head[i];
   const bool second = interleaved ? i % 2 : i >= pairs;
   const int pair = interleaved ? i / 2 : i - second * pairs, apart = interleaved ? 1 : pairs;
-  return head[i] * waves[pair] + (second ? head[i - apart] : -head[i + apart]) * waves[pairs + pair];
+  return head[i] * cos_sin[pair] + (second ? head[i - apart] : -head[i + apart]) * cos_sin[pairs + pair];
 }
 
 // `splits` blocks for each row and head, of which a long text uses several, `least_span` tokens or
 // more for each. With no splits, a block only puts the key and value in the cache and the query in
-// `out`. `mixed` has a row's queries, keys and values. A `window` without a `stripe` slides; with
-// one, it is DeepSpeed's pattern. `arrived` has a zero for each row and head, before and after.
+// `out`. `qkv` has a row's queries, keys and values. A `window` without a `stripe` slides; with
+// one, it is DeepSpeed's pattern. A `cap` of 0 is none.
+// `arrived` has a zero for each row and head, before and after.
 KERNEL(32 * MOST_WARPS) attend(
-    const Place* places, const float* mixed, float* out, int layer, int heads, int kv_heads,
+    const Place* places, const float* qkv, float* out, int layer, int heads, int kv_heads,
     int norm, const float* query_gain, const float* query_shift, const float* key_gain, const float* key_shift, float eps,
-    const float* waves, int pairs, int interleaved, const float* slopes, int window, int stripe, int patterns,
-    int splits, int least_span, Partial* of_split, int* arrived) {
+    const float* cos_sin, int pairs, int interleaved, const float* slopes, int window, int stripe, int patterns,
+    float scale, float cap, int splits, int least_span, Partial* of_split, int* arrived) {
   __shared__ float fresh[3][PADDED];  // query, key, value
   __shared__ Partial of_warp[MOST_WARPS];
   __shared__ bool is_last;
@@ -74,7 +75,7 @@ KERNEL(32 * MOST_WARPS) attend(
   for (int part = warp; part < 3; part += blockDim.x / 32) {
     const int number = part == 0 ? head : heads + (part - 1) * kv_heads + kv_head;
     const float* gain = part == 0 ? query_gain : part == 1 ? key_gain : nullptr;
-    const float* from = mixed + ((i64)row * (heads + 2 * kv_heads) + number) * SIZE;
+    const float* from = qkv + ((i64)row * (heads + 2 * kv_heads) + number) * SIZE;
     load_head(from, fresh[part], norm, gain, part == 0 ? query_shift : key_shift, eps);
   }
   const int position = place.position, oldest = window && !stripe ? max(0, position + 1 - window) : 0;
@@ -86,12 +87,12 @@ KERNEL(32 * MOST_WARPS) attend(
   // The blocks that share a key all write it, with the same bits, so none waits for another.
   Words4* keys = (Words4*)place.cache + (2 * layer * kv_heads + kv_head) * place.capacity * SLOT_WORDS;
   Words4* values = keys + kv_heads * place.capacity * SLOT_WORDS;
-  waves += row * 2 * pairs;
+  cos_sin += row * 2 * pairs;
   out += (i64)task * SIZE;
   for (int i = threadIdx.x; i < PADDED; i += blockDim.x) {
-    write(FORMAT, keys + (i64)position * SLOT_WORDS, i, rotated(fresh[1], i, waves, pairs, interleaved));
+    write(FORMAT, keys + (i64)position * SLOT_WORDS, i, rotated(fresh[1], i, cos_sin, pairs, interleaved));
     write(FORMAT, values + (i64)position * SLOT_WORDS, i, fresh[2][i]);
-    if (!splits && i < SIZE) out[i] = rotated(fresh[0], i, waves, pairs, interleaved);
+    if (!splits && i < SIZE) out[i] = rotated(fresh[0], i, cos_sin, pairs, interleaved);
   }
   if (!splits) return;
 
@@ -100,7 +101,7 @@ KERNEL(32 * MOST_WARPS) attend(
   const bool has_run = 8 * run < SIZE;
   const float slope = slopes ? slopes[head] : 0;
   float query[8] = {}, mix[8] = {}, peak = NO_SCORE, total = 0;
-  if (has_run) EACH(i, 8) query[i] = rotated(fresh[0], 8 * run + i, waves, pairs, interleaved) * rsqrtf(SIZE);
+  if (has_run) EACH(i, 8) query[i] = rotated(fresh[0], 8 * run + i, cos_sin, pairs, interleaved) * scale;
   __syncthreads();  // the new key and value can be read
 
   for (int base = begin; base < end; base += AHEAD * teams) {
@@ -121,7 +122,8 @@ KERNEL(32 * MOST_WARPS) attend(
       EACH(i, 8) score += query[i] * value_in(key[a], i);
       EACH(level, 5) if (1 << level < LANES) score += from_lane(score, 1 << level);
       if (!seen[a]) continue;
-      // A key that overflowed must give NaN, and not be passed over as unlikely.
+      // A key that overflowed must give NaN, and not be capped or passed over as unlikely.
+      if (cap) score = cap * tanhf(score / cap) + 0 * score;
       score = score == -ENDLESS ? ENDLESS : score + slope * (base + a * teams + team - position);
       const float higher = fmaxf(peak, score), fade = __expf(peak - higher), share = __expf(score - higher);
       EACH(i, 8) mix[i] = mix[i] * fade + share * value_in(value[a], i);

@@ -2,27 +2,28 @@
 
 #define THREADS 256
 
-// A block for each token. `waves` gets the cosines and then the sines of its rotary angles.
+// A block for each token. `cos_sin` gets the cosines and then the sines of its RoPE angles.
 KERNEL(THREADS) embed(
     const Place* places, const void* words, int words_format, const void* positions, int positions_format,
-    float* x, int width, const float* frequencies, float wave_gain, float* waves, int pairs) {
+    float scale, float* x, int width, const float* frequencies, float rope_gain, float* cos_sin, int pairs) {
   const Place place = places[blockIdx.x];
   _Pragma("unroll 4") for (int i = threadIdx.x; i < width; i += THREADS) {
     const float position = positions ? read(positions_format, positions, place.position * width + i) : 0;
-    x[(i64)blockIdx.x * width + i] = read(words_format, words, place.token * width + i) + position;
+    x[(i64)blockIdx.x * width + i] = read(words_format, words, place.token * width + i) * scale + position;
   }
   for (int i = threadIdx.x; i < pairs; i += THREADS) {
     const float angle = place.position * frequencies[i];
-    waves[blockIdx.x * 2 * pairs + i] = wave_gain * cosf(angle);
-    waves[blockIdx.x * 2 * pairs + pairs + i] = wave_gain * sinf(angle);
+    cos_sin[blockIdx.x * 2 * pairs + i] = rope_gain * cosf(angle);
+    cos_sin[blockIdx.x * 2 * pairs + pairs + i] = rope_gain * sinf(angle);
   }
 }
 
 // A block for each row: its norm, or the product of its two halves, or itself, in any format.
-// With a `centre`, the result's dot product with that goes to `offsets`.
+// A `residual` is added. With a `centre`, the result's dot product with that goes to `offsets`.
 KERNEL(1024) prepare(
     const float* __restrict__ x, int size, int gated, int norm, const float* __restrict__ gain,
-    const float* __restrict__ shift, float eps, void* __restrict__ out, int format, const float* centre, float* offsets) {
+    const float* __restrict__ shift, float eps, const float* residual, void* __restrict__ out, int format,
+    const float* centre, float* offsets) {
   x += (i64)blockIdx.x * (1 + gated) * size;
   float mean = 0, square = 0, dot = 0;
   if (norm == LAYER_NORM) {
@@ -36,6 +37,7 @@ KERNEL(1024) prepare(
   _Pragma("unroll 4") for (int i = threadIdx.x; i < size; i += blockDim.x) {
     float y = gated ? x[i] * x[size + i] : x[i];
     if (norm) y = (y - mean) * rsqrtf(square + eps) * gain[i] + (shift ? shift[i] : 0);
+    if (residual) y += residual[(i64)blockIdx.x * size + i];
     if (centre) dot += y * centre[i];
     write(format, out, (i64)blockIdx.x * size + i, y);
   }
@@ -79,6 +81,12 @@ KERNEL(THREADS) expand(const Words4* matrix, int stride, int from, int inputs, W
   if (to == FP32) expand_row<FP32>(from, matrix, inputs, out);
   if (to == FP16) expand_row<FP16>(from, matrix, inputs, out);
   if (to == BF16) expand_row<BF16>(from, matrix, inputs, out);
+}
+
+// A thread for each logit.
+KERNEL(THREADS) soft_cap(float* logits, int count, float cap) {
+  const int i = blockIdx.x * THREADS + threadIdx.x;
+  if (i < count) logits[i] = cap * tanhf(logits[i] / cap) + 0 * logits[i];  // an overflow stays visible
 }
 
 // The end of `product`, for sums that cuBLAS has made. A thread for each output of each row.

@@ -1,0 +1,215 @@
+"""One family of models: its config and its weights, read and written."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ...networks.config import GPTConfig, RotaryOverride
+from ..options import Options, as_options
+from ..record import HEAD, Tensors, Weight
+from .keys import Key, NotOurs, Size, is_on, require
+from .names import Naming, their_names
+
+_EMBEDDING = "word_embeddings.weight"
+_MAX_LAYERS = 10_000
+# transformers' shared code acts on these in any family, so they must be its own keys or absent.
+_SHARED_KEYS = """
+    sliding_window layer_types attention_chunk_size per_layer_config num_kv_shared_layers
+    text_config add_cross_attention
+""".split()  # noqa: SIM905
+# Older files hold masks and position tables that are computed.
+_BUFFERS = re.compile(r"\.(inv_freq|embed_positions\.weights|(attn|attention)\.(masked_)?bias)$")
+_VOCABULARY = Size("vocab", "vocab_size")
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    naming: Naming
+    block: GPTConfig  # with the options that no key changes
+    keys: tuple[Key, ...]  # in the order in which they are read
+    tied: bool = False  # the default of `tie_word_embeddings`
+
+    # How its files hold the weights.
+    qkv_by_head: bool = False  # each head's query, key and value rows lie together
+    transposed: bool = False  # a block's matrices are [inputs, outputs]
+    norms_less_one: bool = False  # a norm multiplies by 1 + its weight
+    # The beginnings of names that differ between the files and transformers' modules.
+    in_modules: Mapping[str, str] = field(default_factory=dict)
+    # A wrapper's other networks, such as a vision tower. Its config has a `text_config`.
+    other_networks: tuple[str, ...] = ()
+
+    # Whether to write a block as this family when it fits, or to leave it to a later one.
+    is_preferred: Callable[[GPTConfig], bool] = lambda config: True
+
+    def read_config(self, settings: Options) -> GPTConfig:
+        """Raises `NotOurs` unless our network computes just what transformers would."""
+        if self.other_networks:
+            settings = as_options(settings.get("text_config"))
+        config = self.block
+        for key in (_VOCABULARY, *self.keys):
+            config = key.read(settings, config)
+            require(config.layers <= _MAX_LAYERS)
+        require(config.query_width == config.heads * config.head_size)
+        require(settings.get("head_dim") in (None, config.head_size))
+        require(is_on(settings, "is_causal", True))
+        own_keys = self._written_keys(config)
+        require(all(name in own_keys or not settings.get(name) for name in _SHARED_KEYS))
+        return _simplified(config)
+
+    def write_config(self, config: GPTConfig, tied: bool) -> Options:
+        settings = self._written_keys(config) | {"tie_word_embeddings": tied, "pad_token_id": None}
+        if self.other_networks:
+            settings = {"text_config": settings, "tie_word_embeddings": tied}
+        return {"model_type": self.model_type, "architectures": [self.architecture]} | settings
+
+    def _written_keys(self, config: GPTConfig) -> Options:
+        written = (key.write(config) for key in (_VOCABULARY, *self.keys))
+        return {name: value for settings in written for name, value in settings.items()}
+
+    def fitted(self, config: GPTConfig) -> GPTConfig | None:
+        """Returns `config` with the biases that this family adds, or None if it does not fit.
+
+        It fits if its written settings read back as the same network. Zeros stand in for the
+        added biases, and RoPE's pairs of channels can be moved apart.
+        """
+        wanted = replace(config, heads=config.heads or 1)  # a GPT-2's count may not be known yet
+        try:
+            theirs = self.read_config(self.write_config(wanted, tied=True))
+        except NotOurs:
+            return None
+        if wanted.rotary and theirs.rotary and not theirs.rotary.interleaved:
+            wanted = replace(wanted, positions=replace(wanted.rotary, interleaved=False))
+        has_our_biases = all(map(theirs.has_bias, filter(config.has_bias, config.biases)))
+        if has_our_biases and _comparable(theirs) == _comparable(wanted):
+            return replace(config, biases=theirs.biases)
+        return None
+
+    def read_weights(self, stored: Tensors, config: GPTConfig, settings: Options) -> Tensors:
+        """Returns the weights under our names. Raises `NotOurs` if one is missing or unknown."""
+        named = self.usually_named(stored)
+        stored = {n: w for n, w in named.items() if not n.startswith(self.other_networks)}
+        [embedding], [head] = (their_names(name, self.naming) for name in (_EMBEDDING, HEAD))
+        inner = as_options(settings.get("text_config"))
+        tied = is_on(inner | settings, "tie_word_embeddings", self.tied)
+        if tied and head in stored and embedding not in stored:
+            stored[embedding] = stored.pop(head)
+        shapes = config.shapes()
+        if head in stored or not tied:
+            shapes[HEAD] = shapes[_EMBEDDING]
+
+        weights = {}
+        for name, (rows, *columns) in shapes.items():
+            names, parts = their_names(name, self.naming), []
+            for theirs, count in zip(names, _row_counts(config, rows, len(names))):
+                require(theirs in stored)
+                part = stored.pop(theirs)
+                parts.append(part.transposed() if self._is_transposed(name, part) else part)
+                require(parts[-1].shape == (count, *columns))
+                require(part.dtype.is_floating_point and part.dtype.itemsize > 1)
+            weight = Weight.stacked(parts) if parts[1:] else parts[0]
+            if self._is_by_head(name, config):
+                weight = weight.with_heads_sorted(config.heads)
+            if self._is_less_one(name):
+                weight = weight.computed(lambda gains: gains + 1)
+            weights[name] = weight
+        require(not stored)
+        return weights
+
+    def write_weights(self, ours: Tensors, config: GPTConfig) -> Tensors:
+        """Returns the weights as its files hold them. The number of columns does not matter."""
+        weights: Tensors = {}
+        for name, weight in ours.items():
+            if config.rotary and config.rotary.interleaved and not self.block.rotary:
+                weight = _with_pairs_apart(name, weight, config, config.rotary.channels)
+            if self._is_by_head(name, config):
+                weight = weight.with_heads_together(config.heads)
+            if self._is_transposed(name, weight):
+                weight = weight.transposed()
+            if self._is_less_one(name):
+                weight = weight.computed(lambda gains: gains - 1)
+            names = their_names(name, self.naming)
+            counts = _row_counts(config, weight.shape[0], len(names))
+            weights |= zip(names, weight.split(counts) if names[1:] else [weight])
+        return weights
+
+    def usually_named(self, stored: Tensors) -> Tensors:
+        """Returns a file's weights as `save_pretrained` names them, without old buffers."""
+        from_modules = {module: file for file, module in self.in_modules.items()}
+        weights = {
+            _renamed(n, from_modules): w for n, w in stored.items() if not _BUFFERS.search(n)
+        }
+        body, _, bare_embedding = their_names(_EMBEDDING, self.naming)[0].partition(".")
+        if bare_embedding not in weights:
+            return weights
+        head = f"{self.naming['head.linear']}."  # the body was saved alone, or beside the head
+        return {n if n.startswith(head) else f"{body}.{n}": w for n, w in weights.items()}
+
+    def module_name(self, name: str) -> str:
+        """Returns a stored weight's name among transformers' modules, which an adapter uses."""
+        return _renamed(name, self.in_modules)
+
+    def _is_by_head(self, name: str, config: GPTConfig) -> bool:
+        return self.qkv_by_head and "query_key_value" in name and config.kv_heads == config.heads
+
+    def _is_transposed(self, name: str, weight: Weight) -> bool:
+        return self.transposed and ".layers." in name and len(weight.shape) == 2
+
+    def _is_less_one(self, name: str) -> bool:
+        return self.norms_less_one and name.endswith("layernorm.weight")
+
+
+def _renamed(name: str, beginnings: Mapping[str, str]) -> str:
+    for old, new in beginnings.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
+
+
+def _simplified(config: GPTConfig) -> GPTConfig:
+    """Drops a window that hides nothing, and a RoPE override that changes nothing."""
+    if config.sliding and (config.sliding.window >= config.context or not config.sliding.layers):
+        config = replace(config, sparsity=None)
+    override: RotaryOverride | None = config.rotary_override
+    if override and (override.rotary == config.rotary or not override.layers):
+        config = replace(config, rotary_override=None)
+    return config
+
+
+def _comparable(config: GPTConfig) -> GPTConfig:
+    """Two configs give the same result here if they are the same network, biases aside."""
+    return replace(
+        _simplified(config),
+        query_groups=config.kv_heads,
+        channels_per_head=config.head_size,
+        attention_scale=config.score_scale,
+        biases=frozenset(),
+    )
+
+
+def _row_counts(config: GPTConfig, rows: int, parts: int) -> list[int]:
+    """Returns how many of a weight's rows each part has. Three parts are Q, K and V."""
+    if parts == 3:
+        return [config.query_width, config.kv_width, config.kv_width]
+    return [rows // parts] * parts
+
+
+def _with_pairs_apart(name: str, weight: Weight, config: GPTConfig, rotated: int) -> Weight:
+    """Reorders the channels of interleaved RoPE so that each pair is half of `rotated` apart.
+
+    Queries and keys are reordered alike, which leaves their products as they were.
+    """
+    size = config.head_size
+    order = torch.tensor([*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size)])
+
+    def reordered(rows: Tensor) -> Tensor:
+        heads = rows.unflatten(0, (-1, size))
+        values = config.heads + config.kv_heads  # where they begin
+        return torch.cat([heads[:values, order], heads[values:]])
+
+    affected = any(part in name for part in ("query_key_value", "q_layernorm", "k_layernorm"))
+    return weight.then(reordered, weight.shape) if affected else weight
