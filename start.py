@@ -50,7 +50,7 @@ if __name__ == "__main__" and pythons.misfit():
     sys.exit(hand_over([pythons.find_another(PYTHON), __file__, *sys.argv[1:]]))
 
 from app.launcher import pip_output  # noqa: E402 (an old Python cannot load these)
-from model import cards, windows  # noqa: E402
+from model.machine import cards, windows  # noqa: E402
 
 
 def say(message: str) -> None:

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import model
-from app import console, doctor, facts, files, finetune, generate, options
-from model import ModelError, report, vram, windows
-from model.hub_cache import cached_folder
+from app import console, facts, files
+from app.commands import doctor, finetune, generate, options
+from model import ModelError, report
+from model.files.hub_cache import cached_folder
+from model.machine import vram, windows
 from mpu_compat.files import read_ahead
 
 if TYPE_CHECKING:

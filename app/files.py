@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
 
 from model import ModelError
-from model.encodings import decode
+from model.readers.encodings import decode
 from model.settings import MAX_PROMPT_CHARACTERS
 
 if TYPE_CHECKING:

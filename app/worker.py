@@ -11,10 +11,12 @@ from contextvars import copy_context
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
-from app import console, doctor
+from app import console
+from app.commands import doctor
 from app.facts import headline
 from app.job import Job
-from model import ModelError, report, vram, windows
+from model import ModelError, report
+from model.machine import vram, windows
 
 if TYPE_CHECKING:
     from model.engine import Model

@@ -32,7 +32,7 @@ def peak_memory(device: str) -> int:
 
 def ours(folder: Path, device: str, **options: object) -> dict[str, object]:
     import model.training.run
-    from model.training.journal import read_events
+    from model.training.storage.journal import read_events
 
     at_start, times, output = peak_memory(device), [], folder / "output"
     (folder / "text.txt").write_text(options.pop("text", TEXT), encoding="utf-8")

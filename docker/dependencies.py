@@ -10,7 +10,7 @@ from pathlib import Path
 
 import start
 from app.launcher import pip_output
-from model import cards
+from model.machine import cards
 
 
 def share_base_packages(folder: Path) -> None:

@@ -21,7 +21,7 @@ from pathlib import Path
 from safetensors.torch import save
 
 from model import ModelError
-from model.errors import file_faults
+from model.files.faults import file_faults
 from model.loading.assemble import open_model
 from model.tokenization.youtokentome import YouTokenToMe
 from mpu_compat.files.tensorflow import checksum

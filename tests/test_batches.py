@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from app.batches.prompts import read_prompt_file
 from model import ModelError
-from model.tables import delimited, workbook
-from model.tables.columns import Wanted
+from model.readers.tables import delimited, workbook
+from model.readers.tables.columns import Wanted
 from tests.support import PROMPT, RUGPT2, write_files
 from tests.test_cli import watch_updates
 from tests.test_training_data import as_csv

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from app import options
+from app.commands import options
 from model.engine import Model
 from tests.fakes import BROKEN_MACHINE
 from tests.support import (

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from app import options
+from app.commands import options
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

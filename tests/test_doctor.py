@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from model import cards
-from model.cards import Card
 from model.loading import card_backends
+from model.machine import cards
+from model.machine.cards import Card
 from mpu_compat import gpu, layer_norm
 from tests.fakes import FAKE_APEXES, MISSING_DLL
 from tests.support import environment, python, write_files

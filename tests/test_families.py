@@ -19,7 +19,7 @@ from model.loading.assemble import open_model
 from model.loading.building import build_network
 from model.loading.placement import CPU, Plan
 from model.networks.formats import FP32
-from model.training.results import write_safetensors
+from model.training.learners.results import write_safetensors
 from tests.hugging_face import ATTENDING, SMALL, VISION, save_model
 from tests.support import assert_close, edit_json, read_json
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import model
-from model import whole_files
+from model.files import whole_files
 from model.loading import export
-from model.training.run_folder import RunFolder
+from model.training.storage.run_folder import RunFolder
 from tests.contract import PLAIN
 from tests.support import PROMPT, RUGPT2
 from tests.tuning import assert_same_state, events, held_out_loss, our_gpt, sentences, text_file
@@ -161,7 +161,7 @@ def test_a_new_checkpoint_that_is_being_scanned_is_not_lost_at_a_stop(
 
     steps = []
     with monkeypatch.context() as patch:
-        patch.setattr("model.training.saving.save_json", scanned)
+        patch.setattr("model.training.checkpointing.saving.save_json", scanned)
         outcome = tune(on_log=steps.append, should_stop=lambda: len(steps) == 2)
     assert outcome.ending == "stopped" and "--resume" in notices[-1]
     assert not RunFolder(outcome.output).checkpoints() and not events(outcome.output, "save")

@@ -8,8 +8,8 @@ import pytest
 
 import start
 from app.launcher import pip_output, pythons
-from model import cards
-from model.cards import Card
+from model.machine import cards
+from model.machine.cards import Card
 from tests.support import ROOT, environment, python, write_files
 
 

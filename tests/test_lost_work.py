@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 
 import model
 from model import ModelError
+from model.files.scratch import Scratch
 from model.loading.export import convert
-from model.scratch import Scratch
 from model.training.options import Options
 from model.training.run import _Run
-from model.training.run_folder import RunFolder
+from model.training.storage.run_folder import RunFolder
 from tests.contract import CONFIGS
 from tests.support import DATA, read_json
 from tests.test_release_1f76f71 import unpack
@@ -219,7 +219,9 @@ def test_a_run_goes_on_after_the_run_that_it_began_from_has(name, first, second,
 
 def test_held_out_files_are_not_compared_with_each_training_file(tmp_path, monkeypatch):
     files = {name: [Path(f"/{name}/{n}.txt") for n in range(200)] for name in ("train", "eval")}
-    monkeypatch.setattr("model.training.documents.find_files", lambda names, _: files[names[0]])
+    monkeypatch.setattr(
+        "model.training.data.documents.find_files", lambda names, _: files[names[0]]
+    )
     run = _Run(RunFolder(tmp_path), Options(data="train", eval_data="eval"), None, None)
     comparisons = []
     monkeypatch.setattr(Path, "__eq__", lambda one, other: comparisons.append(one))

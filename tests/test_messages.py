@@ -17,7 +17,7 @@ ON_THE_PAGE = """app/batches/prompts.py app/files.py app/job.py app/worker.py ap
     mpu_compat/files mpu_compat/yttm_file.py"""
 # What only the commands and Python's callers can meet: whole files, then beginnings of sentences.
 NOT_ON_THE_PAGE = """app/ui/translations.py model/__init__.py model/loading/export.py
-    model/generation/scoring.py model/training/new_models.py model/training/new_tokenizers.py"""
+    model/generation/scoring.py model/training/learners/new_models.py model/training/learners/new_tokenizers.py"""
 NOT_SHOWN = """Saving the training|Ctrl-C again|Give one column|There are more than {} texts
 Give a part of them|Drop the empty|Ids must|There is no preset|There is no setting|do_sample
 {} is given twice|Give one.|Give between|`stream`|Use `generate` for|Give one context

@@ -3,9 +3,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from model import ModelError, cards
+from model import ModelError
 from model.checkpoints.record import Checkpoint, Weight
 from model.loading import placement
+from model.machine import cards
 from model.networks.config import GPTConfig
 from tests.support import load_fixture
 

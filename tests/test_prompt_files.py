@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from app import files
 from model import ModelError
-from model.encodings import CODE_PAGES, decode, decode_blocks
+from model.readers.encodings import CODE_PAGES, decode, decode_blocks
 
 RUSSIAN = ["На старом маяке жил рыжий кот.", "stop", "Ёлка — это «дерево» №1", "- Кто там?"]
 LAYOUTS = {

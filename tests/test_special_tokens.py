@@ -7,8 +7,8 @@ import tokenizers
 import torch
 
 import model
-from model.training.corpus import Corpus
-from model.training.run_folder import RunFolder
+from model.training.data.corpus import Corpus
+from model.training.storage.run_folder import RunFolder
 from tests.hugging_face import ATTENDING, random_model
 from tests.support import write_json
 from tests.test_training_results import assert_their_tools_agree

@@ -11,7 +11,8 @@ import pytest
 import model
 import mpu_compat
 import solotron
-from app import api, options
+from app import api
+from app.commands import options
 from model.engine import Model
 from model.generation.request import Sample
 from model.generation.scoring import Score
@@ -37,7 +38,7 @@ def test_imports_flow_one_way(package, barred):
 
 
 def test_no_part_of_model_imports_a_later_one_or_the_packages_own_name():
-    order = "names windows scratch errors quiet report paths encodings tables whole_files interrupts inputs presets settings cards vram hub_cache networks checkpoints tokenization backends generation engine loading training __init__".split()  # noqa: SIM905
+    order = "names errors quiet report files readers inputs presets settings machine networks checkpoints tokenization backends generation engine loading training __init__".split()  # noqa: SIM905
     for path in (ROOT / "model").rglob("*.py"):
         parts = path.relative_to(ROOT / "model").with_suffix("").parts
         assert not re.search(
@@ -53,7 +54,10 @@ def test_no_part_of_model_imports_a_later_one_or_the_packages_own_name():
 @pytest.mark.parametrize(
     ("code", "spared"),
     [
-        ("import app.cli, model, mpu_compat; app.options.build_parser('finetune')", "torch"),
+        (
+            "import app.cli, model, mpu_compat; app.commands.options.build_parser('finetune')",
+            "torch",
+        ),
         (
             "import app.cli, model; model.load('tests/data/rugpt2-fp16', None, 4).generate('кот')",
             "transformers gradio apex",

@@ -18,10 +18,11 @@ from model.networks.config import ConvConfig, GPTConfig, RWKVConfig
 from model.networks.dropout import Dropout, set_rates
 from model.networks.formats import FP32, Linear
 from model.networks.quantised import Int4Linear, Int8Linear
-from model.training import lora, memory, placement
-from model.training.losses import Loss
-from model.training.optimiser import learning_rate
+from model.training.learners import lora
 from model.training.options import Options
+from model.training.planning import memory, placement
+from model.training.steps.losses import Loss
+from model.training.steps.optimiser import learning_rate
 from tests import naive
 from tests.contract import CONFIGS
 from tests.support import DATA, assert_close

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import model
 from model import ModelError
-from model.encodings import decode, decode_blocks
-from model.training import documents
-from model.training.corpus import Corpus, Encoder, write_corpus
+from model.readers.encodings import decode, decode_blocks
+from model.training.data import documents
+from model.training.data.corpus import Corpus, Encoder, write_corpus
+from model.training.data.samples import Samples, targets_in
 from model.training.options import Options
-from model.training.samples import Samples, targets_in
 from tests.support import DATA, load_fixture, open_tokenizer, saved_path, write_files
 from tests.tuning import RUSSIAN, TOKENIZER, sentences, text_file, tune
 

@@ -13,12 +13,14 @@ import pytest
 import torch
 
 import model
-from app import options as flags
+from app.commands import options as flags
 from model import ModelError
-from model.training import journal, results, saving
+from model.training.checkpointing import saving
+from model.training.learners import results
+from model.training.learners.own_learner import OwnLearner
 from model.training.options import Options, parse_options
-from model.training.own_learner import OwnLearner
-from model.training.run_folder import RunFolder
+from model.training.storage import journal
+from model.training.storage.run_folder import RunFolder
 from tests.serving import until
 from tests.support import DATA, edit_json, environment
 from tests.tuning import (

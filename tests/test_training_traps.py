@@ -12,9 +12,9 @@ import transformers as hf
 
 import model
 from model import ModelError
-from model.training import placement
-from model.training.optimiser import Optimiser
 from model.training.options import Options
+from model.training.planning import placement
+from model.training.steps.optimiser import Optimiser
 from tests.support import DATA, assert_close, read_json, saved_path
 from tests.test_training_arithmetic import planner
 from tests.tuning import (

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import model
 from model import ModelError
-from model.training.transformers_learner import TransformersLearner
+from model.training.learners.transformers_learner import TransformersLearner
 from tests.hugging_face import ATTENDING, VISION
 from tests.support import assert_close, edit_json, read_json, write_json
 from tests.test_training_results import IDS, assert_their_tools_agree

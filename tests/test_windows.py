@@ -18,9 +18,9 @@ import start
 from app.launcher import location
 from app.ui import drafts, storage
 from app.ui.training import Trainer
-from model import windows
 from model.generation.scheduler import Scheduler
 from model.loading import placement
+from model.machine import windows
 from tests.contract import PLAIN
 from tests.serving import in_thread, until
 from tests.support import PROMPT, ROOT, RUGPT2, load_fixture, write_files

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import model
-from app import options
 from app.api.fields import settings_of
+from app.commands import options
 from app.ui import controls
 from model import Settings
 from model.generation.penalties import Penalties

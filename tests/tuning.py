@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 import model
 from model.checkpoints import own_form
 from model.tokenization.base import write_json
-from model.training import journal
-from model.training.corpus import Corpus
-from model.training.results import write_safetensors
-from model.training.run_folder import RunFolder
-from model.training.samples import Samples
+from model.training.data.corpus import Corpus
+from model.training.data.samples import Samples
+from model.training.learners.results import write_safetensors
+from model.training.storage import journal
+from model.training.storage.run_folder import RunFolder
 from tests.hugging_face import random_model
 from tests.support import DATA, as_checkpoint, assert_close, random_weights
 

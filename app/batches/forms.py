@@ -9,8 +9,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from app.batches.prompts import Prompts
-from model.tables.columns import MAX_ROW_CHARACTERS, unused_name
-from model.whole_files import json_line
+from model.files.whole_files import json_line
+from model.readers.tables.columns import MAX_ROW_CHARACTERS, unused_name
 
 if TYPE_CHECKING:
     from model.generation.request import Sample
@@ -139,7 +139,7 @@ class Columns:
         return own | {"row": int(record["row"]), "columns": dict(zip(self._carried, cells[1:]))}
 
     def workbook(self, records: Iterable[Record]) -> bytes:
-        from model.tables import workbook
+        from model.readers.tables import workbook
 
         return workbook.write([self.names, *map(self.cells, records)])
 

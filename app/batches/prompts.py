@@ -8,10 +8,10 @@ from typing import Any
 
 from app import files
 from model import ModelError, report
-from model.encodings import decode
+from model.readers.encodings import decode
+from model.readers.tables import delimited, json_lines
+from model.readers.tables.columns import Row, Wanted
 from model.settings import MAX_PROMPT_CHARACTERS
-from model.tables import delimited, json_lines
-from model.tables.columns import Row, Wanted
 
 _USUAL = ("prompt", "text", "промпт", "промт", "текст", "запрос", "затравка", "подсказка")
 _NO_VALUES = (
@@ -46,7 +46,7 @@ def parse_prompts(raw: bytes, name: str, column: str | None, encoding: str | Non
     if kind in (".xls", ".xlsb", ".ods", ".numbers"):
         raise ModelError(f"{name} is in a format that is not read. Save it as .xlsx or .csv.")
     if kind in (".xlsx", ".xlsm"):
-        from model.tables import workbook  # openpyxl is slow to import
+        from model.readers.tables import workbook  # openpyxl is slow to import
 
         return _from_rows(workbook.read(raw, name, wanted), name, workbook.UNCALCULATED)
     text = decode(raw, name, encoding)

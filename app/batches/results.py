@@ -12,7 +12,7 @@ from typing import IO
 from app.batches.forms import Columns, Delimited, Foreign, Form, JsonLines, Text
 from app.batches.prompts import Prompts
 from model import ModelError
-from model.whole_files import json_line, save_bytes
+from model.files.whole_files import json_line, save_bytes
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _AS_FOUND = "surrogateescape"
@@ -34,7 +34,7 @@ class ResultFile:
         self._growing = path.with_name(f"{path.name}.jsonl") if self._workbook else path
         self._file: IO[bytes] | None = None
         if self._workbook:
-            from model.tables.workbook import MAX_ROWS
+            from model.readers.tables.workbook import MAX_ROWS
 
             if len(prompts.texts) * samples_each >= MAX_ROWS:
                 raise ModelError(f"A sheet holds {MAX_ROWS - 1:,} results. Write a .csv file.")
@@ -72,7 +72,7 @@ class ResultFile:
     def _in_a_cell(self, text: str) -> str:
         if not self._workbook:
             return text
-        from model.tables.workbook import as_in_a_cell
+        from model.readers.tables.workbook import as_in_a_cell
 
         return as_in_a_cell(text)
 
@@ -85,7 +85,7 @@ class ResultFile:
             return self._from_workbook(self._workbook) if self._workbook else ""
 
     def _from_workbook(self, columns: Columns) -> str:
-        from model.tables.workbook import sheets
+        from model.readers.tables.workbook import sheets
 
         raw = self.path.read_bytes() if self.path.is_file() else b""
         if b"PK".startswith(raw[:2]) and not zipfile.is_zipfile(self.path):

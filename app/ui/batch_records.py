@@ -18,8 +18,8 @@ from app.batches.results import form_for
 from app.ui.storage import damaged, home, read_stored
 from app.worker import ModelChoice
 from model import ModelError
-from model.errors import file_faults
-from model.whole_files import save_json
+from model.files.faults import file_faults
+from model.files.whole_files import save_json
 
 FORMAT = 1
 State = Literal["running", "finished", "stopped", "interrupted", "failed", "unknown"]

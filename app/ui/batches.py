@@ -15,9 +15,9 @@ from app.ui.batch_records import About, Batch
 from app.ui.storage import absolute
 from app.worker import ModelChanged, ModelChoice, NoModel, Worker
 from model import ModelError
-from model.errors import file_faults
+from model.files.faults import file_faults
+from model.files.whole_files import json_line
 from model.settings import Settings, parse_settings
-from model.whole_files import json_line
 
 if TYPE_CHECKING:
     from model.engine import Model

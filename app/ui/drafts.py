@@ -18,8 +18,8 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from app.ui.storage import damaged, home, read_stored
 from model import ModelError
-from model.whole_files import put_in_place, save_json
-from model.windows import as_in_explorer
+from model.files.whole_files import put_in_place, save_json
+from model.machine.windows import as_in_explorer
 
 FORMAT = 2  # format 1 lacks the caret, the passages and the places
 MAX_CHARACTERS = 5_000_000

@@ -8,8 +8,8 @@ from typing import Any
 import platformdirs
 import psutil
 
-from model.errors import file_faults
-from model.paths import as_path
+from model.files.faults import file_faults
+from model.files.paths import as_path
 
 MOST_SHOWN = 2000
 

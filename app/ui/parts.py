@@ -9,7 +9,7 @@ import gradio as gr
 
 from app.ui.routes import STATIC
 from app.ui.translations import Words
-from model.encodings import CODE_PAGES
+from model.readers.encodings import CODE_PAGES
 
 ASSETS = "/ui/assets"
 ENCODINGS = {"utf-8": "Unicode", "utf-16": "Unicode", **CODE_PAGES, "mac-cyrillic": "Cyrillic, Mac"}

@@ -11,9 +11,9 @@ import platformdirs
 
 from app.worker import ModelChoice
 from model import ModelError
-from model.paths import lasting_name
-from model.whole_files import save_json
-from model.windows import as_in_explorer
+from model.files.paths import lasting_name
+from model.files.whole_files import save_json
+from model.machine.windows import as_in_explorer
 
 RECENT_FORMAT = 1
 _RECENT_KEPT = 10

@@ -12,11 +12,11 @@ from app.job import Job
 from app.ui.storage import home
 from app.worker import Worker
 from model import ModelError
+from model.files.scratch import Scratch
+from model.machine.windows import as_in_explorer
 from model.report import Logged
-from model.scratch import Scratch
-from model.training import journal
 from model.training.options import Options, parse_options
-from model.windows import as_in_explorer
+from model.training.storage import journal
 
 _CURVE_POINTS, _SAMPLES_SHOWN = 300, 6
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpu_compat.files.stored import zero_pages
 
-from .. import vram
+from ..machine import vram
 from ..networks.config import GPTConfig
 from . import Limits
 

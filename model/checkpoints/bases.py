@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import report
 from ..errors import ModelError
-from ..scratch import as_packed
+from ..files.scratch import as_packed
 from . import hub
 from .choosing import WEIGHT_FILES, NoWeights, main_file
 from .locate import Source, resolve

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from .. import report
 from ..errors import ModelError, Unsupported
-from ..scratch import as_packed
+from ..files.scratch import as_packed
 from .record import some
 from .trees import Listing, Tree
 

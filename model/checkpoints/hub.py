@@ -9,8 +9,8 @@ from typing import Any
 
 from .. import report
 from ..errors import ModelError, cause_of
-from ..hub_cache import cached_folder, repository_folder, unnamed_snapshots
-from ..whole_files import save_json
+from ..files.hub_cache import cached_folder, repository_folder, unnamed_snapshots
+from ..files.whole_files import save_json
 from . import parts
 from .choosing import ADAPTER_FILES, WEIGHT_FILES, NoWeights, SeveralCheckpoints, main_file_at
 from .options import read_json

@@ -10,8 +10,8 @@ from typing import Literal
 from mpu_compat.files.stored import Region, missing_part
 
 from ..errors import ModelError
-from ..paths import as_path, unquoted
-from ..scratch import Scratch
+from ..files.paths import as_path, unquoted
+from ..files.scratch import Scratch
 from . import hub, parts, zips
 from .choosing import (
     ADAPTER_FILES,

@@ -11,7 +11,7 @@ from mpu_compat.files.containers import MAX_COMPRESSION
 from mpu_compat.files.stored import Region
 
 from ..errors import ModelError
-from ..scratch import Scratch
+from ..files.scratch import Scratch
 from .choosing import DISTRIBUTED_INDEX, RANK_FOLDER
 from .locate import Source, arrange
 from .options import MAX_TEXT_BYTES, MAX_YAML_BYTES, Options, as_options, parse_yaml, read_text

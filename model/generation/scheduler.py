@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import report, vram
+from .. import report
 from ..backends import Backend, Feed, is_finite, is_out_of_memory
 from ..errors import GpuLost, NotFinite, OutOfMemory
+from ..machine import vram
 from .batch import Batch
 from .planning import StepPlan
 from .row_limit import RowLimit

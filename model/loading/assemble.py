@@ -11,7 +11,8 @@ from ..backends import Backend, is_out_of_memory
 from ..checkpoints.locate import Source
 from ..checkpoints.record import Checkpoint
 from ..engine import Model
-from ..errors import GpuLost, ModelError, file_faults
+from ..errors import GpuLost, ModelError
+from ..files.faults import file_faults
 from ..tokenization import Found, find_tokenizer
 from . import heads, placement
 from .backend_choice import make_backend

@@ -5,12 +5,13 @@ import threading
 from contextlib import suppress
 from types import ModuleType
 
-from .. import report, vram, windows
+from .. import report
 from ..backends import Backend
 from ..backends.eager import Eager
 from ..backends.recurrent import Recurrent
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError, cause_of
+from ..machine import vram, windows
 from ..networks.config import TransformersConfig
 from ..networks.formats import FLOAT_FORMATS, FP32
 from ..networks.gpt import GPT

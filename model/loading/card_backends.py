@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .. import report, vram
+from .. import report
 from ..backends import Backend, Limits, is_out_of_memory
 from ..backends.cuda import crashes
 from ..backends.cuda.backend import Fused
@@ -14,6 +14,7 @@ from ..backends.cuda.check import Mismatch, check
 from ..backends.cuda.graphs import Graphed, GraphedRecurrent
 from ..checkpoints.record import Checkpoint, Weight
 from ..errors import GpuLost, ModelError, cause_of
+from ..machine import vram
 from ..networks.config import GPTConfig
 from ..networks.formats import FP16, INT4, INT8
 from ..networks.gpt import GPT

@@ -13,10 +13,12 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from .. import report, whole_files
+from .. import report
 from ..checkpoints.own_form import FORMAT_VERSION
 from ..checkpoints.record import Checkpoint, StandardForm, Tensors
-from ..errors import ModelError, file_faults
+from ..errors import ModelError
+from ..files import whole_files
+from ..files.faults import file_faults
 from ..networks.formats import FORMATS, narrowed
 from ..tokenization.base import Tokenizer, write_json
 from ..tokenization.standard import name_padding_rows

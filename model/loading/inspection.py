@@ -11,9 +11,10 @@ from mpu_compat.files.unpickle import is_understood
 from .. import checkpoints
 from ..checkpoints.locate import Source
 from ..checkpoints.record import Checkpoint
-from ..errors import ModelError, file_faults
+from ..errors import ModelError
+from ..files.faults import file_faults
+from ..files.scratch import as_packed
 from ..networks.formats import FLOAT_FORMATS, FORMATS
-from ..scratch import as_packed
 from ..tokenization import Found, find_tokenizer
 from . import heads
 

@@ -13,10 +13,11 @@ import torch
 
 from mpu_compat.gpu import gpu_failure
 
-from .. import cards, report, vram, windows
+from .. import report
 from ..backends import Limits, is_gpu_lost
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
+from ..machine import cards, vram, windows
 from ..networks.config import PLANNED_TOKENS, GPTConfig, TransformersConfig
 from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
 from ..settings import BACKENDS, PRECISIONS

@@ -11,8 +11,8 @@ from ..checkpoints.generation_settings import GPT2_END
 from ..checkpoints.locate import Source, resolve
 from ..checkpoints.record import Checkpoint, TextHints
 from ..errors import ModelError
+from ..files.scratch import as_packed
 from ..networks.config import GPTConfig
-from ..scratch import as_packed
 from .base import Tokenizer
 from .chat_template import ChatTemplate
 from .kinds import Candidates, from_file, in_folder

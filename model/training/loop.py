@@ -11,14 +11,14 @@ from typing import Literal
 from .. import report
 from ..errors import ModelError, NotFinite, OutOfMemory
 from . import wording
-from .journal import Journal
-from .optimiser import learning_rate
-from .progress import Evaluation, Mean
-from .recipe import Recipe
-from .samples import Samples, Spans
-from .saving import Saver
-from .staging import Result
-from .stepping import Stepper, Stopped
+from .checkpointing.saving import Saver
+from .data.samples import Samples, Spans
+from .planning.recipe import Recipe
+from .steps.optimiser import learning_rate
+from .steps.stepping import Stepper, Stopped
+from .storage.journal import Journal
+from .storage.progress import Evaluation, Mean
+from .storage.staging import Result
 
 Ending = Literal["finished", "early stop", "stopped"]
 _LONGEST_UNSAVED_SECONDS = 15 * 60  # unless --save-every is given

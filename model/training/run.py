@@ -9,32 +9,37 @@ from typing import Any
 
 import torch
 
-from .. import report, vram, windows
+from .. import report
 from ..backends import is_out_of_memory
 from ..checkpoints import identity
 from ..checkpoints.record import some
-from ..errors import ModelError, OutOfMemory, SettingError, file_faults
-from ..interrupts import gentle_interrupt
+from ..errors import ModelError, OutOfMemory, SettingError
+from ..files.faults import file_faults
+from ..files.paths import as_path
 from ..loading.placement import check_choices, find_gpu
+from ..machine import vram, windows
+from ..machine.interrupts import gentle_interrupt
 from ..networks.config import TransformersConfig
-from ..paths import as_path
 from ..settings import DEFAULT_MODEL
-from . import documents, heap, resuming, trial, wording
-from .corpus import Corpus, write_corpus
-from .journal import Event, Journal
-from .learner import Learner, untrained_rows
+from . import wording
+from .checkpointing import resuming, trial
+from .checkpointing.saving import Saver, check_disk
+from .data import documents
+from .data.corpus import Corpus, write_corpus
+from .learners.learner import Learner, untrained_rows
+from .learners.origin import Origin, open_origin
+from .learners.own_learner import OwnLearner
 from .loop import Loop, Outcome
-from .memory import Layout, disk_space
-from .optimiser import Optimiser
 from .options import Options
-from .origin import Origin, open_origin
-from .own_learner import OwnLearner
-from .placement import Plan, Planner, Work, plan
-from .previews import Previews
-from .records import Record
-from .run_folder import RunFolder
-from .saving import Saver, check_disk
-from .stepping import Stepper, Stopped
+from .planning.memory import Layout, disk_space
+from .planning.placement import Plan, Planner, Work, plan
+from .steps import heap
+from .steps.optimiser import Optimiser
+from .steps.previews import Previews
+from .steps.stepping import Stepper, Stopped
+from .storage.journal import Event, Journal
+from .storage.records import Record
+from .storage.run_folder import RunFolder
 
 Files = tuple[list[Path], list[Path]]  # to train on, and to measure on
 
@@ -198,7 +203,7 @@ class _Run:
     def _load(self, origin: Origin, layout: Layout) -> Learner:
         kind: Any = OwnLearner
         if isinstance(origin.checkpoint.config, TransformersConfig):
-            from .transformers_learner import TransformersLearner as kind
+            from .learners.transformers_learner import TransformersLearner as kind
         with _own_random_numbers(layout):
             torch.manual_seed(self._options.seed)
             learner: Learner = kind(origin, layout, self._options)

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from ..errors import ModelError, NotFinite, OutOfMemory, may_be_held
-from .journal import Event
-from .learner import Learner
+from ..errors import ModelError, NotFinite, OutOfMemory
+from ..files.faults import may_be_held
+from .data.samples import targets_in
+from .learners.learner import Learner
+from .learners.origin import Origin
 from .options import Options
-from .origin import Origin
-from .placement import Plan
-from .samples import targets_in
+from .planning.placement import Plan
+from .storage.journal import Event
 
 
 def duration(seconds: float) -> str:

@@ -8,13 +8,13 @@ import transformers
 
 from benchmarks import gpu as benchmark
 from benchmarks import synthetic
-from model import vram
 from model.backends.cuda import check, graphs
 from model.checkpoints import causal
 from model.checkpoints.record import Weight
 from model.engine import Model
 from model.loading import footprint, placement
 from model.loading.backend_choice import make_backend
+from model.machine import vram
 from model.networks.config import GPTConfig, RWKVConfig, Sparsity
 from model.networks.formats import FORMATS
 from model.networks.positions import Rotary

@@ -3,7 +3,7 @@
 import pytest
 
 import model
-from app import doctor
+from app.commands import doctor
 from model.errors import GpuLost
 from model.loading import card_backends
 from tests.gpu import cases

@@ -8,7 +8,7 @@ import torch
 import model
 from benchmarks import synthetic
 from model.loading import placement
-from model.training.stepping import Stepper
+from model.training.steps.stepping import Stepper
 from tests.contract import CONFIGS
 from tests.gpu import cases
 from tests.support import DATA

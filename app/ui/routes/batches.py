@@ -14,9 +14,9 @@ from app.ui.batches import Batches
 from app.ui.controls import settings_from
 from app.ui.routes.replies import Say, encoding_in, reply
 from model import ModelError, report
-from model.errors import file_faults
+from model.files.faults import file_faults
+from model.readers.tables.columns import UnclearColumn
 from model.report import ReadAs
-from model.tables.columns import UnclearColumn
 
 _ROWS_SHOWN, _COLUMNS_SHOWN, _CHARACTERS_SHOWN = 5, 6, 200
 

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ... import report, vram
+from ... import report
 from ...errors import cause_of
+from ...machine import vram
 from ...networks.gpt import GPT
 from ...networks.lightconv import LightConv
 from ...networks.rwkv import RWKV

@@ -1,0 +1,1 @@
+"""The longer commands and their flags. `app.cli` dispatches to them."""

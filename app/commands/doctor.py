@@ -1,0 +1,202 @@
+"""What is on this machine, what will be used as a result, and the command that mends each fault.
+
+It must work when torch does not import, so torch is imported only inside functions.
+"""
+
+import importlib
+import platform
+import sys
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import psutil
+
+from app.facts import size
+from model.errors import UnsuitableProcessor
+from model.machine import cards
+from mpu_compat.apex_kind import apex_kind
+from mpu_compat.yttm import real_package
+
+FORMAT_VERSION = 1
+_APEXES = {
+    "absent": "not installed, and not needed",
+    "unrelated": "an unrelated web toolkit of the same name; never imported",
+    "python-only": "NVIDIA's, without its compiled module; not used",
+    "compiled": "NVIDIA's, compiled",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    problem: str
+    fix: str  # one command
+
+
+def _install_torch(*flags: str) -> str:
+    build = cards.shared_build(cards.best_card())
+    return cards.pip_command("install", *flags, *cards.pip_arguments(build))
+
+
+def _update_driver() -> str:
+    if sys.platform == "win32":
+        return "explorer https://www.nvidia.com/drivers"
+    return "sudo ubuntu-drivers install"
+
+
+def torch_import_fault() -> Fault | None:
+    try:
+        importlib.import_module("torch")
+    except Exception as error:
+        cause = f"torch does not load ({type(error).__name__}: {str(error).strip()[:300]})."
+        if isinstance(error, OSError) or "DLL" in str(error):
+            problem = f"{cause} On Windows this means that the Visual C++ runtime is missing."
+            if sys.platform == "win32" or "dll" in str(error).lower():
+                return Fault(problem, "winget install Microsoft.VCRedist.2015+.x64")
+            cause = problem
+        return Fault(cause, _install_torch("--force-reinstall"))
+    return None
+
+
+def _examine_torch() -> dict[str, Any]:
+    import torch
+
+    from mpu_compat.gpu import gpu_failure
+    from mpu_compat.layer_norm import proven_fused_class
+
+    device = torch.device("cuda", 0)
+    failure = gpu_failure(device)
+    cuda = torch.version.cuda
+    return {
+        "version": str(torch.__version__),
+        "build": f"cu{cuda.replace('.', '')}" if cuda else "cpu",
+        "gpu_works": failure is None,
+        "gpu_failure": failure,
+        "apex_works": failure is None and proven_fused_class(device) is not None,
+    }
+
+
+def _cuda_kernel_fault() -> Fault | None:
+    from model.loading import card_backends
+
+    if not (cause := card_backends.kernel_failure()):
+        return None
+    slower = "Models run on torch's operations instead, which is slower."
+    if isinstance(cause, card_backends.NoRoom):
+        advice = "Close the programs that use the GPU; this command lists them."
+        return Fault(
+            f"There is too little free VRAM to try the CUDA kernels. {advice}", "nvidia-smi"
+        )
+    if isinstance(cause, card_backends.Crashed):
+        advice = "A newer driver may help; then load a model with --backend kernels to try again."
+        problem = f"The CUDA kernels crashed on this GPU ({cause}). {slower} {advice}"
+        return Fault(problem, _update_driver())
+    if isinstance(cause, card_backends.WrongResults):
+        advice = "Undo any overclocking, and try a newer driver."
+        problem = f"The CUDA kernels give wrong results on this GPU ({cause}). {slower} {advice}"
+        return Fault(problem, _update_driver())
+    problem = f"The CUDA kernels cannot be compiled or loaded ({cause}). {slower}"
+    if "CUDA_ERROR" in cause:  # the driver's own code; the compiler comes with torch
+        return Fault(problem, _update_driver())
+    return Fault(problem, _install_torch("--force-reinstall"))
+
+
+def _cpu_kernel_fault() -> Fault | None:
+    try:
+        importlib.import_module("model.backends.cpu.backend")
+    except UnsuitableProcessor as error:
+        return Fault(f"The fast CPU path cannot load: {error}.", "")
+    except Exception as error:
+        fix = cards.pip_command("install --force-reinstall numba llvmlite threadpoolctl")
+        return Fault(f"The fast CPU path cannot load ({str(error)[:200]}).", fix)
+    return None
+
+
+def _card_fault(card: cards.Card, torch: dict[str, Any]) -> Fault | None:
+    if torch["gpu_works"]:
+        return None
+    windows = sys.platform == "win32"
+    if cards.all_hidden():
+        fix = "set CUDA_VISIBLE_DEVICES=" if windows else "unset CUDA_VISIBLE_DEVICES"
+        return Fault(f"CUDA_VISIBLE_DEVICES hides the {card.name}.", fix)
+    if problem := cards.card_problem(card):
+        return Fault(problem, "" if cards.build_for(card) == "cpu" else _update_driver())
+    wanted = cards.shared_build(card)
+    problem = f"The {card.name} cannot be used: {torch['gpu_failure']}."
+    if torch["build"] == wanted:
+        return Fault(problem, _install_torch("--force-reinstall"))
+    return Fault(f"{problem} It needs the {wanted} build, not {torch['build']}.", _install_torch())
+
+
+def _apex_fault(kind: str, torch: dict[str, Any] | None) -> Fault | None:
+    problem = {
+        "unrelated": "The installed apex is not NVIDIA's. Only other scripts break on it.",
+        "python-only": "apex lacks its compiled module. Only other scripts break on it.",
+    }.get(kind)
+    if kind == "compiled" and torch and torch["gpu_works"] and not torch["apex_works"]:
+        problem = "apex was compiled for another torch or card. Solotron does not need it."
+    return Fault(problem, cards.pip_command("uninstall -y apex")) if problem else None
+
+
+def examine() -> dict[str, Any]:
+    card, apex, broken = cards.best_card(), apex_kind(), torch_import_fault()
+    torch = None
+    if not broken:
+        try:
+            torch = _examine_torch()
+        except Exception as error:
+            broken = Fault(f"torch is damaged ({error}).", _install_torch("--force-reinstall"))
+    on_gpu = torch and torch["gpu_works"]
+    slow_cpu = _cpu_kernel_fault() if torch else None
+    slow_card = _cuda_kernel_fault() if on_gpu else None
+    unused_card = card and torch and _card_fault(card, torch)
+    faults = [broken, unused_card, slow_card, slow_cpu, _apex_fault(apex, torch)]
+    real = real_package() is not None
+    if on_gpu:
+        backend = "CUDA graphs" if slow_card else "CUDA kernels"
+    else:
+        backend = "plain torch" if slow_cpu else "CPU kernels"
+    return {
+        "version": FORMAT_VERSION,
+        "python": {"version": platform.python_version(), "path": sys.executable},
+        "system": platform.platform(),
+        "torch": torch,
+        "card": card and asdict(card),
+        "free_memory": psutil.virtual_memory().available,
+        "apex": apex,
+        "youtokentome": real,
+        "will_use": torch
+        and {
+            "device": "cuda" if on_gpu else "cpu",
+            "backend": backend,
+            "layer_norm": "apex" if torch["apex_works"] else "torch",
+            "bpe": "youtokentome" if real else "built-in",
+        },
+        "faults": [asdict(fault) for fault in faults if isinstance(fault, Fault)],
+    }
+
+
+def table(found: dict[str, Any]) -> list[tuple[str, str]]:
+    torch, card, use = found["torch"], found["card"], found["will_use"]
+    rows = [
+        ("Python", "{version}, {path}".format(**found["python"])),
+        ("System", f"{found['system']}, {size(found['free_memory'])} of memory free"),
+        ("torch", f"{torch['version']}, the {torch['build']} build" if torch else "does not load"),
+    ]
+    if card:
+        capability, driver = (".".join(map(str, card[k] or "?")) for k in ("capability", "driver"))
+        free = f", {card['free_mib']} MiB free" if card["free_mib"] is not None else ""
+        rows.append(("Card", f"{card['name']}, capability {capability}, driver {driver}{free}"))
+    else:
+        rows.append(("Card", "nvidia-smi shows none"))
+    if torch:
+        rows.append(("GPU test", "passed" if torch["gpu_works"] else f"no: {torch['gpu_failure']}"))
+    rows += [
+        ("apex", _APEXES[found["apex"]]),
+        ("youtokentome", "installed" if found["youtokentome"] else "not installed, and not needed"),
+    ]
+    if use:
+        wording = "{device} with {backend}, {layer_norm}'s LayerNorm, the {bpe} BPE reader"
+        rows.append(("Will use", wording.format(**use)))
+    for fault in found["faults"]:
+        rows += [("Fault", fault["problem"]), ("  Fix", fault["fix"] or "none: it is the hardware")]
+    return rows if found["faults"] else [*rows, ("Faults", "none")]

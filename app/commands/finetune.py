@@ -1,0 +1,77 @@
+"""The `finetune` command."""
+
+import argparse
+import math
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from app import console
+from model import ModelError
+from model.files.whole_files import json_line
+from model.training.options import Options, parse_options
+
+
+def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
+    options = parse_options({name: getattr(args, name) for name in Options.model_fields})
+    if args.output is None:
+        raise ModelError("Give --output, a new folder for the result.")
+    import_torch()
+    from model.training.run import finetune
+
+    def listen(event: dict[str, Any]) -> None:
+        if args.json:
+            console.show(json_line(event))
+        elif line := _describe(event, args.output):
+            console.tell(line)
+
+    outcome = finetune(options, args.output, args.resume, args.overwrite, listen)
+    before, after = outcome.first_eval_loss, outcome.eval_loss
+    if before is not None and after is not None and after >= before:
+        console.tell(
+            "Note: On the held-out text the result is no better than the model was at the start. "
+            "Try a lower --learning-rate, or more text."
+        )
+    return 0
+
+
+def _perplexity(loss: float) -> str:
+    return f"perplexity {math.exp(min(loss, 700)):.5g}"
+
+
+def _describe(event: dict[str, Any], output: Path) -> str | None:
+    step = f"Step {event['step']}:"
+    match event["event"]:
+        case "train":
+            return f"{step} loss {event['loss']:.4f}, learning rate {event['learning_rate']:.2e}"
+        case "eval":
+            perplexity = _perplexity(event["eval_loss"])
+            return f"{step} held-out loss {event['eval_loss']:.4f}, {perplexity}"
+        case "sample":
+            return f"{step} sample\n" + textwrap.indent(
+                event["prompt"] + event["text"], "  | ", bool
+            )
+        case "save":
+            return f"{step} saved {Path(event['path']).name}"
+        case "end" if event["ending"] != "failed":
+            return _ending(event, output)
+    return None
+
+
+def _ending(event: dict[str, Any], output: Path) -> str:
+    name = f'"{output}"' if " " in str(output) else output
+    if event["ending"] == "stopped":
+        saved = ", and saved" if event["step"] else ""
+        return (
+            f"Stopped at step {event['step']}{saved}. To go on: finetune --output {name} --resume"
+        )
+    why = "Finished" if event["ending"] == "finished" else "The held-out loss has stopped falling"
+    if event["best_step"] is None:  # a notice has said where it waits
+        return f"{why}, but the result is not in place yet."
+    loss = event["best_eval_loss"]
+    measured = "" if loss is None else f", with held-out {_perplexity(loss)}"
+    return (
+        f"{why}. The result is the model of step {event['best_step']}{measured}. "
+        f"To write with it, give --model {name}"
+    )

@@ -1,0 +1,247 @@
+"""The command line's grammar. Sampling flags are derived from `Settings`."""
+
+import argparse
+import os
+import re
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from app.commands import old_flags, old_training_flags
+from model import ModelError, report
+from model.errors import SettingError
+from model.files.paths import as_path
+from model.settings import BACKENDS, DEFAULT_MODEL, PRECISIONS, TEXT_LISTS, Settings, parse_settings
+from model.training.options import Options, flag
+
+COMMANDS = {
+    "generate": "continue a text, or each prompt of a file",
+    "finetune": "train a model on your texts",
+    "inspect": "describe a checkpoint without loading it",
+    "convert": "write a checkpoint as a standard Hugging Face folder",
+    "perplexity": "score text files",
+    "doctor": "check this machine, and say how to mend it",
+}
+_TEXT_FLAGS = ("--prompt", "--memory", "--sample-prompt", *map(flag, TEXT_LISTS))
+_SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # ids are for programs
+_METAVARS = {
+    **dict.fromkeys(("data", "eval_data"), "PATH"),
+    **dict.fromkeys(("text_column", "encoding", "preset"), "NAME"),
+    **dict.fromkeys(("special_tokens", "sample_prompt", "memory"), "TEXT"),
+}
+_EPILOG = (
+    "If torch does not load, run `solotron doctor`. "
+    "On Windows the usual cause is a missing Visual C++ runtime."
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ModelError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _model_flags(parser: Parser, command: str | None) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        action="append",
+        metavar="PATH_OR_HUB_ID",
+        help=f"a file, folder or hub id ({DEFAULT_MODEL})",
+    )
+    add("--base", metavar="PATH_OR_HUB_ID", help="a LoRA adapter's base model, if it has moved")
+    add("--tokenizer", metavar="PATH_OR_HUB_ID", help="if it is not beside or above the model")
+    add("--num-attention-heads", type=int, metavar="N", help="if it cannot be found out")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--precision", default="auto", choices=PRECISIONS, help="how weights are kept in memory")
+    if command in (None, "generate", "perplexity"):
+        add(
+            "--backend",
+            default="auto",
+            choices=BACKENDS,
+            help="Solotron's kernels or torch's operations; auto takes the kernels if they work",
+        )
+
+
+def _sampling_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("sampling").add_argument
+    for name in _SAMPLING:
+        field = Settings.model_fields[name]
+        options: dict[str, Any] = {"dest": name, "default": None}
+        meaning = re.sub("^[A-Z](?![A-Z])", lambda first: first[0].lower(), field.description or "")
+        if name in ("whole_sentences", "spare_words"):  # they may be on without being asked for
+            options["action"] = argparse.BooleanOptionalAction
+        elif field.annotation is bool:
+            options["action"] = "store_true"
+        elif name in TEXT_LISTS:
+            options |= {"action": "append", "metavar": "TEXT"}
+            meaning += r"; \n is a line break; may be repeated"
+        else:
+            options["metavar"] = _METAVARS.get(name, "X" if field.annotation is float else "N")
+            meaning += "" if field.default in (None, "") else f" ({field.default})"
+        add(flag(name), help=meaning, **options)
+        if "_" in name:
+            add(f"--{name}", help=argparse.SUPPRESS, **options)
+
+
+def _words_for(annotation: Any) -> list[str]:
+    """Those that a field may be, if it is a choice."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [word for part in get_args(annotation) for word in _words_for(part)]
+
+
+def _training_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--output", type=as_path, metavar="DIR", help="a new folder for the result")
+    add("--resume", action="store_true", help="go on with the run in that folder")
+    add("--overwrite", action="store_true", help="replace the run in that folder")
+    groups: dict[str, Any] = {}
+    for name, field in Options.model_fields.items():
+        if not isinstance(field.json_schema_extra, dict):
+            continue  # a model flag
+        title = str(field.json_schema_extra["group"])
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        options: dict[str, Any] = {"dest": name, "default": None}
+        meaning = field.description or ""
+        if field.annotation is bool:
+            options["action"] = "store_true"
+        elif words := _words_for(field.annotation):
+            options["choices"] = words
+        else:
+            number = "X" if field.annotation in (float, float | None) else "N"
+            options["metavar"] = _METAVARS.get(name, number)
+        if field.default == ():
+            options |= {"action": "extend", "nargs": "+"}
+        elif field.default is not None and field.annotation is not bool:
+            meaning += f" ({field.default})"
+        groups[title].add_argument(flag(name), help=meaning, **options)
+        if "_" in name:
+            add(f"--{name}", help=argparse.SUPPRESS, **options)
+    old_training_flags.add_to(parser)
+    parser.set_defaults(device=None, precision=None)  # a resumed run keeps its own
+
+
+def _encoding_flag(group: Any) -> None:
+    group.add_argument("--encoding", metavar="NAME", help="of input files, if it is not detected")
+
+
+def _server_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "--host",
+        default=os.getenv("SOLOTRON_HOST", "127.0.0.1"),
+        help="any but loopback needs a key",
+    )
+    add("--port", type=int, help="by default 7860, or the next free one")
+    add("--no-browser", action="store_true", help="do not open the page")
+    add(
+        "--api-key",
+        metavar="KEY",
+        default=os.getenv("SOLOTRON_API_KEY"),
+        help="or set SOLOTRON_API_KEY",
+    )
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="let the pages of this site use the API; may be repeated",
+    )
+
+
+def _generate_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    group = parser.add_argument_group("input (else piped text, or an interactive prompt)")
+    group.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    group.add_argument("--prompt-file", type=as_path, metavar="FILE", help="one prompt")
+    group.add_argument(
+        "--input-file", type=as_path, metavar="FILE", help="a prompt on each line, or a table"
+    )
+    group.add_argument(
+        "--prompt-column", metavar="NAME", help="of that table, if it is not prompt or text"
+    )
+    _encoding_flag(group)
+    _sampling_flags(parser)
+    add("--output-file", type=as_path, metavar="FILE", help=".txt, .jsonl, .csv, .tsv or .xlsx")
+    add("--overwrite", action="store_true", help="replace an existing output file")
+    add("--resume", action="store_true", help="finish the output file of an interrupted run")
+    old_flags.add_to(parser)
+
+
+def _convert_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--output", type=as_path, required=True, metavar="DIR", help="a new or empty folder")
+
+
+def _perplexity_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("files", type=as_path, nargs="+", metavar="FILE", help="texts of any length")
+    add("--stride", type=int, metavar="N", help="tokens between windows (half the context)")
+    _encoding_flag(parser)
+
+
+_OWN_FLAGS = {
+    None: _server_flags,
+    "generate": _generate_flags,
+    "finetune": _training_flags,
+    "convert": _convert_flags,
+    "perplexity": _perplexity_flags,
+}
+
+
+def build_parser(command: str | None) -> Parser:
+    listing = "\n".join(f"  {name:12}{meaning}" for name, meaning in COMMANDS.items())
+    parser = Parser(
+        prog=f"solotron {command or ''}".strip(),
+        usage="%(prog)s [options]"
+        + {None: " | COMMAND [options]", "perplexity": " FILE..."}.get(command, ""),
+        description=COMMANDS[command]
+        if command
+        else f"With no command, serve the web UI and the API.\n\ncommands:\n{listing}",
+        epilog=_EPILOG.replace(". On", ".\nOn"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _model_flags(parser, command)
+    if command in _OWN_FLAGS:
+        _OWN_FLAGS[command](parser)
+    if command not in (None, "convert"):
+        parser.add_argument(
+            "--json", action="store_true", help="print JSON, one object on each line"
+        )
+    return parser
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    command = arguments[0] if arguments and arguments[0] in COMMANDS else None
+    rest, joined = iter(arguments[bool(command) :]), []
+    for word in rest:  # Russian dialogue begins with a dash, which argparse takes for a flag
+        value = next(rest, None) if word in _TEXT_FLAGS else None
+        joined.append(word if value is None else f"{word}={value}")
+    if command == "finetune":
+        joined = old_training_flags.with_known_precision(joined)
+    args = build_parser(command).parse_args(joined)
+    args.command = command
+    models = list(dict.fromkeys(args.model or []))
+    args.model = args.model[-1] if models else None
+    if len(models) > 1 and command != "perplexity":
+        report.notice(f"--model is given more than once; the last counts: {args.model}")
+    if command == "generate":
+        old_flags.translate(args)
+    elif command == "finetune":
+        old_training_flags.translate(args)
+        return args
+    args.model = DEFAULT_MODEL if args.model is None else args.model
+    args.models = models or [args.model]
+    return args
+
+
+def settings_of(args: argparse.Namespace) -> Settings:
+    values = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
+    for name in values.keys() & TEXT_LISTS:
+        values[name] = [text.replace("\\n", "\n") for text in values[name]]
+    if values.get("dry_sequence_breakers") in ([""], ["none"]):  # the latter is llama.cpp's word
+        values["dry_sequence_breakers"] = []
+    try:
+        return parse_settings(values, args.defaults)
+    except SettingError as error:
+        raise SettingError(f"{error} Change {flag(str(error.setting))}.", error.setting) from None

@@ -1,0 +1,33 @@
+"""Turns the errors of damaged or unreadable files into messages for the user."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import ModelError
+from .scratch import as_packed
+
+
+@contextmanager
+def file_faults() -> Iterator[None]:
+    """Report a damaged or unreadable file as a ModelError, by the path that the user knows."""
+    from mpu_compat.files.stored import CheckpointError
+
+    try:
+        yield
+    except ModelError as error:
+        error.args = (as_packed(str(error)),)
+        raise
+    except CheckpointError as error:
+        raise ModelError(as_packed(str(error))) from None
+    except OSError as error:
+        name = error.filename or "a file"
+        step = "Check the path, its permissions and the free space on its disk."
+        if may_be_held(error):
+            step = "Close any program that has it open, or check its permissions."
+        raise ModelError(f"Cannot use {name}: {error.strerror or error}. {step}") from None
+
+
+def may_be_held(error: OSError) -> bool:
+    """Windows gives the same error for a file that is open elsewhere as for a forbidden one."""
+    return os.name == "nt" and isinstance(error, PermissionError)

@@ -1,0 +1,1 @@
+"""What Solotron asks of the operating system and the GPU driver."""

@@ -1,0 +1,121 @@
+"""Text from bytes, as Notepad, PowerShell and older editors save it."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from .. import report
+from ..errors import ModelError
+
+CODE_PAGES = {
+    "cp1251": "Cyrillic, Windows",
+    "cp866": "Cyrillic, DOS",
+    "koi8-r": "Russian, Unix",
+    "koi8-u": "Ukrainian, Unix",
+    "cp1252": "Western European",
+    "cp1250": "Central European",
+    "cp1253": "Greek",
+    "cp1254": "Turkish",
+    "cp1255": "Hebrew",
+    "cp1256": "Arabic",
+    "cp1257": "Baltic",
+    "gb18030": "Chinese, simplified",
+    "big5hkscs": "Chinese, traditional",
+    "cp932": "Japanese",
+    "cp949": "Korean",
+}
+_UNICODE = (
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+)
+_LEAST_CONFIDENCE = 0.005  # UTF-8 with a stray byte gets 0.001, and one real word 0.02
+_PADDING = "\x1a\x00"  # what DOS and a power cut leave at the end of a file
+_NOT_TEXT = (
+    b"PK\x03\x04",
+    b"\xd0\xcf\x11\xe0",
+    b"%PDF-",
+    b"{\\rtf",
+    b"\x1f\x8b",
+    b"Rar!\x1a",
+    b"7z\xbc",
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+
+def _detect(raw: bytes, name: str) -> str:
+    import chardet  # `--help` and `doctor` do without it
+
+    unpadded = raw.rstrip(_PADDING.encode())
+    found = chardet.detect(
+        raw if 0 in unpadded else unpadded,  # in UTF-16 and UTF-32, zeros are part of the text
+        include_encodings=["ascii", *_UNICODE, *CODE_PAGES],
+        max_bytes=len(raw) + 1,
+        compat_names=False,
+        no_match_encoding="utf-8",
+    )
+    if found["confidence"] < _LEAST_CONFIDENCE:
+        raise ModelError(
+            f"{name} is not UTF-8 throughout, and its encoding is not clear. "
+            "Save it as UTF-8, or give --encoding."
+        )
+    # As UTF-8, a later part may go beyond ASCII, and what is not text fails with its line.
+    return (found["encoding"] or "utf-8").replace("ascii", "utf-8")
+
+
+def _first_line(text: str) -> str:
+    """The first that another encoding would change, or enough of it to judge by."""
+    at = beyond.start() if (beyond := re.search(r"[^\x00-\x7f]", text)) else 0
+    start = max(text.rfind("\n", 0, at) + 1, at - 30)
+    return text[start : start + 70].partition("\n")[0].strip()
+
+
+def decode(raw: bytes, name: str, encoding: str | None = None) -> str:
+    """With line feeds for line ends, and no byte order marks."""
+    return "".join(decode_blocks([raw], name, encoding))
+
+
+def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[str]:
+    """`decode`, for a file that is read a part at a time. The first part shows the encoding."""
+    blocks = iter(blocks)
+    first = next(blocks, b"")
+    if first.startswith(_NOT_TEXT):
+        raise ModelError(f"{name} is a document or an archive. Save it as plain text (.txt).")
+    chosen = encoding or _detect(first, name)
+    texts = _decoded(chain([first], blocks), name, chosen)
+    opening = next(texts)
+    if not encoding and chosen not in _UNICODE:
+        report.notice(report.ReadAs.of(name, chosen, _first_line(opening)))
+    yield from chain([opening], texts)
+
+
+def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
+    try:
+        "".encode(encoding)  # unlike the look-up below, this refuses codecs that are not of text
+    except LookupError:
+        raise ModelError(f"There is no encoding {encoding!r}. Try utf-8 or cp1251.") from None
+    decoder, lines, held = codecs.getincrementaldecoder(encoding)(), 1, ""
+    for raw in chain(blocks, [b""]):
+        try:
+            text = held + decoder.decode(raw, final=not raw).replace("\ufeff", "")
+        except UnicodeError as error:
+            line = lines + raw.count(b"\n", 0, getattr(error, "start", 0))
+            raise ModelError(
+                f"Line {line} of {name} is not valid {encoding}. "
+                "Save the whole file as UTF-8, or give the right --encoding."
+            ) from None
+        lines += raw.count(b"\n")
+        # What these characters mean at the end depends on what follows.
+        settled = text.rstrip(f"{_PADDING}\r" if raw else _PADDING)
+        if _CONTROL.search(settled):
+            raise ModelError(
+                f"{name} does not look like text. Save it as UTF-8, or give --encoding."
+            )
+        held = text[len(settled) :]
+        yield re.sub("\r+\n|\r", "\n", settled)

@@ -1,0 +1,117 @@
+"""Which row of a table is its header, and which of its columns hold the text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ...errors import ModelError
+
+MAX_ROW_CHARACTERS = 64 << 20
+HEADER_WITHIN = 30  # lines
+Cells = list[str]
+
+
+class Row(NamedTuple):
+    where: str  # as a message would begin
+    text: str  # of the wanted columns, one on each line
+    others: dict[str, Any]
+
+
+class UnclearColumn(ModelError):
+    def __init__(self, message: str, names: Sequence[str]) -> None:
+        super().__init__(message)
+        self.names = filled(names)
+
+
+def _key(name: str) -> str:
+    return " ".join(name.split()).casefold().rstrip(":")
+
+
+def filled(cells: Iterable[str]) -> Cells:
+    return [cell for cell in cells if cell.strip()]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    given: Sequence[str]  # by the user, with `flag`
+    usual: Sequence[str]  # else exactly one column must have one of these names
+    flag: str
+
+    def named_in(self, names: Sequence[str]) -> list[int]:
+        keys = {*map(_key, self.given or self.usual)}
+        return [place for place, name in enumerate(names) if _key(name) in keys]
+
+    def places(self, names: Sequence[str], table: str) -> list[int]:
+        places = []
+        for name in self.given or [""]:
+            one = Wanted([name] if self.given else [], self.usual, self.flag)
+            found = [p for p, column in enumerate(names) if name and column == name]
+            if len(found := found or one.named_in(names)) != 1:
+                raise one.unclear(names, table)
+            places += found
+        return places
+
+    def unclear(self, names: Sequence[str], table: str) -> ModelError:
+        listed = ", ".join(repr(name[:40]) for name in islice(filled(names), 30))
+        wanted = " and ".join(map(repr, self.given)) or repr(self.usual[0])
+        found = [names[place] for place in self.named_in(names)]
+        if len(set(found)) < len(found):
+            return ModelError(f"{table} has two columns {found[0]!r}: {listed}. Rename one.")
+        fault = "more than one column that could be" if found[1:] else "no column"
+        return UnclearColumn(
+            f"{table} has {fault} {wanted}. It has {listed}. Name the one with the text using "
+            f"{self.flag}, or add a header if there is none.",
+            names,
+        )
+
+
+def header_numbers(rows: Sequence[Cells], wanted: Wanted) -> Iterator[int]:
+    """Of the rows that name the wanted column and have only titles above them, from 1."""
+    widest_above = 0
+    for at, row in enumerate(rows):
+        set_apart = at and not filled(rows[at - 1])  # then a title may be a label and its value
+        width = len(filled(row))
+        if wanted.named_in(row) and widest_above <= max(width - 1, 2 if set_apart else 1):
+            yield at + 1
+        widest_above = max(widest_above, width)
+
+
+def likely_header(rows: Sequence[Cells]) -> Cells:
+    """For a message, when none has the wanted name: the first of the widest rows."""
+    return max(rows, key=lambda row: len(filled(row)), default=[])
+
+
+class Header:
+    def __init__(self, names: Cells, wanted: Wanted, table: str) -> None:
+        self._places = wanted.places(names, table)
+        self._names: list[str] = []
+        for name in map(str.strip, names):
+            self._names.append(name and unused_name(name, self._names))
+
+    def row(self, where: str, cells: Cells) -> Row:
+        cells = cells + [""] * (len(self._names) - len(cells))
+        names = self._names + [""] * (len(cells) - len(self._names))
+        others = {
+            name or unused_name(f"column {place + 1}", names): cell
+            for place, (name, cell) in enumerate(zip(names, cells))
+            if place not in self._places and (name or cell.strip())
+        }
+        return Row(where, "\n".join(filled(cells[place] for place in self._places)), others)
+
+
+def unused_name(name: str, taken: Sequence[str]) -> str:
+    candidates = (f"{name} ({number})" for number in range(2, len(taken) + 2))
+    return next(new for new in candidates if new not in taken) if name in taken else name
+
+
+def check_headerless(rows: Sequence[Cells], wanted: Wanted, table: str) -> str:
+    """A lone column needs no header, unless its first cell looks like one. Returns the notice."""
+    header = likely_header(rows)
+    first, *rest = [len(cell.split()) for row in rows for cell in filled(row)] or [0]
+    if wanted.given or len(filled(header)) > 1 or (first == 1 and max(rest, default=0) > 1):
+        raise wanted.unclear(header, table)
+    return (
+        f"{table} has one column and no header {wanted.usual[0]!r}, so its first row counts as "
+        "text."
+    )

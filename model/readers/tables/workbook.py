@@ -1,0 +1,156 @@
+"""Excel's .xlsx files, in which every cell is taken and given as text."""
+
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import openpyxl
+from openpyxl.cell import WriteOnlyCell
+from openpyxl.utils.escape import unescape
+
+from ... import report
+from ...errors import ModelError, cause_of
+from .columns import (
+    HEADER_WITHIN,
+    Cells,
+    Header,
+    Row,
+    Wanted,
+    check_headerless,
+    filled,
+    header_numbers,
+)
+
+MAX_UNPACKED_BYTES = 256 << 20
+MAX_ROWS, MAX_CELL = 1 << 20, 32_767  # Excel's own limits
+_MAX_CELLS = 20_000_000
+UNCALCULATED = "#NOT CALCULATED"  # a formula that was saved without its result
+_NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+
+
+def _as_text(value: Any, formula: Any) -> str:
+    if value is None:
+        return "" if formula is None else UNCALCULATED
+    if isinstance(value, str):  # a character beyond 16 bits may be escaped as two halves
+        text = unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return text.replace("\r\n", "\n")
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def sheets(raw: bytes, name: str) -> dict[str, list[Cells]]:
+    """The visible ones, by title."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise ModelError(
+                    f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB. Split it."
+                )
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions
+            values, formulas = (
+                openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=data_only)
+                for data_only in (True, False)
+            )
+            visible = [sheet for sheet in values.worksheets if sheet.sheet_state == "visible"]
+            return {one.title: _rows(one, formulas[one.title], name) for one in visible}
+    except ModelError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its parsers raise
+        raise ModelError(
+            f"{name} cannot be read as a workbook ({cause_of(error)}). Open it in Excel, and save "
+            "it as .xlsx without a password."
+        ) from None
+
+
+def _rows(values: Any, formulas: Any, name: str) -> list[Cells]:
+    values.reset_dimensions()  # some programs store wrong ones
+    formulas.reset_dimensions()
+    rows, count = [], 0
+    for cells, sources in zip(values.iter_rows(), formulas.iter_rows(values_only=True)):
+        if (count := count + 1 + len(cells)) > _MAX_CELLS:
+            raise ModelError(f"{name} has more than {_MAX_CELLS:,} cells. Split it.")
+        results = (
+            "" if cell.data_type == "str" and not cell.value else cell.value for cell in cells
+        )
+        rows.append(list(map(_as_text, results, sources)))
+    return rows
+
+
+def read(raw: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
+    """Of the first sheet that has the wanted column. Empty rows are left out."""
+    used = {title: rows for title, rows in sheets(raw, name).items() if any(map(filled, rows))}
+    if not used:
+        return
+    headers = {title: _header_number(rows, wanted) for title, rows in used.items()}
+    title = next(filter(headers.get, used), next(iter(used)))
+    rows, above = used[title], headers[title]
+    if others := [other for other in used if other != title and headers[other]]:
+        report.notice(
+            f"Reading the sheet {title!r} of {name}, and not {', '.join(map(repr, others))}."
+        )
+    if not above:
+        if len(used) > 1 or len({p for row in rows for p, c in enumerate(row) if c.strip()}) > 1:
+            widest = max(
+                (row for rows in used.values() for row in rows), key=lambda r: len(filled(r))
+            )
+            raise wanted.unclear(widest, name)
+        rows = [filled(row) for row in rows]
+        report.notice(check_headerless(rows, wanted, name))
+    header = Header(rows[above - 1] if above else [wanted.usual[0]], wanted, name)
+    for number, cells in enumerate(rows[above:], above + 1):
+        if filled(cells):
+            yield header.row(f"Row {number} of {name}", cells)
+
+
+def _header_number(rows: list[Cells], wanted: Wanted) -> int:
+    """0 if there is none. A title may be the word Prompt too, but is narrower than the header."""
+    start = next(number for number, row in enumerate(rows) if filled(row))
+    numbers = header_numbers(rows[: start + HEADER_WITHIN], wanted)
+    return max(numbers, key=lambda number: len(filled(rows[number - 1])), default=0)
+
+
+def _escaped(text: str) -> str:
+    return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+
+
+def _cut(text: str) -> str:
+    return text.encode("utf-16-le")[: 2 * MAX_CELL].decode("utf-16-le", "ignore")
+
+
+def as_in_a_cell(text: str) -> str:
+    """What is read back from a cell that `text` was written to."""
+    kept = _cut(escaped := _escaped(text))
+    return text if kept == escaped else _as_text(kept, None)
+
+
+def write(rows: Iterable[Sequence[str | int]]) -> bytes:
+    """The first row is the header. No text becomes a formula."""
+    book = openpyxl.Workbook(write_only=True)
+    sheet, cut = book.create_sheet("Results"), 0
+    sheet.freeze_panes = "A2"
+
+    def cell_of(value: str | int) -> Any:
+        nonlocal cut
+        if isinstance(value, int) and abs(value) < 10**15:  # Excel rounds longer numbers
+            return value
+        kept = _cut(text := _escaped(str(value)))
+        cut += kept != text
+        cell = WriteOnlyCell(sheet, kept)
+        cell.data_type, cell.number_format = "s", "@"
+        return cell if text else None
+
+    for row in islice(rows, MAX_ROWS):
+        sheet.append(list(map(cell_of, row)))
+    if cut:
+        report.notice(
+            f"{cut} cells are cut to Excel's limit of {MAX_CELL:,} characters. "
+            "A .jsonl or .csv file holds such texts whole."
+        )
+    book.save(file := io.BytesIO())
+    return file.getvalue()

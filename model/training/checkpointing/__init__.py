@@ -1,0 +1,1 @@
+"""Saving the checkpoints of a run, and resuming from them."""

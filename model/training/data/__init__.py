@@ -1,0 +1,1 @@
+"""The training data: documents, the tokenised corpus, and the samples drawn from it."""

@@ -1,0 +1,192 @@
+"""The texts as token ids on disk, written once, and read a sample at a time."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from ... import report
+from ...errors import ModelError
+from ...files.whole_files import save_json
+from ...tokenization.base import Tokenizer
+from ...tokenization.dictionary import Dictionary
+from ..options import Options
+from ..storage.records import FORMAT, read_versioned
+from .documents import TOKEN_IDS, Document, Reader
+
+_ID = np.dtype("<u4")
+_IDS_AT_ONCE = 1 << 22
+_MANY_UNKNOWN, _TOO_MANY_UNKNOWN = 0.01, 0.5
+
+
+class _About(BaseModel):
+    format: int = FORMAT
+    training_documents: int
+
+
+@dataclass(frozen=True)
+class Corpus:
+    file: Path
+    ends: NDArray[np.int64]  # where each document ends
+    training_documents: int  # those of --eval-data follow
+
+    @classmethod
+    def open(cls, folder: Path) -> "Corpus":
+        about = read_versioned(folder / "corpus.json", _About)
+        ends = np.fromfile(folder / "ends.bin", "<i8")
+        corpus = cls(folder / "tokens.bin", ends, about.training_documents)
+        if not len(ends) or corpus.file.stat().st_size != ends[-1] * _ID.itemsize:
+            raise ModelError(f"{corpus.file} is cut short. Copy the run's folder again.")
+        return corpus
+
+    @property
+    def training_tokens(self) -> int:
+        return int(self.ends[self.training_documents - 1])
+
+    def longest(self, by_document: bool) -> int:
+        """A bound on the targets of one sample."""
+        return max(
+            1, int(np.diff(self.ends, prepend=0).max() if by_document else self.ends[-1]) - 1
+        )
+
+    def holds(self, tokens: list[int]) -> list[int]:
+        """Those of the tokens that occur in the texts."""
+        found: set[int] = set()
+        for start in range(0, int(self.ends[-1]) if tokens else 0, _IDS_AT_ONCE):
+            ids = self.read(start, min(start + _IDS_AT_ONCE, int(self.ends[-1])))
+            found.update(ids[np.isin(ids, tokens)].tolist())
+        return sorted(found)
+
+    def read(self, start: int, end: int) -> NDArray[np.int64]:
+        ids = np.fromfile(self.file, _ID, end - start, offset=start * _ID.itemsize)
+        return ids.astype(np.int64)
+
+
+class Encoder:
+    """Documents to ids, with a count of what the vocabulary lacks."""
+
+    def __init__(self, tokenizer: Tokenizer, line_by_line: bool) -> None:
+        self._tokenizer, self._line_by_line = tokenizer, line_by_line
+        self._prefix = tokenizer.encode("")
+        self._word = len(tokenizer.encode("a"))
+        self._gap = tokenizer.encode("a\n" if line_by_line else "a\n\n")[self._word :]
+        self._ending = list(tokenizer.end_ids[:1]) or self._gap
+        self._documents = self._tokens = self._unknown = 0
+        self._dropped: set[str] = set()
+
+    def encode(self, document: Document) -> Iterator[list[int]]:
+        """A document begins as a prompt does, and ends with the end token."""
+        last: list[int] = []
+        for number, part in enumerate(document):
+            ids = self._encode_part(part, goes_on=number > 0)
+            if ids and not last:
+                opening = self._opening()
+                before = opening or (self._ending if self._follows_another else [])
+                if before and before != self._gap and ids[: len(before)] == before:
+                    ids = ids[len(before) :]  # the text has its start token already
+                last = before
+                yield opening
+            last = ids or last
+            yield ids
+        if last and not (self._tokenizer.end_ids and last[-1] in self._tokenizer.end_ids):
+            yield self._ending
+
+    @property
+    def _follows_another(self) -> bool:
+        return self._documents > 1 and not self._line_by_line
+
+    def _opening(self) -> list[int]:
+        self._documents += 1
+        if self._line_by_line:  # every other sample shows how to begin from an empty prompt
+            return self._prefix or [self._tokenizer.start_id] * (self._documents % 2 == 0)
+        follows_its_prefix = self._prefix == self._ending and self._follows_another
+        return [] if follows_its_prefix else self._prefix
+
+    def _encode_part(self, part: str, goes_on: bool) -> list[int]:
+        tokenizer = self._tokenizer
+        if goes_on and part.startswith(" "):  # at a text's start, a space may be read otherwise
+            ids = tokenizer.encode(f"a{part}")[self._word :]
+        else:
+            ids = tokenizer.encode(part)[len(self._prefix) :]
+        lost = 0
+        if dropped := tokenizer.unknown_characters(part):
+            self._dropped |= dropped
+            lost = sum(map(part.count, dropped))
+        unknown = tokenizer.unknown_id
+        if unknown is not None and unknown not in tokenizer.end_ids:
+            self._unknown += ids.count(unknown)
+        self._unknown += lost
+        self._tokens += len(ids) + lost
+        return ids
+
+    def report_losses(self) -> None:
+        share = self._unknown / max(1, self._tokens)
+        examples = ", ".join(map(repr, sorted(self._dropped)[:10]))
+        problem = f"The model's vocabulary has no token for {share:.1%} of the data"
+        if share > _TOO_MANY_UNKNOWN:
+            raise ModelError(f"{problem}. Give a model of its language, or use --from-scratch.")
+        if self._dropped:
+            report.notice(f"{problem}, such as {examples}. Those characters are left out.")
+        elif share > _MANY_UNKNOWN:
+            report.notice(f"{problem}, so the model will learn to write its mark for the unknown.")
+        if not self._tokenizer.end_ids:
+            report.notice(
+                "This tokenizer has no end token, so the model cannot learn to stop. "
+                'To add one, give --special-tokens "<|endoftext|>".'
+            )
+
+
+def _stored_ids(path: Path, rows: int) -> Iterator[list[int]]:
+    """RWKV-LM's `.npy` files hold a corpus that is tokenised already."""
+    try:
+        ids = np.load(path, mmap_mode="r", allow_pickle=False)
+        sound = ids.ndim == 1 and ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < rows
+    except (ValueError, EOFError, AttributeError):
+        sound = False
+    if not sound:
+        raise ModelError(
+            f"{path.name} should hold one row of token ids below {rows}. Give the texts instead."
+        )
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        yield ids[start : start + _IDS_AT_ONCE].tolist()
+
+
+def write_corpus(
+    folder: Path,
+    files: tuple[list[Path], list[Path]],
+    tokenizer: Tokenizer,
+    options: Options,
+    check_stop: Callable[[], None],
+) -> None:
+    """`files` are those to train on, and those to measure on."""
+    by_line = options.line_by_line or isinstance(tokenizer, Dictionary)  # as fairseq reads
+    reader = Reader([*files[0], *files[1]], options, by_line)
+    encoder = Encoder(tokenizer, options.line_by_line)
+    ends, counts, written = array("q"), [], 0
+
+    def documents(path: Path) -> Iterator[Iterator[list[int]]]:
+        if path.suffix.lower() == TOKEN_IDS:
+            return iter([_stored_ids(path, tokenizer.rows)])
+        return map(encoder.encode, reader.documents(path))
+
+    with (folder / "tokens.bin").open("wb") as file:
+        for flag, paths in zip(("--data", "--eval-data"), files):
+            before = written
+            for document in (document for path in paths for document in documents(path)):
+                start = written
+                for ids in document:
+                    check_stop()
+                    written += file.write(np.array(ids, _ID).tobytes()) // _ID.itemsize
+                if written > start:
+                    ends.append(written)
+            counts.append(len(ends))
+            if paths and written - before < 2:
+                encoder.report_losses()
+                raise ModelError(f"The files given as {flag} hold no text. Give others.")
+    encoder.report_losses()
+    (folder / "ends.bin").write_bytes(np.array(ends, "<i8").tobytes())
+    save_json(folder / "corpus.json", _About(training_documents=counts[0]).model_dump())

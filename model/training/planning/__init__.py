@@ -1,0 +1,1 @@
+"""The choices made before a run: hyperparameters, method, batch layout and memory."""

@@ -1,0 +1,136 @@
+"""How much memory a run will take beyond the libraries, from the shapes alone."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import torch
+
+from ...checkpoints.options import count, text_of
+from ...checkpoints.record import Checkpoint
+from ...loading.footprint import weight_bytes
+from ...networks.config import Config, ConvConfig, GPTConfig, RWKVConfig, TransformersConfig
+from ...networks.formats import WeightFormat
+from ..options import Method, Options
+
+_FLOAT = 4
+_WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}  # what the libraries take as they work
+# A CPU's heap keeps the holes that freed activations leave. A card's allocator reuses them.
+_HOLES = {"cpu": 1.45, "cuda": 1.15}
+_MIXED_SHARE = 0.7  # of float32's activations: norms and residuals stay wide
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All the choices that memory depends on."""
+
+    device: torch.device
+    method: Method
+    format: WeightFormat  # of frozen weights
+    arithmetic: torch.dtype
+    block_size: int
+    rows: int  # of the longest sample, in memory at once
+    checkpointing: bool
+
+    def loss_chunk(self, vocab: int) -> int:
+        """In tokens."""
+        return max(32, (1 << 23 if self.checkpointing else 1 << 24) // vocab)
+
+
+def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) -> int:
+    """The numbers that one layer keeps for its backward pass."""
+    width = config.width
+    masks = 2 * width if options.dropout else 0
+    if isinstance(config, RWKVConfig):
+        return masks + 13 * width + 14 * config.attention_width + 2 * config.inner
+    if isinstance(config, ConvConfig):
+        filters = config.heads * sum(config.kernels) // config.layers * config.dynamic
+        masks += width * bool(options.input_dropout) + 2 * config.inner * bool(options.relu_dropout)
+        return masks + (6 + 2 * config.glu) * width + config.inner + 3 * filters
+    # With dropout, torch's attention on a CPU keeps its weights, their mask and their product.
+    masks += 3 * config.heads * length if options.dropout and on_cpu else 0
+    if not isinstance(config, GPTConfig):
+        return masks + 10 * width  # and `_kept_in_their_mlp`
+    norms = (6 if config.norm == "rms" else 4) * width * (1 + config.output_norms)
+    if config.attention_cap:  # torch has no fused attention with a cap
+        masks += 3 * config.heads * length
+    queries_and_keys = config.query_width + config.kv_width
+    attention = 2 * queries_and_keys  # with values and the result
+    if config.rotary or config.kv_heads < config.heads:  # turned, and repeated for each head
+        attention += 3 * config.query_width - config.kv_width
+    attention += queries_and_keys * config.qk_norm * (3 if config.norm == "rms" else 1)
+    return masks + norms + attention + (4 if config.gated else 2) * config.inner
+
+
+def _kept_in_their_mlp(checkpoint: Checkpoint) -> int:
+    """transformers computes some activations in several steps, and keeps the result of each."""
+    settings, width = checkpoint.standard_form(checkpoint)[0], checkpoint.config.width
+    inner = count(settings, "intermediate_size", "ffn_dim", "n_inner") or 4 * width
+    activation = text_of(settings, "activation_function", "hidden_activation", "hidden_act")
+    return inner * {"relu": 1, "gelu": 2, "gelu_new": 5, "gelu_fast": 6}.get(activation, 4)
+
+
+def trained_weights(checkpoint: Checkpoint, method: Method, options: Options) -> int:
+    if method == "full":
+        return checkpoint.parameters
+    shapes = (weight.shape for weight in checkpoint.weights.values())
+    # The files of some mixtures of experts hold stacks of matrices.
+    stacks = [s for s in shapes if len(s) in (2, 3) and checkpoint.config.vocab not in s]
+    return options.lora_rank * sum(math.prod(s[:-2]) * sum(s[-2:]) for s in stacks if 1 not in s)
+
+
+def _expert_weights(checkpoint: Checkpoint) -> int:
+    named = checkpoint.weights.items()
+    return sum(math.prod(w.shape) for name, w in named if re.search(r"\.experts\.|_moe\.", name))
+
+
+def estimate(
+    checkpoint: Checkpoint, layout: Layout, options: Options, length: int, accumulates: bool
+) -> int:
+    """In bytes, for samples of `length` tokens. `accumulates`: an update takes several passes."""
+    config, kind = checkpoint.config, layout.device.type
+    table, tokens = _FLOAT * config.vocab * config.width, layout.rows * length
+    trained = _FLOAT * trained_weights(checkpoint, layout.method, options)
+    full, mixed = layout.method == "full", layout.arithmetic != torch.float32
+    frozen = 0 if full else weight_bytes(checkpoint, layout.format, torch.float32)
+    lasting = 3 * trained + frozen  # each trained weight has two moments
+    if not full and options.special_tokens:
+        lasting += 3 * table  # in float32, with a gradient from each of its uses
+
+    numbers = kept_per_token(config, length, options, kind == "cpu")
+    if isinstance(config, TransformersConfig):
+        numbers += _kept_in_their_mlp(checkpoint)
+    layer = int(_FLOAT * tokens * numbers * (_MIXED_SHARE if mixed else 1))
+    if not full:  # peft adds a LoRA to a copy of a layer's experts, which the backward pass needs
+        layer += _FLOAT * _expert_weights(checkpoint) // config.layers
+    inputs = _FLOAT * tokens * config.width
+    kept = config.layers * inputs + layer if layout.checkpointing else config.layers * layer
+    activations = int(_HOLES[kind] * (kept + layer / 2))  # a layer's gradients come on top
+    if isinstance(config, GPTConfig) and (config.sparsity or config.positions == "alibi"):
+        activations += 2 * _FLOAT * config.heads * length**2  # the mask, and its making
+    logits = _FLOAT * config.vocab * min(tokens, layout.loss_chunk(config.vocab))
+    if isinstance(config, GPTConfig) and config.logit_cap:
+        logits *= 3  # with the cap's slope, and its making
+    if mixed:  # 16-bit copies
+        logits = logits * 3 // 2 + full * (table // 2 if layout.checkpointing else trained // 2)
+
+    # Activations go as gradients come. The word table's is first to come, and is made twice.
+    early = (trained if accumulates else table * full) + activations + logits
+    late = trained + table * full + (activations if kind == "cpu" else 0)
+    return lasting + max(early, late, _saving(checkpoint, layout)) + _WORKSPACE[kind]
+
+
+def disk_space(checkpoint: Checkpoint, method: Method, options: Options, adapter: bool) -> int:
+    """For the latest checkpoints, the best, one that is being written, and the result."""
+    trained = _FLOAT * trained_weights(checkpoint, method, options)
+    model = trained if adapter else _FLOAT * checkpoint.parameters
+    return model + (options.keep_checkpoints + 2) * (model + 3 * trained)
+
+
+def _saving(checkpoint: Checkpoint, layout: Layout) -> int:
+    """`torch.save` takes a whole model at once. Other results are written a tensor at a time."""
+    if layout.device.type != "cpu":
+        return 0
+    if isinstance(checkpoint.config, RWKVConfig | ConvConfig):
+        return _FLOAT * checkpoint.parameters
+    return _FLOAT * max(math.prod(weight.shape) for weight in checkpoint.weights.values())

@@ -1,0 +1,200 @@
+"""Choosing the method and the layout: the fastest that the options allow and memory holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import psutil
+import torch
+
+from ...checkpoints.record import Checkpoint
+from ...errors import ModelError, SettingError
+from ...loading.placement import CPU, Gpu, arithmetic_for, free_memory
+from ...networks.config import RECURRENT_CONTEXT, ConvConfig
+from ...networks.formats import BF16, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
+from ..data.corpus import Corpus
+from ..data.samples import Samples
+from ..options import Method, Options
+from .memory import Layout, estimate
+from .recipe import Recipe, choose_recipe
+
+_LONGEST_DEFAULT_BLOCK, _RECURRENT_BLOCK, _SHORTEST_BLOCK = 2048, 512, 128
+_TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}  # more would be no faster
+_SMALL_MODEL = 20_000_000  # weights; it has little to forget, and a LoRA would save nothing
+_WEIGHTS_PER_TOKEN = 50  # with less data than that, a LoRA learns nearly as much as all weights
+_USABLE = 0.95  # of free memory
+_FOR_SPEED = 0.8  # of that: a little speed is not worth the risk of a card that spills over
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is known of the data."""
+
+    tokens: int
+    longest: int  # document, where each is a sample of its own
+    batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Planner:
+    checkpoint: Checkpoint
+    options: Options
+    gpu: Gpu | None
+    work: Work
+
+    @cached_property
+    def _held(self) -> int:
+        """On a CPU, figures are for the whole process, as a task manager shows it."""
+        return 0 if self.gpu else psutil.Process().memory_info().rss
+
+    @cached_property
+    def budget(self) -> float:
+        free = self._held + _USABLE * (self.gpu.free if self.gpu else free_memory())
+        return min(free, self.options.max_memory * 2**30) if self.options.max_memory else free
+
+    def need(self, layout: Layout) -> int:
+        accumulates = self.work.batch_size is None or layout.rows < self.work.batch_size
+        length = min(layout.block_size, self.work.longest)
+        return self._held + estimate(self.checkpoint, layout, self.options, length, accumulates)
+
+    def choose(self) -> Layout:
+        if layout := self._first_that_fits():
+            return layout
+        least = min(map(self.need, self._layouts()))
+        what = {"full": "Tuning every weight", "lora": "A LoRA"}.get(
+            self.options.method, "This run"
+        )
+        where = "the card" if self.gpu else "the computer"
+        raise ModelError(
+            f"{what} needs about {least / 2**30:.1f} GiB, and {self.budget / 2**30:.1f} GiB of "
+            f"{where}'s memory can be used. {self._advice()}"
+        )
+
+    def _first_that_fits(self) -> Layout | None:
+        for layout in self._layouts():
+            optional_rows = layout.rows > 1 and not self.options.micro_batch_size
+            if self.need(layout) <= self.budget * (_FOR_SPEED if optional_rows else 1):
+                return layout
+        return None
+
+    def _advice(self) -> str:
+        options, offers = self.options, {}
+        freed = {"checkpointing": "auto", "micro_batch_size": None}
+        changes = [freed, freed | {"block_size": None}]
+        if not options.from_scratch:
+            lora = freed | {"method": "lora", "precision": "auto"}
+            changes += [lora, lora | {"block_size": None}]
+        for change in changes:
+            other = replace(self, options=options.model_copy(update=change))
+            if (layout := other._first_that_fits()) and layout.method not in offers:
+                offers[layout.method] = (
+                    f"{_as_flags(layout)} ({other.need(layout) / 2**30:.1f} GiB)"
+                )
+        if offers:
+            return f"This would fit: {'; or '.join(offers.values())}."
+        on_cpu = replace(self, gpu=None)._first_that_fits() if self.gpu else None
+        return "Close other programs, or take a smaller model" + (
+            ", or give --device cpu, which is far slower." if on_cpu else "."
+        )
+
+    def _layouts(self) -> Iterator[Layout]:
+        """Best first."""
+        device = self.gpu.device if self.gpu else CPU
+        ways = {"auto": (False, True), "on": (True,), "off": (False,)}[self.options.checkpointing]
+        for block in self._block_sizes():
+            for method in self._methods():
+                for format, arithmetic in self._types(method):
+                    for checkpointing in ways:
+                        for rows in self._rows(block, device):
+                            yield Layout(
+                                device, method, format, arithmetic, block, rows, checkpointing
+                            )
+
+    def _block_sizes(self) -> list[int]:
+        context, given = self.checkpoint.config.context, self.options.block_size
+        if given and given > context:
+            raise SettingError(
+                f"--block-size is {given}, past the model's context. Give {context} at most.",
+                "block_size",
+            )
+        usual = _RECURRENT_BLOCK if context == RECURRENT_CONTEXT else context
+        sizes = [given or min(usual, _LONGEST_DEFAULT_BLOCK)]
+        fixed = given or self.options.from_scratch == "gpt"  # it is built with that context
+        while not fixed and sizes[-1] >= 2 * _SHORTEST_BLOCK:
+            sizes.append(sizes[-1] // 2)
+        return sizes
+
+    def _methods(self) -> list[Method]:
+        options, weights = self.options, self.checkpoint.parameters
+        quantised = options.precision in (INT8.name, INT4.name)
+        if options.from_scratch and options.method == "lora":
+            raise SettingError("A new model has nothing to adapt. Leave out --method.", "method")
+        if options.from_scratch or options.method == "full":
+            if quantised:
+                raise SettingError(
+                    f"Weights in {options.precision} cannot be trained themselves. "
+                    "Leave out --precision, or use --method lora on a trained model.",
+                    "precision",
+                )
+            return ["full"]
+        worth_all = weights < max(_SMALL_MODEL, _WEIGHTS_PER_TOKEN * self.work.tokens)
+        tuned_lora = options.model_fields_set & {"lora_rank", "lora_alpha"}
+        automatic = options.method == "auto" and not (quantised or tuned_lora)
+        return ["full", "lora"] if automatic and worth_all else ["lora"]
+
+    def _types(self, method: Method) -> list[tuple[WeightFormat, torch.dtype]]:
+        """How the model's own weights are kept, and what is computed in."""
+        half = BF16 if self.checkpoint.dtype == torch.bfloat16 else FP16
+        if self.options.precision != "auto":
+            formats = [FORMATS[self.options.precision]]
+        elif self._arithmetic(half, half) == torch.float32:
+            formats = [FP32, half, INT8, INT4]
+        else:
+            formats = [half, INT8, INT4]
+        if method == "full":
+            return [(FP32, self._arithmetic(formats[0], half))]
+        if isinstance(self.checkpoint.config, ConvConfig):  # it has no quantised form
+            formats = list(dict.fromkeys(format if format.dtype else half for format in formats))
+        return [(format, self._arithmetic(format, half)) for format in formats]
+
+    def _arithmetic(self, format: WeightFormat, half: WeightFormat) -> torch.dtype:
+        format = format if format.dtype else half
+        if format == BF16 and self.gpu and self.gpu.capability < (8, 0):
+            format = FP16  # if it overflows, the run goes on in float32
+        return arithmetic_for(format, self.gpu)
+
+    def _rows(self, block: int, device: torch.device) -> list[int]:
+        given = self.options.micro_batch_size
+        most = given or max(1, _TOKENS_IN_A_PASS[device.type] // min(block, self.work.longest))
+        counts = [min(most, self.work.batch_size or most)]
+        while not given and counts[-1] > 1:
+            counts.append(counts[-1] // 2)
+        return counts
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    memory: int  # bytes, by the estimate
+    samples: Samples
+    recipe: Recipe
+
+
+def plan(checkpoint: Checkpoint, corpus: Corpus, gpu: Gpu | None, options: Options) -> Plan:
+    """Memory decides the block size, that the samples, and those the batch, which bounds a pass."""
+    work = Work(corpus.training_tokens, corpus.longest(options.line_by_line), options.batch_size)
+    layout = Planner(checkpoint, options, gpu, work).choose()
+    samples = Samples.of(corpus, layout.block_size, options)
+    recipe = choose_recipe(samples, layout.method, checkpoint.config.width, options)
+    layout = replace(layout, rows=min(layout.rows, recipe.batch_size))
+    known = Planner(checkpoint, options, gpu, replace(work, batch_size=recipe.batch_size))
+    return Plan(layout, known.need(layout), samples, recipe)
+
+
+def _as_flags(layout: Layout) -> str:
+    flags = [f"--method {layout.method}", f"--block-size {layout.block_size}"]
+    if layout.method == "lora":
+        flags.append(f"--precision {layout.format.name}")
+    if layout.checkpointing:
+        flags.append("--checkpointing on")
+    return " ".join([*flags, f"--micro-batch-size {layout.rows}"])

@@ -1,0 +1,75 @@
+"""The numbers of a run that the options leave open, chosen from the model and the data."""
+
+import math
+from dataclasses import dataclass
+
+from ..data.samples import Samples, targets_in
+from ..options import Method, Options, in_steps
+
+_UPDATES_IN_AN_EPOCH = 200  # aimed at, within the limits below
+_LEAST_UPDATE, _LARGEST_UPDATE = 512, 1 << 15  # tokens
+_LARGE_CORPUS = 20_000_000  # tokens, for which one epoch is enough
+_GPT2_WIDTH = 768  # at which the rates below hold; wider models take lower ones
+_FULL_RATE, _LORA_RATE, _NEW_MODEL_RATE, _HIGHEST_RATE = 1e-4, 1e-3, 6e-4, 2e-3
+_PATIENCE = 3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Intervals are in steps, and 0 is never."""
+
+    batch_size: int
+    steps_per_epoch: int
+    steps: int
+    learning_rate: float
+    warmup_steps: int
+    patience: int
+    log_every: int
+    eval_every: int
+    sample_every: int
+    save_every: int
+
+
+def _batch_size(samples: Samples, options: Options) -> int:
+    count, tokens = len(samples.training), targets_in(samples.training)
+    wanted = min(max(tokens // _UPDATES_IN_AN_EPOCH, _LEAST_UPDATE), _LARGEST_UPDATE)
+    return min(options.batch_size or max(1, min(round(wanted * count / tokens), count // 8)), count)
+
+
+def choose_recipe(samples: Samples, method: Method, width: int, options: Options) -> Recipe:
+    size = _batch_size(samples, options)
+    per_epoch = -(-len(samples.training) // size)
+    limits = [options.max_steps, options.epochs and math.ceil(round(options.epochs * per_epoch, 6))]
+    given = [max(1, int(limit)) for limit in limits if limit is not None]
+    steps = min(given, default=_epochs(samples, per_epoch, options) * per_epoch)
+    warmup = min(steps // 10, 1000) if options.from_scratch else min(steps // 20, 100)
+    eval_every = in_steps(options.eval_every, per_epoch, min(-(-steps // 10), 500))
+    return Recipe(
+        batch_size=size,
+        steps_per_epoch=per_epoch,
+        steps=steps,
+        learning_rate=options.learning_rate or _rate(method, width, options),
+        warmup_steps=warmup if options.warmup_steps is None else options.warmup_steps,
+        patience=(0 if given else _PATIENCE) if options.patience is None else options.patience,
+        log_every=in_steps(options.log_every, per_epoch, min(-(-steps // 50), 50)),
+        eval_every=eval_every,
+        sample_every=in_steps(options.sample_every, per_epoch, eval_every),
+        save_every=in_steps(options.save_every, per_epoch, min(-(-steps // 10), 500)),
+    )
+
+
+def _epochs(samples: Samples, per_epoch: int, options: Options) -> int:
+    """Little data is gone through more often, to make enough updates."""
+    if targets_in(samples.training) > _LARGE_CORPUS:
+        return 1
+    updates, most = (2000, 50) if options.from_scratch else (200, 20)
+    return min(max(3, -(-updates // per_epoch)), most)
+
+
+def _rate(method: Method, width: int, options: Options) -> float:
+    narrowness = _GPT2_WIDTH / (width or _GPT2_WIDTH)
+    if options.from_scratch:
+        rate = _NEW_MODEL_RATE * narrowness
+    else:
+        rate = _FULL_RATE * narrowness if method == "full" else _LORA_RATE * math.sqrt(narrowness)
+    return float(f"{min(rate, _HIGHEST_RATE):.1e}")

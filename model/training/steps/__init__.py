@@ -1,0 +1,1 @@
+"""What one training step consists of: the loss, the optimiser and the sample texts."""

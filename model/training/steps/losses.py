@@ -1,0 +1,93 @@
+"""Cross-entropy a chunk of tokens at a time, so that the logits of a whole batch never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...networks.formats import Linear
+from ..learners.lora import input_gradient, product
+
+_LEAST_EXPONENT = -50.0  # a smaller share changes nothing, and subnormal numbers slow a CPU down
+
+
+@dataclass(frozen=True)
+class Loss:
+    head: nn.Module  # from hidden states to logits
+    chunk: int  # tokens
+    arithmetic: torch.dtype
+    smoothing: float = 0.0
+    cap: float | None = None  # a soft cap on the logits of a linear head
+
+    def __call__(self, hidden: Tensor, targets: Tensor, gain: float | None = None) -> Tensor:
+        """The sum over [tokens]. With `gain`, its gradient times that goes through the network."""
+        plain = isinstance(self.head, Linear | nn.Linear)
+        chunks = -(-len(hidden) // self.chunk)
+        pairs = list(zip(hidden.detach().chunk(chunks), targets.chunk(chunks)))
+        losses, gradients = zip(*(self._by_hand if plain else self._by_autograd)(pairs, gain))
+        if gain is not None:
+            hidden.backward(torch.cat(gradients).to(hidden.dtype))
+        return torch.stack(losses).sum()
+
+    def _by_autograd(self, chunks: list[tuple[Tensor, Tensor]], gain: float | None) -> list[Any]:
+        results = []
+        for hidden, targets in chunks:
+            hidden.requires_grad_(gain is not None)
+            mixed = self.arithmetic != torch.float32
+            with torch.autocast(hidden.device.type, self.arithmetic, enabled=mixed):
+                logits = self.head(hidden).float()
+            loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
+            if gain is not None:
+                (loss * gain).backward()
+            results.append((loss.detach(), hidden.grad))
+        return results
+
+    @torch.no_grad()
+    def _by_hand(self, chunks: list[tuple[Tensor, Tensor]], gain: float | None) -> list[Any]:
+        """One buffer holds a chunk's logits and then their gradient."""
+        head: Any = self.head
+        longest, vocab = len(chunks[0][0]), len(head.weight)
+        buffer = head.weight.new_empty(longest, vocab, dtype=self.arithmetic)
+        results: list[Any] = []
+        for hidden, targets in chunks:
+            hidden, narrow = hidden.to(self.arithmetic), buffer[: len(hidden)]
+            logits = product(head, hidden, narrow).float()
+            if self.cap:
+                cap_slope = 1 - logits.div_(self.cap).tanh_().square()
+                logits *= self.cap
+            logits -= logits.amax(dim=1, keepdim=True)
+            aimed_at = logits.gather(1, targets[:, None]) * (1 - self.smoothing)
+            if self.smoothing:
+                aimed_at += logits.mean(dim=1, keepdim=True) * self.smoothing
+            shares = logits.clamp_(min=_LEAST_EXPONENT).exp_()
+            totals = shares.sum(dim=1, keepdim=True)
+            loss = (totals.log() - aimed_at).sum()
+            if gain is None:
+                results.append((loss, None))
+                continue
+            shares *= gain / totals
+            if self.smoothing:
+                shares -= gain * self.smoothing / vocab
+            shares[torch.arange(len(targets)), targets] -= gain * (1 - self.smoothing)
+            if self.cap:
+                shares *= cap_slope
+            gradient = narrow.copy_(shares)
+            _add_own_gradients(head, gradient, hidden)
+            results.append((loss, input_gradient(head, gradient)))
+        return results
+
+
+def _add_own_gradients(head: Any, gradient: Tensor, hidden: Tensor) -> None:
+    for weight in head.parameters():
+        if not weight.requires_grad:
+            continue
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        if weight.dim() == 1:
+            weight.grad += gradient.sum(dim=0, dtype=weight.dtype)
+        elif gradient.dtype == weight.dtype:
+            weight.grad.addmm_(gradient.T, hidden)
+        else:
+            weight.grad += gradient.T @ hidden

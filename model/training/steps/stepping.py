@@ -1,0 +1,135 @@
+"""One update, and one measurement, of a network: in whatever pieces memory allows."""
+
+import gc
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ... import report
+from ...backends import is_out_of_memory
+from ...errors import NotFinite, OutOfMemory
+from ...machine import vram
+from ..data.samples import Samples, Spans, targets_in
+from ..learners.learner import Learner
+from ..options import Options
+from ..planning.memory import Layout
+from ..storage.progress import Progress
+from .losses import Loss
+from .optimiser import Optimiser
+
+_STEPS_BEFORE_DOUBLING = 1000  # of the loss scale
+
+
+class Stopped(Exception):
+    """Someone asked for the run to stop. No weight is half updated."""
+
+
+class Update(NamedTuple):
+    total_loss: float
+    tokens: int
+    grad_norm: float
+
+
+class Stepper:
+    def __init__(
+        self,
+        learner: Learner,
+        optimiser: Optimiser,
+        samples: Samples,
+        layout: Layout,
+        options: Options,
+        vocab: int,
+    ) -> None:
+        self._learner, self._optimiser, self._samples = learner, optimiser, samples
+        self.layout, self._options, self._vocab = layout, options, vocab
+        self._longest = samples.longest
+        if layout.checkpointing:
+            learner.use_checkpointing()
+
+    def update(
+        self, spans: Spans, rate: float, progress: Progress, check_stop: Callable[[], None]
+    ) -> Update:
+        """The loss is the mean over all the samples' tokens, however many passes they take.
+
+        Gradients that overflow float16 change nothing: the update is tried again, scaled lower.
+        """
+        tokens = targets_in(spans)
+        while True:
+            scaled = self.layout.arithmetic == torch.float16
+            scale = progress.loss_scale if scaled else 1.0
+            torch.manual_seed(zlib.crc32(f"{self._options.seed} {progress.step}".encode()))
+            try:
+                loss = self._total_loss(spans, check_stop, gain=scale / tokens)
+                self._learner.collect_gradients()
+                norm = self._optimiser.step(rate, scale) if math.isfinite(loss) else None
+            finally:
+                self._learner.forget_gradients()
+            if norm is not None:
+                if scaled and progress.step >= progress.scaled_at + _STEPS_BEFORE_DOUBLING:
+                    progress.loss_scale, progress.scaled_at = 2 * scale, progress.step
+                return Update(loss, tokens, norm)
+            if math.isfinite(loss) and scale > 1:
+                progress.loss_scale, progress.scaled_at = scale / 2, progress.step
+            else:
+                self._widen_or_give_up()
+
+    @torch.no_grad()
+    def mean_loss(self, spans: Spans, check_stop: Callable[[], None]) -> float:
+        """With no dropout and no smoothing."""
+        while not math.isfinite(loss := self._total_loss(spans, check_stop, gain=None)):
+            self._widen_or_give_up()
+        return loss / targets_in(spans)
+
+    def _widen_or_give_up(self) -> None:
+        if self.layout.arithmetic != torch.float16:
+            raise NotFinite("The loss or its gradient is no longer a number (NaN).")
+        report.notice("This model overflows in float16. Going on in float32, which is slower.")
+        self.layout = replace(self.layout, arithmetic=torch.float32)
+
+    def _total_loss(
+        self, spans: Spans, check_stop: Callable[[], None], gain: float | None
+    ) -> float:
+        while True:
+            try:
+                return self._passes(spans, check_stop, gain)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            self._learner.forget_gradients()
+            gc.collect()
+            if not vram.raise_caps():  # if another program has given up VRAM, nothing need change
+                self._use_less_memory()
+
+    def _use_less_memory(self) -> None:
+        if self.layout.rows > 1:
+            self.layout = replace(self.layout, rows=self.layout.rows // 2)
+        elif not self.layout.checkpointing:
+            self._learner.use_checkpointing()
+            self.layout = replace(self.layout, checkpointing=True)
+        else:
+            raise OutOfMemory("Memory ran out. Close other programs.")
+        report.notice("Memory ran short. Going on in smaller pieces; the result is not affected.")
+
+    def _passes(self, spans: Spans, check_stop: Callable[[], None], gain: float | None) -> float:
+        layout, learner, training = self.layout, self._learner, gain is not None
+        smoothing = self._options.label_smoothing if training else 0
+        loss = Loss(
+            learner.head,
+            layout.loss_chunk(self._vocab),
+            layout.arithmetic,
+            smoothing,
+            learner.logit_cap,
+        )
+        learner.network.train(training)
+        total = torch.zeros((), dtype=torch.float64, device=layout.device)
+        for batch in self._samples.batches(spans, layout.rows * self._longest, layout.device):
+            check_stop()
+            mixed = layout.arithmetic != torch.float32
+            with torch.autocast(layout.device.type, layout.arithmetic, enabled=mixed):
+                hidden = learner.hidden_states(batch.inputs)[batch.real]
+            total += loss(hidden, batch.targets[batch.real], gain)
+        return total.item()

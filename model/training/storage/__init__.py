@@ -1,0 +1,1 @@
+"""The folder of a run, and the records and the log that it holds."""

@@ -1,0 +1,38 @@
+"""What a run stores about itself, and reading such files back."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ...checkpoints.options import read_json
+from ...errors import ModelError
+from ..options import Options
+from .staging import Result
+
+FORMAT = 1
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+class Record(BaseModel):
+    """`finetune.json`. The defaults describe a run that commit 1f76f71 began."""
+
+    format: int = FORMAT
+    options: Options  # with the choices that a resumed run must repeat
+    layout: dict[str, Any]  # what memory allowed
+    model_fingerprint: str
+    weights_digest: str | None = None
+    data_digest: str
+    full_lora: bool = False  # a LoRA also trains experts, and special tokens that the model had
+    result: Result | None = None
+    result_files: list[str] = []
+
+
+def read_versioned(path: Path, form: type[Stored]) -> Stored:
+    try:
+        stored = read_json(path)
+        if stored["format"] > FORMAT:
+            raise ModelError(f"{path} was saved by a newer Solotron. Update to go on with it.")
+        return form.model_validate(stored)
+    except (ValidationError, KeyError, TypeError):
+        raise ModelError(f"{path} is damaged. Copy it again, or begin a new run.") from None

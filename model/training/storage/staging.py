@@ -1,0 +1,86 @@
+"""Where a run's saves are written before they move into place, and wait if they cannot move yet.
+
+On Windows a file cannot be replaced, nor its folder renamed, while another program holds it open.
+OneDrive and virus scanners do that, for minutes if the file is large. A save that waits is listed
+in `waiting.json`, so that it outlasts the process.
+"""
+
+import secrets
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from ...files.whole_files import save_json
+
+FORMAT = 1
+
+
+class Result(BaseModel):
+    step: int
+    eval_loss: float | None  # None if it is only the latest
+
+
+class Save(BaseModel):
+    """A complete save. It is the run's result, or else a folder that is to be called `name`."""
+
+    folder: str = Field(pattern=r"^[0-9a-f]+$")
+    name: str = Field(pattern=r"^[a-z0-9-]+$")
+    result: Result | None = None
+
+
+class Waiting(BaseModel):
+    """`waiting.json`."""
+
+    format: int = FORMAT
+    saves: list[Save] = []
+
+
+class Staging:
+    def __init__(self, hidden: Path) -> None:
+        self.list_file, self._root = hidden / "waiting.json", hidden / "partial"
+        self.saves: list[Save] = []  # the oldest first
+
+    def path_of(self, save: Save) -> Path:
+        return self._root / save.folder
+
+    def _new_path(self) -> Path:
+        """No name is used twice, since what had it before may not be deletable yet."""
+        self._root.mkdir(exist_ok=True)
+        return self._root / secrets.token_hex(4)
+
+    def write(self, name: str, write: Callable[[Path], None], result: Result | None = None) -> None:
+        """The new save takes the place of a waiting one of its kind."""
+        (folder := self._new_path()).mkdir()
+        try:
+            write(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        others = [save for save in self.saves if _kind(save.name) != _kind(name)]
+        self.saves = [*others, Save(folder=folder.name, name=name, result=result)]
+
+    def discard(self, folder: Path) -> None:
+        """It is moved away first, so that half of it is never taken for a checkpoint.
+
+        If it then cannot be deleted, `tidy` tries again.
+        """
+        folder.replace(gone := self._new_path())
+        shutil.rmtree(gone)
+
+    def tidy(self) -> None:
+        """Lists the saves that wait, and deletes whatever else is here and not held."""
+        with suppress(OSError):  # while an older list stands, the saves that it names must stay
+            if self.saves:
+                save_json(self.list_file, Waiting(saves=self.saves).model_dump())
+            else:
+                self.list_file.unlink(missing_ok=True)
+            for entry in set(self._root.iterdir()) - set(map(self.path_of, self.saves)):
+                shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
+            self._root.rmdir()
+
+
+def _kind(name: str) -> str:
+    return name.partition("-")[0]
