@@ -50,7 +50,7 @@ if __name__ == "__main__" and pythons.misfit():
     sys.exit(hand_over([pythons.find_another(PYTHON), __file__, *sys.argv[1:]]))
 
 from app.launcher import pip_output  # noqa: E402 (an old Python cannot load these)
-from model.machine import cards, windows  # noqa: E402
+from model.machine import gpus, windows  # noqa: E402
 
 
 def say(message: str) -> None:
@@ -96,27 +96,27 @@ def has_own_index() -> bool:
 
 
 def choose_build() -> str:
-    card = cards.best_card()
-    build = os.getenv("SOLOTRON_TORCH") or cards.shared_build(card)
-    if build not in cards.BUILDS:
-        sys.exit(f"SOLOTRON_TORCH must be one of {', '.join(cards.BUILDS)}.")
-    found = f"Found the {card.name}" if card else "No NVIDIA card found"
+    gpu = gpus.best_gpu()
+    build = os.getenv("SOLOTRON_TORCH") or gpus.shared_build(gpu)
+    if build not in gpus.BUILDS:
+        sys.exit(f"SOLOTRON_TORCH must be one of {', '.join(gpus.BUILDS)}.")
+    found = f"Found the {gpu.name}" if gpu else "No NVIDIA GPU found"
     say(f"{found}: installing torch for {build}.")
-    if card and (problem := cards.card_problem(card)):
+    if gpu and (problem := gpus.gpu_problem(gpu)):
         say(f"Note: {problem} Until then, models run on the CPU.")
-    for other in cards.visible_cards()[1:] if build != "cpu" else []:
-        if not cards.serves(build, other):
+    for other in gpus.visible_gpus()[1:] if build != "cpu" else []:
+        if not gpus.serves(build, other):
             say(f"Note: this build cannot also run the {other.name}.")
     return build
 
 
 def install_torch(build: str) -> bool:
-    plain = f"torch=={cards.TORCH_VERSION}"
+    plain = f"torch=={gpus.TORCH_VERSION}"
     if build != "cpu":
-        return pip_install(*cards.pip_arguments(build))
+        return pip_install(*gpus.pip_arguments(build))
     if has_own_index() and pip_install(plain):
         return True
-    if pip_install("--retries", "1", *cards.pip_arguments(build)):
+    if pip_install("--retries", "1", *gpus.pip_arguments(build)):
         return True
     say("Note: PyTorch's index is out of reach. Using the default one, whose build may be larger.")
     return pip_install(plain)
@@ -159,7 +159,7 @@ def set_up(for_tests: bool) -> None:
     """Each step is recorded once it is complete, so an interrupted install resumes."""
     recipe = b"".join((HOME / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
     version = hashlib.sha256(recipe + os.fsencode(HOME)).hexdigest()
-    torch = {"torch": f"{cards.TORCH_VERSION} {os.getenv('SOLOTRON_TORCH', '')}"}
+    torch = {"torch": f"{gpus.TORCH_VERSION} {os.getenv('SOLOTRON_TORCH', '')}"}
     steps = torch | {"tests" if for_tests else "app": version}
     stamp = read_stamp()
     if not os.getenv("SOLOTRON_TORCH") and str(stamp.get("torch")).startswith(steps["torch"]):

@@ -26,7 +26,7 @@ from model.loading import export
 
 GPT2, OTHER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW, THREADS = "The old lighthouse keeper had", 128, 2
-NARROW = ("fp16", "int8", "int4")
+BELOW_FP32 = ("fp16", "int8", "int4")
 TOP_K_ONLY = {"top_k": peers.TOP_K, "top_p": 0, "temperature": 1, "no_repeat_ngram_size": 0}
 
 
@@ -87,10 +87,10 @@ def one_stream(
 
 
 def stream(rounds: int, scratch: Path) -> None:
-    one_stream(GPT2, PROMPT, NEW, ("fp32", *NARROW), rounds, scratch)
+    one_stream(GPT2, PROMPT, NEW, ("fp32", *BELOW_FP32), rounds, scratch)
     ids = ours("fp32").encode(PROSE)
     exact = ours("fp32").logits(ids).log_softmax(-1)
-    for precision in NARROW:
+    for precision in BELOW_FP32:
         kl = (exact.exp() * (exact - ours(precision).logits(ids).log_softmax(-1))).sum(-1).mean()
         print(f"KL of {precision} from fp32 over {len(ids)} tokens of prose: {kl:.5f}")
 
@@ -98,7 +98,7 @@ def stream(rounds: int, scratch: Path) -> None:
 def large(rounds: int, scratch: Path) -> None:
     synthetic.write_rugpt2(scratch / "large")
     export.convert(scratch / "large", scratch / "converted")
-    one_stream(str(scratch / "converted"), synthetic.prompt(5), 48, NARROW, rounds, scratch)
+    one_stream(str(scratch / "converted"), synthetic.prompt(5), 48, BELOW_FP32, rounds, scratch)
 
 
 def batch(rounds: int, scratch: Path) -> None:

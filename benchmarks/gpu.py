@@ -103,8 +103,8 @@ def main(arguments: list[str] | None = None) -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU. `solotron doctor` says why torch sees none.")
     read_speed = bandwidth()
-    card = torch.cuda.get_device_name()
-    print(f"{card}, reading {read_speed / 1e9:.0f} GB/s; torch {torch.__version__}")
+    gpu = torch.cuda.get_device_name()
+    print(f"{gpu}, reading {read_speed / 1e9:.0f} GB/s; torch {torch.__version__}")
     for size in args.sizes:
         if size == "RWKV":
             heading("RWKV-4, 12 layers by 768: tokens per second", "Engine", *COLUMNS)

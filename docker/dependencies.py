@@ -10,7 +10,7 @@ from pathlib import Path
 
 import start
 from app.launcher import pip_output
-from model.machine import cards
+from model.machine import gpus
 
 
 def share_base_packages(folder: Path) -> None:
@@ -25,8 +25,8 @@ def share_base_packages(folder: Path) -> None:
 
 
 def main(variant: str) -> bool:
-    if variant not in cards.BUILDS:
-        sys.exit(f"TORCH_VARIANT must be one of {', '.join(cards.BUILDS)}.")
+    if variant not in gpus.BUILDS:
+        sys.exit(f"TORCH_VARIANT must be one of {', '.join(gpus.BUILDS)}.")
     make = [sys.executable, "-m", "venv", "--system-site-packages", str(start.VENV)]
     if subprocess.run(make, capture_output=True).returncode:  # no ensurepip: use the base's pip
         subprocess.run([*make, "--without-pip"], check=True)

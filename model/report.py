@@ -50,7 +50,7 @@ class Stage(StrEnum):
     UNPACKING = "Unpacking files"
     LOADING = "Loading weights"
     MEASURING = "Measuring the head count"
-    TUNING = "Tuning the kernels for this card"
+    TUNING = "Tuning the kernels for this GPU"
     SCORING = "Scoring tokens"
     WRITING = "Writing weights"
     TOKENISING = "Reading the texts"

@@ -1,4 +1,4 @@
-"""Whether torch can really compute on a card."""
+"""Whether torch can really compute on a GPU."""
 
 import warnings
 
@@ -6,7 +6,7 @@ import torch
 
 
 def gpu_failure(device: torch.device) -> str | None:
-    """Why torch cannot compute there. `is_available()` is true even on a build for other cards."""
+    """Why torch cannot compute there. `is_available()` is true even on a build for other GPUs."""
     if torch.version.cuda is None:
         return "this torch is a CPU build"
     try:

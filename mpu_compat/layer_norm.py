@@ -1,4 +1,4 @@
-"""LayerNorm: apex's fused one on a card where it proves itself, and torch's everywhere else."""
+"""LayerNorm: apex's fused one on a GPU where it proves itself, and torch's everywhere else."""
 
 import importlib
 from functools import cache
@@ -12,7 +12,7 @@ from mpu_compat.apex_kind import apex_kind
 
 
 def _run(fused: nn.Module, input: Tensor) -> Tensor:
-    """Unlike torch's operations, apex launches on the current card, wherever its input is."""
+    """Unlike torch's operations, apex launches on the current GPU, wherever its input is."""
     with torch.cuda.device_of(input):
         output: Tensor = fused(input)
     return output
@@ -27,7 +27,7 @@ def proven_fused_class(device: torch.device) -> Any:
         fused = importlib.import_module("apex.normalization.fused_layer_norm").FusedLayerNorm
         x = torch.arange(128.0, device=device).sin().view(2, 64) * 3 + 1
         right = torch.allclose(_run(fused(64).to(device), x), F.layer_norm(x, (64,)), atol=1e-4)
-    except Exception:  # one built for another torch or card fails in many ways
+    except Exception:  # one built for another torch or GPU fails in many ways
         return None
     return fused if right else None
 

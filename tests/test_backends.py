@@ -79,7 +79,7 @@ def test_gpt(name, precision, make):
     ("precision", "arithmetic"), [("fp16", torch.float16), ("bf16", torch.bfloat16)]
 )
 @pytest.mark.slow
-def test_gpt_in_a_cards_16_bit_arithmetic(name, precision, arithmetic):
+def test_gpt_in_a_gpus_16_bit_arithmetic(name, precision, arithmetic):
     check_gpt(name, precision, Eager, CPU, arithmetic)
 
 

@@ -1,4 +1,4 @@
-"""Cards are faked at the two places where they show: nvidia-smi's answer and torch's."""
+"""GPUs are faked at the two places where they show: nvidia-smi's answer and torch's."""
 
 import json
 import sys
@@ -6,23 +6,23 @@ import sys
 import pytest
 import torch
 
-from model.loading import card_backends
-from model.machine import cards
-from model.machine.cards import Card
-from mpu_compat import gpu, layer_norm
+from model.loading import gpu_backends
+from model.machine import gpus
+from model.machine.gpus import InstalledGpu
+from mpu_compat import layer_norm
 from tests.fakes import FAKE_APEXES, MISSING_DLL
 from tests.support import environment, python, write_files
 
-GTX_1080 = Card("GeForce GTX 1080", (6, 1), (581, 57), 8000)
-RTX_5090 = Card("GeForce RTX 5090", (12, 0), (581, 57), 32000)
+GTX_1080 = InstalledGpu("GeForce GTX 1080", (6, 1), (581, 57), 8000)
+RTX_5090 = InstalledGpu("GeForce RTX 5090", (12, 0), (581, 57), 32000)
 NO_KERNELS = "CUDA error: no kernel image is available for execution on the device"
 
 
 @pytest.fixture
 def examine(cli, monkeypatch):
-    def run(card, cuda, failure, kernel_failure=None):
-        monkeypatch.setattr(card_backends, "kernel_failure", lambda: kernel_failure)
-        monkeypatch.setattr(cards, "best_card", lambda: card)
+    def run(installed, cuda, failure, kernel_failure=None):
+        monkeypatch.setattr(gpu_backends, "kernel_failure", lambda: kernel_failure)
+        monkeypatch.setattr(gpus, "best_gpu", lambda: installed)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         if cuda:
             monkeypatch.setattr(gpu, "gpu_failure", lambda device: failure)
@@ -34,32 +34,42 @@ def examine(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "cuda", "problem", "fix"),
+    ("installed", "cuda", "problem", "fix"),
     [
         (GTX_1080, "13.0", "needs the cu126 build, not cu130", "torch==2.13.0+cu126"),
         (RTX_5090, "12.6", "needs the cu130 build, not cu126", "torch==2.13.0+cu130"),
         (GTX_1080, None, "is a CPU build", "torch==2.13.0+cu126"),
         (GTX_1080, "12.6", NO_KERNELS, "--force-reinstall"),
-        (Card("GeForce GTX 1080", None, (456, 71), 8000), "12.6", "456.71 is too old", "drivers"),
-        (Card("GeForce RTX 5090", (12, 0), (572, 16), None), "13.0", "580 or later", "drivers"),
+        (
+            InstalledGpu("GeForce GTX 1080", None, (456, 71), 8000),
+            "12.6",
+            "456.71 is too old",
+            "drivers",
+        ),
+        (
+            InstalledGpu("GeForce RTX 5090", (12, 0), (572, 16), None),
+            "13.0",
+            "580 or later",
+            "drivers",
+        ),
     ],
 )
-def test_a_card_that_cannot_be_used_comes_with_its_fix(examine, card, cuda, problem, fix):
-    found = examine(card, cuda, NO_KERNELS)
+def test_a_gpu_that_cannot_be_used_comes_with_its_fix(examine, installed, cuda, problem, fix):
+    found = examine(installed, cuda, NO_KERNELS)
     [fault] = found["faults"]
     assert problem in fault["problem"] and fix in fault["fix"]
-    assert found["will_use"]["device"] == "cpu" and found["card"]["name"] == card.name
+    assert found["will_use"]["device"] == "cpu" and found["card"]["name"] == installed.name
 
 
 @pytest.mark.parametrize(
-    ("card", "cuda", "device"), [(GTX_1080, "12.6", "cuda"), (None, None, "cpu")]
+    ("installed", "cuda", "device"), [(GTX_1080, "12.6", "cuda"), (None, None, "cpu")]
 )
-def test_a_sound_machine_has_no_faults(examine, card, cuda, device):
-    found = examine(card, cuda, None)
+def test_a_sound_machine_has_no_faults(examine, installed, cuda, device):
+    found = examine(installed, cuda, None)
     assert not found["faults"] and found["will_use"]["device"] == device and found["free_memory"]
 
 
-def test_it_says_which_path_the_card_takes(examine):
+def test_it_says_which_path_the_gpu_takes(examine):
     assert examine(GTX_1080, "12.6", None)["will_use"]["backend"] == "CUDA kernels"
     found = examine(GTX_1080, "12.6", None, "no nvrtc64_120_0.dll")
     assert found["will_use"]["backend"] == "CUDA graphs"
@@ -92,8 +102,8 @@ def test_a_torch_that_lacks_a_dll_names_the_runtime(tmp_path, command, code):
     assert "Traceback" not in done.err
 
 
-def test_a_hidden_card_is_not_blamed_on_torch(examine, monkeypatch):
+def test_a_hidden_gpu_is_not_blamed_on_torch(examine, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    monkeypatch.setattr(cards, "installed_cards", lambda: [GTX_1080])
+    monkeypatch.setattr(gpus, "installed_gpus", lambda: [GTX_1080])
     [fault] = examine(GTX_1080, "12.6", "No CUDA GPUs are available")["faults"]
     assert "hides" in fault["problem"] and "CUDA_VISIBLE_DEVICES" in fault["fix"]

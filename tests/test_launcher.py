@@ -8,13 +8,13 @@ import pytest
 
 import start
 from app.launcher import pip_output, pythons
-from model.machine import cards
-from model.machine.cards import Card
+from model.machine import gpus
+from model.machine.gpus import InstalledGpu
 from tests.support import ROOT, environment, python, write_files
 
 
 def fake_smi(monkeypatch, answer):
-    """It ends with 14, as the real one does after a warning about a card's infoROM."""
+    """It ends with 14, as the real one does after a warning about a GPU's infoROM."""
 
     def run(command, check=False, **_):
         done = subprocess.CompletedProcess(command, 14, answer)
@@ -43,7 +43,7 @@ def fake_smi(monkeypatch, answer):
         ("Failed to talk to the driver, so reboot, or wait, or reinstall", "cpu"),
     ],
 )
-def test_the_build_follows_the_card_and_the_driver(answer, build, monkeypatch):
+def test_the_build_follows_the_gpu_and_the_driver(answer, build, monkeypatch):
     fake_smi(monkeypatch, answer)
     assert start.choose_build() == build
 
@@ -61,7 +61,7 @@ def test_the_build_follows_the_card_and_the_driver(answer, build, monkeypatch):
         ("-1", "", "cu130", None),
     ],
 )
-def test_where_no_build_serves_both_cards_the_visible_one_decides(
+def test_where_no_build_serves_both_gpus_the_visible_one_decides(
     visible, order, build, left_out, monkeypatch, capsys
 ):
     rows = {"GTX 1080, 6.1, 581.57, 1": ", GPU-a1b2", "RTX 5090, 12.0, 581.57, 1": ", GPU-c3d4"}
@@ -78,7 +78,7 @@ def test_where_no_build_serves_both_cards_the_visible_one_decides(
 @pytest.fixture
 def pip(tmp_path, monkeypatch):
     """Records what would be installed. A call that has a word of `failing` in it fails."""
-    fake = SimpleNamespace(calls=[], failing=set(), own_index=False, card=None)
+    fake = SimpleNamespace(calls=[], failing=set(), own_index=False, gpu=None)
 
     def install(*arguments):
         fake.calls.append(arguments)
@@ -91,7 +91,7 @@ def pip(tmp_path, monkeypatch):
     monkeypatch.setattr(start, "make_venv", start.PYTHON.touch)
     monkeypatch.setattr(start, "pip_install", install)
     monkeypatch.setattr(start, "has_own_index", lambda: fake.own_index)
-    monkeypatch.setattr(cards, "best_card", lambda: fake.card)
+    monkeypatch.setattr(gpus, "best_gpu", lambda: fake.gpu)
     return fake
 
 
@@ -135,8 +135,8 @@ def test_the_cpu_build_comes_from_the_users_index_then_pytorchs_then_the_default
     assert "out of reach" in capsys.readouterr().err
 
 
-def test_a_card_never_gets_another_build_in_silence(pip):
-    pip.card, pip.failing = Card("GTX 1080", (6, 1), (581, 57), 8000), {"--index-url"}
+def test_a_gpu_never_gets_another_build_in_silence(pip):
+    pip.gpu, pip.failing = InstalledGpu("GTX 1080", (6, 1), (581, 57), 8000), {"--index-url"}
     with pytest.raises(SystemExit, match="SOLOTRON_TORCH=cpu"):
         start.set_up(False)
     assert [call[0] for call in pip.calls] == ["torch==2.13.0+cu126"]
@@ -162,7 +162,7 @@ def test_pins_apply_except_on_pytorchs_index_which_lacks_some_of_them(monkeypatc
 
 def test_the_launcher_and_the_constraints_pin_one_torch():
     pins = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
-    assert f"torch=={cards.TORCH_VERSION}" in pins
+    assert f"torch=={gpus.TORCH_VERSION}" in pins
     assert any(pin.startswith("audioop-lts==") for pin in pins)  # Gradio's, from Python 3.13 on
 
 

@@ -6,7 +6,7 @@ import torch
 from model import ModelError
 from model.checkpoints.record import Checkpoint, Weight
 from model.loading import placement
-from model.machine import cards
+from model.machine import gpus
 from model.networks.config import GPTConfig
 from tests.support import load_fixture
 
@@ -54,7 +54,7 @@ def test_auto_precision(stored, capability, free, wanted, notice, notices, monke
 
 
 @pytest.mark.parametrize(("free", "window"), [(11, 2048), (10, 1792)])
-def test_13b_fits_a_12_gb_card_with_the_cache_that_there_is_room_for(free, window, notices):
+def test_13b_fits_a_12_gb_gpu_with_the_cache_that_there_is_room_for(free, window, notices):
     chosen = plan(F16, (8, 6), free, config=RUGPT_13B)
     assert (chosen.device.type, chosen.format.name) == ("cuda", "int4") and "int4" in notices[0]
     assert min(chosen.limits.tokens, RUGPT_13B.context) == window
@@ -68,10 +68,10 @@ def test_a_model_that_fits_nowhere_is_refused_before_loading(monkeypatch):
         plan(F32, None, 0, "fp32")
 
 
-def test_a_card_that_torch_cannot_use_gives_the_cpu_and_the_fix(monkeypatch, notices):
+def test_a_gpu_that_torch_cannot_use_gives_the_cpu_and_the_fix(monkeypatch, notices):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(
-        cards, "installed_cards", lambda: [cards.Card("GTX 1080", (6, 1), (582, 1), 8000)]
+        gpus, "installed_gpus", lambda: [gpus.InstalledGpu("GTX 1080", (6, 1), (582, 1), 8000)]
     )
     monkeypatch.setattr(placement, "gpu_failure", lambda device: "no kernel image")
     assert load_fixture("rugpt2-fp16", device="auto").facts["running"]["device"] == "cpu"
@@ -80,7 +80,7 @@ def test_a_card_that_torch_cannot_use_gives_the_cpu_and_the_fix(monkeypatch, not
     )
     with pytest.raises(ModelError, match="cu126"):
         load_fixture("rugpt2-fp16", device="cuda")
-    with pytest.raises(ModelError, match="no cuda:1 among 1 cards"):
+    with pytest.raises(ModelError, match="no cuda:1 among 1 GPUs"):
         load_fixture("rugpt2-fp16", device="cuda:1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     with pytest.raises(ModelError, match="CUDA_VISIBLE_DEVICES hides"):

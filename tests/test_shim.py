@@ -152,7 +152,7 @@ def test_a_fake_compiled_apex_is_used_only_if_it_proves_itself(fake_apex, flaw, 
     assert list(norm.state_dict()) == ["weight", "bias"]
 
 
-def test_a_fake_apex_is_only_called_with_its_inputs_card_current(fake_apex, monkeypatch):
+def test_a_fake_apex_is_only_called_with_its_inputs_gpu_current(fake_apex, monkeypatch):
     fake_apex(FAKE_APEXES["compiled"])
     calls_inside = []
 

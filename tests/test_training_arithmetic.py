@@ -110,7 +110,7 @@ def test_a_lora_over_any_format_keeps_no_wide_copy_and_has_the_plain_gradients(f
 @pytest.mark.parametrize("name", ["rugpt3", "rwkv4", "dynamicconv_adaptive"])
 @pytest.mark.parametrize(("method", "half"), [("full", torch.float16), ("lora", torch.bfloat16)])
 def test_mixed_precision_follows_float32(name, method, half, tmp_path, monkeypatch):
-    """A card's code, under the CPU's autocast."""
+    """A GPU's code, under the CPU's autocast."""
     options = {"method": method, "log_every": 1, "block_size": 16, "num_attention_heads": 4}
     wide = tune(DATA / name, tmp_path, "wide", **options).output
     monkeypatch.setattr(placement, "arithmetic_for", lambda format, gpu: half)

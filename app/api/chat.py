@@ -31,7 +31,7 @@ def prompt_ids(loaded: "Model", messages: list[dict[str, str]]) -> list[int]:
             "/v1/completions, or load a model that was tuned to chat.",
             "model",
         )
-    task = {"source": template.source, "values": template.marks | {"messages": messages}}
+    task = {"source": template.source, "values": template.special_tokens | {"messages": messages}}
     with _AT_ONCE:
         done = _render(json.dumps(task).encode())
     if "error" in done:

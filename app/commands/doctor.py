@@ -13,7 +13,7 @@ import psutil
 
 from app.facts import size
 from model.errors import UnsuitableProcessor
-from model.machine import cards
+from model.machine import gpus
 from mpu_compat.apex_kind import apex_kind
 from mpu_compat.yttm import real_package
 
@@ -33,8 +33,8 @@ class Fault:
 
 
 def _install_torch(*flags: str) -> str:
-    build = cards.shared_build(cards.best_card())
-    return cards.pip_command("install", *flags, *cards.pip_arguments(build))
+    build = gpus.shared_build(gpus.best_gpu())
+    return gpus.pip_command("install", *flags, *gpus.pip_arguments(build))
 
 
 def _update_driver() -> str:
@@ -76,21 +76,21 @@ def _examine_torch() -> dict[str, Any]:
 
 
 def _cuda_kernel_fault() -> Fault | None:
-    from model.loading import card_backends
+    from model.loading import gpu_backends
 
-    if not (cause := card_backends.kernel_failure()):
+    if not (cause := gpu_backends.kernel_failure()):
         return None
     slower = "Models run on torch's operations instead, which is slower."
-    if isinstance(cause, card_backends.NoRoom):
+    if isinstance(cause, gpu_backends.NoRoom):
         advice = "Close the programs that use the GPU; this command lists them."
         return Fault(
             f"There is too little free VRAM to try the CUDA kernels. {advice}", "nvidia-smi"
         )
-    if isinstance(cause, card_backends.Crashed):
+    if isinstance(cause, gpu_backends.Crashed):
         advice = "A newer driver may help; then load a model with --backend kernels to try again."
         problem = f"The CUDA kernels crashed on this GPU ({cause}). {slower} {advice}"
         return Fault(problem, _update_driver())
-    if isinstance(cause, card_backends.WrongResults):
+    if isinstance(cause, gpu_backends.WrongResults):
         advice = "Undo any overclocking, and try a newer driver."
         problem = f"The CUDA kernels give wrong results on this GPU ({cause}). {slower} {advice}"
         return Fault(problem, _update_driver())
@@ -106,22 +106,22 @@ def _cpu_kernel_fault() -> Fault | None:
     except UnsuitableProcessor as error:
         return Fault(f"The fast CPU path cannot load: {error}.", "")
     except Exception as error:
-        fix = cards.pip_command("install --force-reinstall numba llvmlite threadpoolctl")
+        fix = gpus.pip_command("install --force-reinstall numba llvmlite threadpoolctl")
         return Fault(f"The fast CPU path cannot load ({str(error)[:200]}).", fix)
     return None
 
 
-def _card_fault(card: cards.Card, torch: dict[str, Any]) -> Fault | None:
+def _gpu_fault(gpu: gpus.InstalledGpu, torch: dict[str, Any]) -> Fault | None:
     if torch["gpu_works"]:
         return None
     windows = sys.platform == "win32"
-    if cards.all_hidden():
+    if gpus.all_hidden():
         fix = "set CUDA_VISIBLE_DEVICES=" if windows else "unset CUDA_VISIBLE_DEVICES"
-        return Fault(f"CUDA_VISIBLE_DEVICES hides the {card.name}.", fix)
-    if problem := cards.card_problem(card):
-        return Fault(problem, "" if cards.build_for(card) == "cpu" else _update_driver())
-    wanted = cards.shared_build(card)
-    problem = f"The {card.name} cannot be used: {torch['gpu_failure']}."
+        return Fault(f"CUDA_VISIBLE_DEVICES hides the {gpu.name}.", fix)
+    if problem := gpus.gpu_problem(gpu):
+        return Fault(problem, "" if gpus.build_for(gpu) == "cpu" else _update_driver())
+    wanted = gpus.shared_build(gpu)
+    problem = f"The {gpu.name} cannot be used: {torch['gpu_failure']}."
     if torch["build"] == wanted:
         return Fault(problem, _install_torch("--force-reinstall"))
     return Fault(f"{problem} It needs the {wanted} build, not {torch['build']}.", _install_torch())
@@ -133,12 +133,12 @@ def _apex_fault(kind: str, torch: dict[str, Any] | None) -> Fault | None:
         "python-only": "apex lacks its compiled module. Only other scripts break on it.",
     }.get(kind)
     if kind == "compiled" and torch and torch["gpu_works"] and not torch["apex_works"]:
-        problem = "apex was compiled for another torch or card. Solotron does not need it."
-    return Fault(problem, cards.pip_command("uninstall -y apex")) if problem else None
+        problem = "apex was compiled for another torch or GPU. Solotron does not need it."
+    return Fault(problem, gpus.pip_command("uninstall -y apex")) if problem else None
 
 
 def examine() -> dict[str, Any]:
-    card, apex, broken = cards.best_card(), apex_kind(), torch_import_fault()
+    gpu, apex, broken = gpus.best_gpu(), apex_kind(), torch_import_fault()
     torch = None
     if not broken:
         try:
@@ -147,12 +147,12 @@ def examine() -> dict[str, Any]:
             broken = Fault(f"torch is damaged ({error}).", _install_torch("--force-reinstall"))
     on_gpu = torch and torch["gpu_works"]
     slow_cpu = _cpu_kernel_fault() if torch else None
-    slow_card = _cuda_kernel_fault() if on_gpu else None
-    unused_card = card and torch and _card_fault(card, torch)
-    faults = [broken, unused_card, slow_card, slow_cpu, _apex_fault(apex, torch)]
+    slow_gpu = _cuda_kernel_fault() if on_gpu else None
+    unused_gpu = gpu and torch and _gpu_fault(gpu, torch)
+    faults = [broken, unused_gpu, slow_gpu, slow_cpu, _apex_fault(apex, torch)]
     real = real_package() is not None
     if on_gpu:
-        backend = "CUDA graphs" if slow_card else "CUDA kernels"
+        backend = "CUDA graphs" if slow_gpu else "CUDA kernels"
     else:
         backend = "plain torch" if slow_cpu else "CPU kernels"
     return {
@@ -160,7 +160,7 @@ def examine() -> dict[str, Any]:
         "python": {"version": platform.python_version(), "path": sys.executable},
         "system": platform.platform(),
         "torch": torch,
-        "card": card and asdict(card),
+        "card": gpu and asdict(gpu),
         "free_memory": psutil.virtual_memory().available,
         "apex": apex,
         "youtokentome": real,
@@ -176,18 +176,18 @@ def examine() -> dict[str, Any]:
 
 
 def table(found: dict[str, Any]) -> list[tuple[str, str]]:
-    torch, card, use = found["torch"], found["card"], found["will_use"]
+    torch, gpu, use = found["torch"], found["card"], found["will_use"]
     rows = [
         ("Python", "{version}, {path}".format(**found["python"])),
         ("System", f"{found['system']}, {size(found['free_memory'])} of memory free"),
         ("torch", f"{torch['version']}, the {torch['build']} build" if torch else "does not load"),
     ]
-    if card:
-        capability, driver = (".".join(map(str, card[k] or "?")) for k in ("capability", "driver"))
-        free = f", {card['free_mib']} MiB free" if card["free_mib"] is not None else ""
-        rows.append(("Card", f"{card['name']}, capability {capability}, driver {driver}{free}"))
+    if gpu:
+        capability, driver = (".".join(map(str, gpu[k] or "?")) for k in ("capability", "driver"))
+        free = f", {gpu['free_mib']} MiB free" if gpu["free_mib"] is not None else ""
+        rows.append(("GPU", f"{gpu['name']}, capability {capability}, driver {driver}{free}"))
     else:
-        rows.append(("Card", "nvidia-smi shows none"))
+        rows.append(("GPU", "nvidia-smi shows none"))
     if torch:
         rows.append(("GPU test", "passed" if torch["gpu_works"] else f"no: {torch['gpu_failure']}"))
     rows += [

@@ -131,7 +131,7 @@ def is_finite(logits: Tensor) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only a card's shortage has a type of its own in torch."""
+    """Only a GPU's shortage has a type of its own in torch."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         words in str(error)
         for words in ("allocate memory", "not enough memory", "out of memory", "WinError 1455")

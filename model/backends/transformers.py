@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..networks.config import PLANNED_TOKENS, Config
-from ..networks.foreign import store_narrow
+from ..networks.foreign import store_in_format
 from ..networks.formats import FP32
 from . import Backend, Feed, Limits, chunks_for
 
@@ -58,7 +58,9 @@ class Transformers(Backend):
             return False
         self.reset()
         self.arithmetic = torch.float32
-        store_narrow(self.network, FP32, torch.float32)  # the planned VRAM holds no wider matrices
+        store_in_format(
+            self.network, FP32, torch.float32
+        )  # the planned VRAM holds no wider matrices
         try:
             self._read(None, [0], 1)
         except (AttributeError, RuntimeError, TypeError):  # it reaches into its layers' weights

@@ -36,9 +36,9 @@ def make_backend(
     if isinstance(checkpoint.config, TransformersConfig):
         return _in_transformers(checkpoint, gpu, plan, backend)
     if on_gpu:
-        from .card_backends import on_card
+        from .gpu_backends import build_on_gpu
 
-        return on_card(checkpoint, plan, backend), plan
+        return build_on_gpu(checkpoint, plan, backend), plan
     return _on_cpu(checkpoint, plan, precision, backend)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import report
 from ..checkpoints.record import HEAD, Checkpoint
 from ..networks.config import ConvConfig, GPTConfig, RWKVConfig
-from ..networks.formats import INT4, Linear, narrowed
+from ..networks.formats import INT4, Linear, cast_if_safe
 from ..networks.gpt import GPT
 from ..networks.lightconv import LightConv
 from ..networks.quantised import Int8Linear
@@ -42,7 +42,7 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
 
     def place(tensor: Tensor) -> nn.Parameter:
         dtype = plan.format.float_type(tensor.dtype) if tensor.dim() == 2 else plan.arithmetic
-        return nn.Parameter(narrowed(tensor, dtype).to(plan.device), requires_grad=False)
+        return nn.Parameter(cast_if_safe(tensor, dtype).to(plan.device), requires_grad=False)
 
     def read_layer(path: str) -> tuple[Tensor, Tensor | None]:
         bias = checkpoint.weights.get(f"{path}.bias")

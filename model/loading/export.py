@@ -19,7 +19,7 @@ from ..checkpoints.record import Checkpoint, StandardForm, Tensors
 from ..errors import ModelError
 from ..files import whole_files
 from ..files.faults import file_faults
-from ..networks.formats import FORMATS, narrowed
+from ..networks.formats import FORMATS, cast_if_safe
 from ..tokenization.base import Tokenizer, write_json
 from ..tokenization.standard import name_padding_rows
 from .assemble import Name, Opened, open_model
@@ -172,7 +172,7 @@ def _write_weights(weights: Tensors, dtype: torch.dtype | None, folder: Path) ->
         for name in names:
             tensor, places[name] = weights[name].read(), f"{file}.safetensors"
             tensors[name] = (
-                narrowed(tensor, dtype) if dtype and tensor.is_floating_point() else tensor
+                cast_if_safe(tensor, dtype) if dtype and tensor.is_floating_point() else tensor
             )
             report.progress(report.Stage.WRITING, len(places), len(weights))
         save_file(tensors, folder / f"{file}.safetensors", metadata={"format": "pt"})

@@ -21,12 +21,12 @@ _FLOAT = 4
 
 def weight_bytes(checkpoint: Checkpoint, format: WeightFormat, arithmetic: torch.dtype) -> int:
     if isinstance(checkpoint.config, TransformersConfig) and format.dtype != arithmetic:
-        from ..networks.foreign import narrow_bytes
+        from ..networks.foreign import bytes_in_format
 
         settings = checkpoint.standard_form(checkpoint)[0]
         # Only the network's own layers show which weights can stay narrow: experts cannot.
         if (network := skeleton_of(settings)) is not None:
-            return narrow_bytes(network, format, checkpoint.dtype, arithmetic)
+            return bytes_in_format(network, format, checkpoint.dtype, arithmetic)
     return checkpoint.memory(format)
 
 

@@ -1,6 +1,6 @@
 """Where a model runs and in which types, decided before a weight is read.
 
-Windows spills a full card into system memory instead of failing, so the need is estimated.
+Windows spills a full GPU into system memory instead of failing, so the need is estimated.
 """
 
 import os
@@ -17,7 +17,7 @@ from .. import report
 from ..backends import Limits, is_gpu_lost
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
-from ..machine import cards, vram, windows
+from ..machine import gpus, vram, windows
 from ..networks.config import PLANNED_TOKENS, GPTConfig, TransformersConfig
 from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
 from ..settings import BACKENDS, PRECISIONS
@@ -52,24 +52,24 @@ def find_gpu(device: str) -> Gpu | None:
     if failure is None:
         return Gpu(target, torch.cuda.get_device_capability(target), vram.measure(target))
 
-    card, visible = cards.best_card(), cards.visible_cards()
+    gpu, visible = gpus.best_gpu(), gpus.visible_gpus()
     if is_gpu_lost(failure):
         why = f"The GPU has stopped working for this process ({failure}). Start Solotron again."
-    elif card is None:
-        why = f"No NVIDIA card can be used: {failure}, and nvidia-smi shows none."
+    elif gpu is None:
+        why = f"No NVIDIA GPU can be used: {failure}, and nvidia-smi shows none."
     elif target.index >= len(visible):
-        why = f"There is no {target} among {len(visible)} cards, numbered from 0."
-        if len(visible) < len(cards.installed_cards()):
+        why = f"There is no {target} among {len(visible)} GPUs, numbered from 0."
+        if len(visible) < len(gpus.installed_gpus()):
             why += " CUDA_VISIBLE_DEVICES hides the rest."
     else:
-        card = visible[target.index]
-        fix = cards.pip_command("install", *cards.pip_arguments(cards.shared_build(card)))
-        why = cards.card_problem(card) or (
-            f"The {card.name} cannot be used: {failure}. To fix that, run:\n  {fix}\n"
+        gpu = visible[target.index]
+        fix = gpus.pip_command("install", *gpus.pip_arguments(gpus.shared_build(gpu)))
+        why = gpus.gpu_problem(gpu) or (
+            f"The {gpu.name} cannot be used: {failure}. To fix that, run:\n  {fix}\n"
         )
     if device != "auto":
         raise ModelError(f"{why} Use --device cpu to run without it.")
-    if card or is_gpu_lost(failure):
+    if gpu or is_gpu_lost(failure):
         report.notice(f"Running on the CPU. {why.rstrip()}")
     return None
 
@@ -160,7 +160,7 @@ def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool 
     """`kernels` says whether the CPU can use narrow weights at full speed."""
     free = gpu.free if gpu else free_memory()
     choices = _choices(checkpoint, gpu, kernels) if precision == "auto" else [FORMATS[precision]]
-    where = f"the {'card' if gpu else 'computer'} has {free / 2**30:.1f} GiB free"
+    where = f"the {'GPU' if gpu else 'computer'} has {free / 2**30:.1f} GiB free"
     for format in choices:
         if fitted := _fit(checkpoint, format, gpu, free):
             if format != choices[0]:

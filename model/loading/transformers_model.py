@@ -11,8 +11,8 @@ from ..backends import is_out_of_memory
 from ..backends.transformers import Transformers
 from ..checkpoints.record import Checkpoint, some, unknown_weights
 from ..errors import GIVE_A_WRITER, ModelError, Unsupported
-from ..networks.foreign import store_narrow
-from ..networks.formats import narrowed
+from ..networks.foreign import store_in_format
+from ..networks.formats import cast_if_safe
 from ..quiet import quiet_transformers
 from .placement import Plan
 
@@ -28,7 +28,7 @@ def load(checkpoint: Checkpoint, plan: Plan, kernels: ModuleType | None) -> Tran
     if not kernels and plan.format.dtype == plan.arithmetic:
         return Transformers(network.to(plan.device), *parts)
     try:
-        store_narrow(network, plan.format, plan.arithmetic)
+        store_in_format(network, plan.format, plan.arithmetic)
         if not kernels:
             return Transformers(network.to(plan.device), *parts)
         kernels.use_kernels(network)
@@ -55,7 +55,9 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         report.progress(report.Stage.LOADING, done + 1, len(stored))
         tensor = weight.read()
         weights[name] = (
-            narrowed(tensor, dtype) if tensor.dim() == 2 and tensor.is_floating_point() else tensor
+            cast_if_safe(tensor, dtype)
+            if tensor.dim() == 2 and tensor.is_floating_point()
+            else tensor
         )
     try:
         with quiet_transformers():

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from . import cards
+from . import gpus
 
 if TYPE_CHECKING:
     import torch
@@ -67,7 +67,7 @@ def measure(device: "torch.device") -> int:
     free, total = torch.cuda.mem_get_info(device)
     name = torch.cuda.get_device_name(device)
     # On Windows only the driver's own figure counts other programs.
-    seen = [card.free_mib for card in cards.installed_cards() if card.name == name]
+    seen = [gpu.free_mib for gpu in gpus.installed_gpus() if gpu.name == name]
     if len(seen) == 1 and seen[0] is not None:
         free = min(free, seen[0] << 20)
     if (caps := _caps.get()) is not None:

@@ -34,7 +34,7 @@ def _look_up(embedding: nn.Embedding, arithmetic: torch.dtype, input_ids: Tensor
     return type(embedding).forward(small, places)
 
 
-def store_narrow(network: Any, format: WeightFormat, arithmetic: torch.dtype) -> None:
+def store_in_format(network: Any, format: WeightFormat, arithmetic: torch.dtype) -> None:
     """Leaves linear layers and embeddings narrow, and casts all other weights to `arithmetic`.
 
     It may be called again, to compute in another type.
@@ -63,10 +63,10 @@ def store_narrow(network: Any, format: WeightFormat, arithmetic: torch.dtype) ->
                 setattr(layer, key, in_arithmetic(parameter))
 
 
-def narrow_bytes(
+def bytes_in_format(
     network: Any, format: WeightFormat, stored: torch.dtype, arithmetic: torch.dtype
 ) -> int:
-    """Returns the size of the weights after `store_narrow`. The network may be on `meta`."""
+    """Returns the size of the weights after `store_in_format`. The network may be on `meta`."""
     head, sizes = network.get_output_embeddings(), {}
     for layer in network.modules():
         for name, weight in layer.named_parameters(recurse=False):

@@ -44,7 +44,7 @@ FORMATS = {format.name: format for format in (FP32, FP16, BF16, INT8, INT4)}
 FLOAT_FORMATS = {format.dtype: format for format in (FP32, FP16, BF16)}
 
 
-def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_if_safe(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """In `dtype`, unless its values would overflow there."""
     if tensor.dtype == dtype:
         return tensor

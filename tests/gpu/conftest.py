@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import synthetic
-from model.backends.cuda.card import card_of
+from model.backends.cuda.gpu import gpu_of
 from model.backends.cuda.kernels import Source
 from tests.gpu import CUDA
 
@@ -9,8 +9,8 @@ FILES = ("attention", "product", "rows", "sample")
 
 
 @pytest.fixture
-def card(gpu):
-    return card_of(CUDA)
+def cuda_gpu(gpu):
+    return gpu_of(CUDA)
 
 
 @pytest.fixture
@@ -21,10 +21,10 @@ def plant(monkeypatch):
     def change(old, new):
         assert max(text(Source(file)).count(old) for file in FILES) == 1
         monkeypatch.setattr(Source, "text", lambda source: text(source).replace(old, new))
-        card_of.cache_clear()
+        gpu_of.cache_clear()
 
     yield change
-    card_of.cache_clear()
+    gpu_of.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -27,18 +27,18 @@ EXTREMES = {
     "many tiles": replace(LLAMA, layers=1, inner=4300, context=40),
 }
 ALL_CONFIGS = CONFIGS | HEAD_SIZES | EXTREMES
-HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}  # what a later card computes them in
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}  # what a later GPU computes them in
 HALF_TYPES |= dict.fromkeys(("int8", "int4"), torch.float16)
 EVERY_CASE = [(name, precision) for name in ALL_CONFIGS for precision in FORMATS]
 
 
-def fused(card, config, precision="fp32", arithmetic=torch.float32, weights=None):
-    network = network_of(config, precision, card.device, weights=weights)
-    return Fused(network, LIMITS, arithmetic, card)
+def fused(gpu, config, precision="fp32", arithmetic=torch.float32, weights=None):
+    network = network_of(config, precision, gpu.device, weights=weights)
+    return Fused(network, LIMITS, arithmetic, gpu)
 
 
-def check_kernels(card, name, precision, arithmetic=torch.float32, steps=30):
-    check_logits(fused(card, ALL_CONFIGS[name], precision, arithmetic), steps)
+def check_kernels(gpu, name, precision, arithmetic=torch.float32, steps=30):
+    check_logits(fused(gpu, ALL_CONFIGS[name], precision, arithmetic), steps)
 
 
 def check_logits(backend, steps):
@@ -60,24 +60,24 @@ def check_logits(backend, steps):
             assert_close(logits, wanted[feed.start :][:count], TOLERANCES[arithmetic])
 
 
-def check_overflow(card, notices):
+def check_overflow(gpu, notices):
     """Only the caches and cuBLAS's inputs have 16 bits."""
     config = CONFIGS["odd"]
     weights = random_weights(config)
     weights["transformer.layers.0.attention.query_key_value.bias"][-1] = 2**17
     weights["transformer.layers.0.attention.dense.weight"][:, -1] = 2**-17
-    scheduler = Scheduler(fused(card, config, "fp16", torch.float16, weights))
+    scheduler = Scheduler(fused(gpu, config, "fp16", torch.float16, weights))
     for ids in ([1, 2, 3, 4], [5], [5, 6]):
         [(_, logits)] = scheduler.drive(scoring.logit_tables(scheduler, ids, len(ids) - 1))
         assert_close(logits, naive.gpt_logits(config, weights, ids)[-1:], 1e-3)
     assert len(notices) == 1 and "float32" in notices[0]
 
 
-def check_steps_ahead(card):
+def check_steps_ahead(gpu):
     """Texts end, join, are scored and outgrow the context, and each comes out as on the CPU."""
     on_cpu = load_fixture("rugpt2-fp16", precision="fp32")
     network, texts = on_cpu.scheduler.backend.network, []
-    backend = fused(card, network.config, weights=naive.weights_of(network))
+    backend = fused(gpu, network.config, weights=naive.weights_of(network))
     forward, fed = backend.forward, []
     backend.forward = lambda feeds: fed.append(feeds) or forward(feeds)
     for loaded in (on_cpu, Model(backend, on_cpu.tokenizer, on_cpu.vocab, {})):
@@ -113,17 +113,17 @@ def random_draw(rng, vocab):
 
 
 @torch.inference_mode()
-def check_sampler(card, vocab, rounds, rows=4):
+def check_sampler(gpu, vocab, rounds, rows=4):
     """Against the definition, with ties, impossible tokens and rows that are not finite."""
     rng, generator = random.Random(vocab), torch.Generator().manual_seed(vocab)
-    logits, places = card.empty(rows, vocab), card.empty(rows, 4, dtype=torch.int64)
-    sampler = Sampler(card, logits, places)
+    logits, places = gpu.empty(rows, vocab), gpu.empty(rows, 4, dtype=torch.int64)
+    sampler = Sampler(gpu, logits, places)
     for _ in range(rounds):
         draws = [random_draw(rng, vocab) for _ in range(rng.randint(1, rows))]
         given = torch.randn(len(draws), vocab, generator=generator) * rng.choice((0.5, 3))
         given = given.round() if rng.random() < 0.2 else given - rng.choice((0, 100))
         given[0, rng.randrange(vocab)] = rng.choice((0, 0, -np.inf, -np.inf, np.inf, np.nan))
-        logits[: len(draws)] = given.to(card.device)
+        logits[: len(draws)] = given.to(gpu.device)
         targets = [(row, 5, 6) for row in range(1, len(draws) + 1)]
         choices = sampler.start(draws, targets)()
         wanted = sampling.unpack(sampling.choose_on_device(given, draws).tolist(), draws)

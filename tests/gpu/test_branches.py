@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from model.backends.cuda import kernels
-from model.backends.cuda.card import card_of
 from model.backends.cuda.check import Mismatch, check
+from model.backends.cuda.gpu import gpu_of
 from model.networks.config import GPTConfig, SlidingWindow, Sparsity
 from model.networks.positions import Rotary
 from tests.contract import LLAMA
@@ -80,13 +80,13 @@ def loaded(name):
     from tests.simulated_gpu import plug_in
 
     plug_in("8.6")
-    return fused.fused(card_of(CUDA), *MODELS[name])
+    return fused.fused(gpu_of(CUDA), *MODELS[name])
 
 
 def use(name):
     """Far more work than the load check does, against the naive network and sampler."""
     fused.check_logits(backend := loaded(name), steps=4)
-    fused.check_sampler(backend.card, backend.network.config.vocab, rounds=12)
+    fused.check_sampler(backend.gpu, backend.network.config.vocab, rounds=12)
 
 
 def passes(work):

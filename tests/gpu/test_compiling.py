@@ -10,7 +10,7 @@ from itertools import product
 import pytest
 
 from model.backends.cuda import store, tuning
-from model.backends.cuda.card import driver_name
+from model.backends.cuda.gpu import driver_name
 from model.backends.cuda.kernels import Source, format_number
 from model.backends.cuda.nvrtc import Compiler, candidates
 from model.backends.cuda.products import Matrix

@@ -5,7 +5,7 @@ import pytest
 import model
 from app.commands import doctor
 from model.errors import GpuLost
-from model.loading import card_backends
+from model.loading import gpu_backends
 from tests.gpu import cases
 from tests.support import CONTINUATION, PROMPT, RUGPT2, assert_matches_upstream, load_fixture
 from tests.tuning import our_gpt
@@ -51,7 +51,7 @@ def test_kernels_that_fail_or_differ_give_way_to_graphs(fault, plant, notices):
 def test_a_join_of_attentions_blocks_that_writes_zeros_is_caught(plant, notices, tmp_path):
     """It spoils only what comes after 256 tokens."""
     plant("used, i, peak, total);\n    out[i] = y / total;", "used, i, peak, total);\nout[i] = 0;")
-    folder = our_gpt(tmp_path / "model", card_backends._GPT2_BLOCK)
+    folder = our_gpt(tmp_path / "model", gpu_backends._GPT2_BLOCK)
     assert backend_of(model.load(folder, device="cuda")) == "CUDA graphs"
     assert "attention differs" in notices[0]
 

@@ -14,7 +14,7 @@ driver.py       NVRTC and the driver, whose launches run the real source through
 
 from functools import cache
 
-from model.backends.cuda.card import card_of
+from model.backends.cuda.gpu import gpu_of
 from tests.simulated_gpu import driver, operations, runtime
 from tests.simulated_gpu.device import gpu
 
@@ -29,6 +29,6 @@ def _install():
 def plug_in(capability):
     """Returns a GPU of that compute capability, such as "6.1", as a new process would find it."""
     _install()
-    card_of.cache_clear()
+    gpu_of.cache_clear()
     runtime.restart(tuple(map(int, capability.split("."))))
     return gpu

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from model.backends.cuda import card
+from model.backends.cuda import gpu as cuda_gpu
 from tests.simulated_gpu import memory
 from tests.simulated_gpu.building import library
 from tests.simulated_gpu.device import ILLEGAL_ADDRESS, Fault, gpu
@@ -93,6 +93,8 @@ def install():
         cuLaunchKernel=_launch,
         cuGetErrorName=_name_error,
     )
-    card.Compiler = Compiler
-    card.ctypes = SimpleNamespace(CDLL=lambda name: driver, addressof=ctypes.addressof)
-    card.Card.seconds = gpu.counting_only()(card.Card.seconds)  # nobody reads what is timed
+    cuda_gpu.Compiler = Compiler
+    cuda_gpu.ctypes = SimpleNamespace(CDLL=lambda name: driver, addressof=ctypes.addressof)
+    cuda_gpu.CudaGpu.seconds = gpu.counting_only()(
+        cuda_gpu.CudaGpu.seconds
+    )  # nobody reads what is timed

@@ -1,1 +1,1 @@
-"""What runs on an NVIDIA card only."""
+"""What runs on an NVIDIA GPU only."""

@@ -1,4 +1,4 @@
-"""Attention on the card: by one kernel for a few tokens, and by torch for a prompt's many."""
+"""Attention on the GPU: by one kernel for a few tokens, and by torch for a prompt's many."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...networks.gpt import GPT, attend
 from ...networks.masks import attention_mask
-from .card import Card
+from .gpu import CudaGpu
 from .kernels import Source, format_number
 from .products import NO_NORM, Norm
 
@@ -25,17 +25,17 @@ def padded_size(head_size: int) -> int:
 
 
 class Attention:
-    def __init__(self, card: Card, network: GPT, arithmetic: torch.dtype) -> None:
-        self._card, self._network, config = card, network, network.config
+    def __init__(self, gpu: CudaGpu, network: GPT, arithmetic: torch.dtype) -> None:
+        self._gpu, self._network, config = gpu, network, network.config
         source = Source.of("attention", SIZE=config.head_size, FORMAT=format_number(arithmetic))
-        self._kernel = card.kernel(source, "attend")
+        self._kernel = gpu.kernel(source, "attend")
         self._options = [
             self._options_of(layer, block.attention)
             for layer, block in enumerate(network.transformer.layers)
         ]
-        self._blocks = 2 * card.processors  # enough to fill the card
-        self._partials = card.empty(self._blocks, 2 + padded_size(config.head_size))
-        self._arrived = card.empty(self._blocks, dtype=torch.int32).zero_()
+        self._blocks = 2 * gpu.processors  # enough to fill the GPU
+        self._partials = gpu.empty(self._blocks, 2 + padded_size(config.head_size))
+        self._arrived = gpu.empty(self._blocks, dtype=torch.int32).zero_()
 
     def _options_of(self, layer: int, attention: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The kernel's arguments before `cos_sin`, and those after it."""
@@ -54,7 +54,7 @@ class Attention:
         self, layer: int, places: Tensor, qkv: Tensor, cos_sin: Tensor | None, splits: int
     ) -> Tensor:
         config, (before, after) = self._network.config, self._options[layer]
-        out = self._card.empty(len(places), config.query_width)
+        out = self._gpu.empty(len(places), config.query_width)
         self._kernel(
             len(places) * config.heads * max(splits, 1),
             _THREADS if splits else 32,

@@ -20,7 +20,7 @@ from ..draws import Choice, Draw
 from ..kv_cache import copy_tokens, make_room, rounded_length
 from . import crashes, tuning
 from .attention import LARGEST_HEAD, padded_size
-from .card import Card
+from .gpu import CudaGpu
 from .kernels import PLACE_FIELDS
 from .sampler import MOST_ALTERNATIVES, NOWHERE, Place, Sampler
 from .step import Step
@@ -37,18 +37,18 @@ _OPTIONS = """
 class Fused(Backend):
     name = "CUDA kernels"
 
-    def __init__(self, network: GPT, limits: Limits, arithmetic: torch.dtype, card: Card) -> None:
+    def __init__(self, network: GPT, limits: Limits, arithmetic: torch.dtype, gpu: CudaGpu) -> None:
         """`network` has float32 vectors. Caches and cuBLAS's inputs have the type `arithmetic`."""
-        self.network, self.card, config = network, card, network.config
+        self.network, self.gpu, config = network, gpu, network.config
         padded = config.values_per_token // config.head_size * padded_size(config.head_size)
         super().__init__(config.context, limits, padded)
         self.chunk, self.shared_chunk = chunks_for(torch.device("cuda"))
         self._caches: dict[int, Tensor] = {}  # by slot: [layers, 2, 1, G, capacity, padded D]
         self._ahead: list[Feed] = []  # the step whose logits are, or will be, in `logits`
-        with card.active(), torch.inference_mode():
-            self.places = card.empty(_MOST_ROWS, PLACE_FIELDS, dtype=torch.int64)
-            self.logits = card.empty(_MOST_ROWS, config.vocab)
-            self.sampler = Sampler(card, self.logits, self.places)
+        with gpu.active(), torch.inference_mode():
+            self.places = gpu.empty(_MOST_ROWS, PLACE_FIELDS, dtype=torch.int64)
+            self.logits = gpu.empty(_MOST_ROWS, config.vocab)
+            self.sampler = Sampler(gpu, self.logits, self.places)
             self._compute_in(arithmetic)
 
     @classmethod
@@ -60,7 +60,7 @@ class Fused(Backend):
         )
 
     def _compute_in(self, arithmetic: torch.dtype) -> None:
-        step, record = Step(self.card, self.network, arithmetic), self.card.recorder()
+        step, record = Step(self.gpu, self.network, arithmetic), self.gpu.recorder()
         tuning.tune(step.products, step.matrices, ROW_COUNTS)
 
         def decode(rows: int) -> Tensor:
@@ -75,15 +75,15 @@ class Fused(Backend):
         if self.arithmetic == torch.float32:
             return False
         self.reset()
-        with self.card.active():
+        with self.gpu.active():
             self._compute_in(torch.float32)
         return True
 
     def reset(self) -> None:
         self._caches.clear()
         self._ahead = []
-        with suppress(torch.AcceleratorError), self.card.active():  # `diagnose` reports a lost GPU
-            self.card.mark()()  # an interrupted sampler may still be reading the host's memory
+        with suppress(torch.AcceleratorError), self.gpu.active():  # `diagnose` reports a lost GPU
+            self.gpu.mark()()  # an interrupted sampler may still be reading the host's memory
 
     def drop(self, slot: int) -> None:
         self._caches.pop(slot, None)
@@ -94,7 +94,7 @@ class Fused(Backend):
         self._resize(slot, source, length, length)
 
     def diagnose(self, error: Exception) -> Exception:
-        return crashes.loss_of(self.card) or error
+        return crashes.loss_of(self.gpu) or error
 
     def _capacity_for(self, length: int) -> int:
         return min(self.context, rounded_length(max(1, length)))
@@ -109,10 +109,10 @@ class Fused(Backend):
             shape = *config.cache_shape(1, capacity)[:-1], padded_size(config.head_size)
             size = math.prod(shape) * self.arithmetic.itemsize
             if slot != source or not held:
-                caches[slot] = self.card.empty(0)
+                caches[slot] = self.gpu.empty(0)
             others = sum(cache.nbytes for number, cache in caches.items() if number != slot)
             old = make_room(caches.pop(slot), size, self.limits.cache_bytes - others)
-            caches[slot] = self.card.empty(*shape, dtype=self.arithmetic)
+            caches[slot] = self.gpu.empty(*shape, dtype=self.arithmetic)
             if held and slot == source:
                 copy_tokens(old, caches[slot], held)
         if held and slot != source:
@@ -133,7 +133,7 @@ class Fused(Backend):
         """The shortest feeds share a graph. The others go one by one."""
         self._ahead = []
         together, room, logits = [], _MOST_ROWS, {}
-        with self.card.active():
+        with self.gpu.active():
             for feed in sorted(feeds, key=lambda feed: len(feed.tokens)):
                 end = feed.start + len(feed.tokens)
                 if end > self.context:  # the kernels would write past the cache
@@ -155,7 +155,7 @@ class Fused(Backend):
 
     def _prefill(self, feed: Feed) -> Tensor:
         count, step = len(feed.tokens), self.kernels
-        places = self.card.empty(count, PLACE_FIELDS, dtype=torch.int64)
+        places = self.gpu.empty(count, PLACE_FIELDS, dtype=torch.int64)
         places.copy_(self._table([feed], count), non_blocking=True)
         attend = step.attention.of_prompt(self._caches[feed.slot], feed.start, feed.start + count)
         x = step.run_blocks(places, attend)
@@ -170,7 +170,7 @@ class Fused(Backend):
         ends = [feed.start + len(feed.tokens) for feed in feeds]
         places = [self._place(feed.slot, end) for feed, end in zip(feeds, ends)]
         goes_on = len(draws) == len(feeds) and all(end < capacity for _, capacity, end in places)
-        with self.card.active():
+        with self.gpu.active():
             wait = self.sampler.start(draws, places if goes_on else [NOWHERE] * len(draws))
             if goes_on:
                 self._graphs[_rounded(len(feeds))]()

@@ -14,7 +14,7 @@ from mpu_compat.gpu import gpu_failure
 from ...errors import GpuLost
 from .. import is_gpu_lost
 from . import store
-from .card import Card
+from .gpu import CudaGpu
 
 
 @cache
@@ -24,26 +24,26 @@ def _package_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _key(card: Card) -> str:
-    return f"crash {card.identity} {_package_digest()}"
+def _key(gpu: CudaGpu) -> str:
+    return f"crash {gpu.identity} {_package_digest()}"
 
 
-def earlier_crash(card: Card) -> str | None:
+def earlier_crash(gpu: CudaGpu) -> str | None:
     """Returns the error that the kernels once caused on this GPU, if they did."""
-    stored = store.read(_key(card))
+    stored = store.read(_key(gpu))
     return None if stored is None else stored.decode()
 
 
-def forget(card: Card) -> None:
-    store.remove(_key(card))
+def forget(gpu: CudaGpu) -> None:
+    store.remove(_key(gpu))
 
 
-def loss_of(card: Card) -> GpuLost | None:
+def loss_of(gpu: CudaGpu) -> GpuLost | None:
     """Call this after the kernels have raised. If the GPU is lost, that is put on record."""
-    failure = gpu_failure(card.device)
+    failure = gpu_failure(gpu.device)
     if failure is None or not is_gpu_lost(failure):
         return None
-    store.write(_key(card), failure.encode())
+    store.write(_key(gpu), failure.encode())
     return GpuLost(
         f"The CUDA kernels crashed ({failure}). Start Solotron again: it will then use the GPU "
         "without them."

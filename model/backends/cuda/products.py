@@ -1,4 +1,4 @@
-"""A linear layer on the card, with the norm or gate before it and the activation after it.
+"""A linear layer on the GPU, with the norm or gate before it and the activation after it.
 
 A few rows take one kernel, which reads the weights as they are stored. Many go to cuBLAS, in the
 type of the arithmetic, with float32 sums. A matrix of another type is first expanded, band by band.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...networks.config import Activation
 from ...networks.formats import INT4, INT8, WeightFormat
-from .card import Card
+from .gpu import CudaGpu
 from .kernels import ACTIVATIONS, NORMS, Source, format_number
 
 ROWS_SOURCE = Source("rows")
@@ -101,14 +101,14 @@ class Matrix:
 
 
 class Products:
-    def __init__(self, card: Card, arithmetic: torch.dtype, matrices: list[Matrix]) -> None:
-        self.card, self.arithmetic = card, arithmetic
+    def __init__(self, gpu: CudaGpu, arithmetic: torch.dtype, matrices: list[Matrix]) -> None:
+        self.gpu, self.arithmetic = gpu, arithmetic
         self._prepare, self._expand, self._finish = (
-            card.kernel(ROWS_SOURCE, name) for name in ("prepare", "expand", "finish")
+            gpu.kernel(ROWS_SOURCE, name) for name in ("prepare", "expand", "finish")
         )
         sizes = [m.outputs * _eights(m.inputs) for m in matrices if m.format.dtype != arithmetic]
         room = min(max(sizes, default=0), _EXPANDED_BYTES // arithmetic.itemsize)
-        self._expanded = card.empty(room, dtype=arithmetic)
+        self._expanded = gpu.empty(room, dtype=arithmetic)
 
     def __call__(
         self,
@@ -120,7 +120,7 @@ class Products:
     ) -> Tensor:
         """Float32 [rows, outputs], plus `residual`, plus one of the `offsets` for each row."""
         if out is None:
-            out = self.card.empty(len(x), matrix.outputs)
+            out = self.gpu.empty(len(x), matrix.outputs)
         if (shape := matrix.shapes.get(len(x))) is None:
             self._by_cublas(matrix, x, residual, offsets, out)
             return out
@@ -132,7 +132,7 @@ class Products:
 
     def _direct(self, matrix: Matrix, shape: Shape, x: Tensor, *ends: Tensor | None) -> None:
         norm = matrix.norm
-        self.card.kernel(matrix.source(len(x), shape), "product")(
+        self.gpu.kernel(matrix.source(len(x), shape), "product")(
             -(-matrix.outputs // (shape.outs * shape.teams)),
             shape.teams * shape.members,
             *(matrix.weight, matrix.stride, x, matrix.inputs, matrix.gated),
@@ -152,8 +152,8 @@ class Products:
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the normed or gated rows plus `residual`, and their products with `centre`."""
         rows, size = x.shape[0], x.shape[1] // (1 + gated)
-        out = self.card.empty(rows, size, dtype=dtype)
-        offsets = None if centre is None else self.card.empty(rows)
+        out = self.gpu.empty(rows, size, dtype=dtype)
+        offsets = None if centre is None else self.gpu.empty(rows)
         self._prepare(
             rows,
             min(1024, max(32, 1 << (size // 4).bit_length())),
@@ -166,15 +166,15 @@ class Products:
         inputs, outputs = matrix.inputs, matrix.outputs
         if matrix.norm.kind or matrix.gated or self.arithmetic != torch.float32:
             x, _ = self.prepared(x, matrix.norm, matrix.gated, self.arithmetic)
-        sums = self.card.empty(len(x), _eights(outputs))  # cuBLAS is slow with other strides
+        sums = self.gpu.empty(len(x), _eights(outputs))  # cuBLAS is slow with other strides
         if matrix.format.dtype == self.arithmetic:
-            self.card.multiply(x, matrix.weight[:, :inputs], sums[:, :outputs])
+            self.gpu.multiply(x, matrix.weight[:, :inputs], sums[:, :outputs])
         else:
             band = len(self._expanded) // _eights(inputs)
             band = outputs if band >= outputs else band // 8 * 8
             for first in range(0, outputs, band):
                 expanded = self._expanded_rows(matrix, matrix.weight[first : first + band])
-                self.card.multiply(x, expanded, sums[:, first : first + len(expanded)])
+                self.gpu.multiply(x, expanded, sums[:, first : first + len(expanded)])
         self._finish(
             len(x) * -(-outputs // _THREADS),
             _THREADS,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..draws import LEAST_TEMPERATURE, Choice, Draw
 from ..sampling import unpack
-from .card import Card
+from .gpu import CudaGpu
 from .kernels import Source
 
 Place = tuple[int, int, int]  # a cache's address, its capacity, and a position in it
@@ -21,20 +21,20 @@ _THREADS = 1024
 
 
 class Sampler:
-    def __init__(self, card: Card, logits: Tensor, places: Tensor) -> None:
+    def __init__(self, gpu: CudaGpu, logits: Tensor, places: Tensor) -> None:
         """Each row of `logits` gives the token of that row of `places`."""
-        self._card, self._logits, self._places = card, logits, places
+        self._gpu, self._logits, self._places = gpu, logits, places
         self._rows, self._vocab = logits.shape
         self._listed = min(MOST_ALTERNATIVES, self._vocab)
-        self._candidates = card.empty(self._rows, self._vocab, 2)
-        self._results = card.on_host(self._rows, 3 + 2 * self._listed)
+        self._candidates = gpu.empty(self._rows, self._vocab, 2)
+        self._results = gpu.on_host(self._rows, 3 + 2 * self._listed)
         self._table = self._results.numpy()
         self._make_room(1 << 16)
 
     def _make_room(self, words: int) -> None:
         inputs, kernel = (
-            self._card.on_host(words, dtype=torch.int32),
-            self._card.kernel(SOURCE, "sample"),
+            self._gpu.on_host(words, dtype=torch.int32),
+            self._gpu.kernel(SOURCE, "sample"),
         )
 
         def sample() -> Tensor:
@@ -42,8 +42,8 @@ class Sampler:
             kernel(self._rows, _THREADS, inputs, *buffers, self._listed)
             return self._results
 
-        self._replay, self._words = self._card.recorder()(sample), inputs.numpy()
-        self._card.mark()()  # recording ran it once, on what is about to be overwritten
+        self._replay, self._words = self._gpu.recorder()(sample), inputs.numpy()
+        self._gpu.mark()()  # recording ran it once, on what is about to be overwritten
 
     def start(self, draws: list[Draw], places: list[Place]) -> Callable[[], list[Choice | None]]:
         """Queue the choices. What this returns waits for them; call it before starting again."""
@@ -60,7 +60,7 @@ class Sampler:
         packed = np.frombuffer(b"".join(table).ljust(self._rows * _DRAW.size, b"\0"), np.int32)
         np.concatenate([packed, *lists], out=self._words[:end], casting="unsafe")
         self._replay()
-        wait = self._card.mark()
+        wait = self._gpu.mark()
 
         def choices() -> list[Choice | None]:
             wait()

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...networks.gpt import GPT
 from ...networks.positions import Rotary
 from .attention import Attend, Attention
-from .card import Card
+from .gpu import CudaGpu
 from .kernels import format_number
 from .products import ROWS_SOURCE, Matrix, Norm, Products
 
@@ -27,15 +27,15 @@ class Block(NamedTuple):
 class Step:
     """`network` has float32 vectors. Caches and cuBLAS's inputs have the type `arithmetic`."""
 
-    def __init__(self, card: Card, network: GPT, arithmetic: torch.dtype) -> None:
-        self._card, self._network = card, network
-        self.attention = Attention(card, network, arithmetic)
+    def __init__(self, gpu: CudaGpu, network: GPT, arithmetic: torch.dtype) -> None:
+        self._gpu, self._network = gpu, network
+        self.attention = Attention(gpu, network, arithmetic)
         self._blocks = [self._block(block) for block in network.transformer.layers]
         self._head = Matrix(network.head.linear)
         self.matrices = [self._head, *(matrix for block in self._blocks for matrix in block[:4])]
-        self.products = Products(card, arithmetic, self.matrices)
-        self._embed = card.kernel(ROWS_SOURCE, "embed")
-        self._soft_cap = card.kernel(ROWS_SOURCE, "soft_cap")
+        self.products = Products(gpu, arithmetic, self.matrices)
+        self._embed = gpu.kernel(ROWS_SOURCE, "embed")
+        self._soft_cap = gpu.kernel(ROWS_SOURCE, "soft_cap")
 
     def _norm(self, module: Any) -> Norm:
         return Norm.of(module, self._network.config.norm)
@@ -87,11 +87,11 @@ class Step:
         """Returns the embeddings, and for each RoPE the cosines and sines of the tokens' angles."""
         network, config = self._network, self._network.config
         words, positions = network.word_embeddings.weight, network.position_rows()
-        x, cos_sin = self._card.empty(len(places), config.width), dict[Rotary | None, Tensor]()
+        x, cos_sin = self._gpu.empty(len(places), config.width), dict[Rotary | None, Tensor]()
         ropes: list[tuple[Rotary | None, Tensor | None]] = [*network.rope_frequencies().items()]
         for number, (rotary, frequencies) in enumerate(ropes or [(None, None)]):
             pairs, gain = (rotary.channels // 2, float(rotary.gain)) if rotary else (0, 1.0)
-            cos_sin[rotary] = self._card.empty(len(places), 2 * pairs)
+            cos_sin[rotary] = self._gpu.empty(len(places), 2 * pairs)
             width = 0 if number else config.width  # a second launch only makes its angles
             self._embed(
                 len(places),

@@ -1,4 +1,4 @@
-"""How each matrix is best multiplied on this card: timed the first time, and remembered."""
+"""How each matrix is best multiplied on this GPU: timed the first time, and remembered."""
 
 import json
 from collections import defaultdict
@@ -15,7 +15,7 @@ from .products import Matrix, Products, Shape
 # more as the weights get narrower and the rows more.
 _LONE_TEAMS = [Shape(2, 1, 128), Shape(2, 1, 256), Shape(4, 1, 128), Shape(4, 1, 256)]
 _SEVERAL_TEAMS = [Shape(2, 2, 64), Shape(2, 2, 256), Shape(4, 4, 64), Shape(4, 4, 128)]
-_MOST_STAGED = 40 << 10  # every card has 48 KiB of shared memory for a block
+_MOST_STAGED = 40 << 10  # every GPU has 48 KiB of shared memory for a block
 _TIMED_BYTES = 128 << 20  # of weights in one try: enough to outweigh the launch of its graph
 _ROUNDS = 10
 _NEARLY = 1.1
@@ -40,7 +40,7 @@ def _fitted(largest: Shape, matrix: Matrix, rows: int) -> Shape:
 
 def tune(products: Products, matrices: list[Matrix], row_counts: list[int]) -> None:
     """Fill in each matrix's `shapes`."""
-    card, all_bytes = products.card, sum(matrix.weight.nbytes for matrix in matrices)
+    gpu, all_bytes = products.gpu, sum(matrix.weight.nbytes for matrix in matrices)
     alike: dict[str, list[Matrix]] = defaultdict(list)
     for matrix in matrices:
         alike[matrix.kind].append(matrix)
@@ -49,14 +49,14 @@ def tune(products: Products, matrices: list[Matrix], row_counts: list[int]) -> N
         options = {rows: candidates(first, rows) for rows in row_counts}
         timed = group[: 1 + _TIMED_BYTES // first.weight.nbytes]
         # A step reads the whole model between two uses of a matrix, which pushes it out of L2.
-        between = min(all_bytes - len(timed) * first.weight.nbytes, 2 * card.l2_bytes)
+        between = min(all_bytes - len(timed) * first.weight.nbytes, 2 * gpu.l2_bytes)
         source = first.source(1, Shape(1, 1, 32)).text()
-        key = f"{card.identity} {products.arithmetic} {kind} {between} {options}\n{source}"
+        key = f"{gpu.identity} {products.arithmetic} {kind} {between} {options}\n{source}"
         if (stored := store.read(key)) is not None:
             choices = json.loads(stored)
         else:
             report.progress(report.Stage.TUNING, done, len(alike))
-            card.compile(first.source(rows, s) for rows in options for s in options[rows] if s)
+            gpu.compile(first.source(rows, s) for rows in options for s in options[rows] if s)
             times = [_times(products, timed, between, rows, options[rows]) for rows in options]
             choices = list(map(_fastest, times))
             if all(map(_is_steady, times)):
@@ -70,9 +70,9 @@ def _times(
     products: Products, timed: list[Matrix], between: int, rows: int, shapes: list[Shape | None]
 ) -> _Times:
     """`between` bytes of other memory are read before each try."""
-    card, first = products.card, timed[0]
-    x = card.empty(rows, first.inputs * (1 + first.gated)).fill_(0.5)
-    out, other_memory = card.empty(rows, first.outputs), card.empty(between // 4).zero_()
+    gpu, first = products.gpu, timed[0]
+    x = gpu.empty(rows, first.inputs * (1 + first.gated)).fill_(0.5)
+    out, other_memory = gpu.empty(rows, first.outputs), gpu.empty(between // 4).zero_()
 
     def work(shape: Shape | None) -> Tensor:
         for matrix in timed:
@@ -80,7 +80,7 @@ def _times(
             products(matrix, x, out=out)
         return out
 
-    return card.seconds([partial(work, shape) for shape in shapes], other_memory.sum, _ROUNDS)
+    return gpu.seconds([partial(work, shape) for shape in shapes], other_memory.sum, _ROUNDS)
 
 
 def _fastest(times: _Times) -> int:

@@ -17,7 +17,7 @@ from ...checkpoints.record import Weight
 from ...errors import ModelError, cause_of
 from ...loading import transformers_model
 from ...loading.export import give_usual_mode, write_config
-from ...networks.foreign import store_narrow
+from ...networks.foreign import store_in_format
 from ...networks.formats import FP32, Linear
 from ...networks.quantised import QuantisedLinear
 from ...quiet import quiet_transformers
@@ -56,7 +56,7 @@ class TransformersLearner(Learner):
                     network.resize_token_embeddings(origin.rows, mean_resizing=False)
                 self._adapted = self._add_loras(options) if self.writes_adapter else None
                 if layout.format != FP32:
-                    self._store_narrow(layout)
+                    self._store_in_format(layout)
                 network.to(layout.device)
                 if not self.writes_adapter:
                     network.requires_grad_()
@@ -115,9 +115,9 @@ class TransformersLearner(Learner):
         table: Tensor = self.network.get_input_embeddings().weight
         return table
 
-    def _store_narrow(self, layout: Layout) -> None:
+    def _store_in_format(self, layout: Layout) -> None:
         network = self.network
-        store_narrow(network, layout.format, torch.float32)
+        store_in_format(network, layout.format, torch.float32)
         head = network.get_output_embeddings()
         for name, layer in list(network.named_modules()):
             if isinstance(layer, Linear | QuantisedLinear) and layer is not head:

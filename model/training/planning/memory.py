@@ -15,7 +15,7 @@ from ..options import Method, Options
 
 _FLOAT = 4
 _WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}  # what the libraries take as they work
-# A CPU's heap keeps the holes that freed activations leave. A card's allocator reuses them.
+# A CPU's heap keeps the holes that freed activations leave. A GPU's allocator reuses them.
 _HOLES = {"cpu": 1.45, "cuda": 1.15}
 _MIXED_SHARE = 0.7  # of float32's activations: norms and residuals stay wide
 

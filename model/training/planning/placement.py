@@ -23,7 +23,7 @@ _TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}  # more would be no faster
 _SMALL_MODEL = 20_000_000  # weights; it has little to forget, and a LoRA would save nothing
 _WEIGHTS_PER_TOKEN = 50  # with less data than that, a LoRA learns nearly as much as all weights
 _USABLE = 0.95  # of free memory
-_FOR_SPEED = 0.8  # of that: a little speed is not worth the risk of a card that spills over
+_FOR_SPEED = 0.8  # of that: a little speed is not worth the risk of a GPU that spills over
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Planner:
         what = {"full": "Tuning every weight", "lora": "A LoRA"}.get(
             self.options.method, "This run"
         )
-        where = "the card" if self.gpu else "the computer"
+        where = "the GPU" if self.gpu else "the computer"
         raise ModelError(
             f"{what} needs about {least / 2**30:.1f} GiB, and {self.budget / 2**30:.1f} GiB of "
             f"{where}'s memory can be used. {self._advice()}"

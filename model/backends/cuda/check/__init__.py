@@ -21,8 +21,8 @@ __all__ = ["Mismatch", "check"]
 def check(backend: Fused) -> None:
     """Raises `Mismatch` if the kernels compute something else than torch does."""
     try:
-        with backend.card.active():
-            noise = Noise(backend.card.device)
+        with backend.gpu.active():
+            noise = Noise(backend.gpu.device)
             check_embedding(backend)
             check_products(backend, noise)
             check_logit_cap(backend, noise)

@@ -44,7 +44,7 @@ def _bits(argument: Argument) -> int:
     return argument.data_ptr()
 
 
-class Card:
+class CudaGpu:
     """Work is queued on torch's current stream, inside `active()`."""
 
     def __init__(self, device: torch.device) -> None:
@@ -145,6 +145,6 @@ class Card:
 
 
 @cache
-def card_of(device: torch.device) -> Card:
+def gpu_of(device: torch.device) -> CudaGpu:
     """One for each device, so that a kernel is loaded once however many models use it."""
-    return Card(device)
+    return CudaGpu(device)

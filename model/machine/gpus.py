@@ -1,4 +1,4 @@
-"""NVIDIA cards as the driver reports them, and the torch build that each needs.
+"""NVIDIA GPUs as the driver reports them, and the torch build that each needs.
 
 Standard library only: the launcher uses this before anything is installed.
 """
@@ -14,12 +14,12 @@ BUILDS = ("cpu", "cu126", "cu130")
 
 
 @dataclass(frozen=True)
-class Card:
+class InstalledGpu:
     name: str
     capability: tuple[int, int] | None  # drivers before 510 do not report it
     driver: tuple[int, ...]
     free_mib: int | None
-    uuid: str = ""  # asked for only when CUDA_VISIBLE_DEVICES names cards by it
+    uuid: str = ""  # asked for only when CUDA_VISIBLE_DEVICES names GPUs by it
 
 
 def _ask(program: str, fields: list[str]) -> list[dict[str, str]]:
@@ -30,7 +30,7 @@ def _ask(program: str, fields: list[str]) -> list[dict[str, str]]:
         )
     except (OSError, subprocess.SubprocessError):
         return []
-    # The exit code says little: a warning, or one faulty card among good ones, makes it non-zero.
+    # The exit code says little: a warning, or one faulty GPU among good ones, makes it non-zero.
     rows = [line.rsplit(",", len(fields) - 1) for line in answer.stdout.splitlines()]
     named = [dict(zip(fields, map(str.strip, row))) for row in rows if len(row) == len(fields)]
     return [row for row in named if _numbers(row["driver_version"])]
@@ -41,43 +41,43 @@ def _numbers(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts)) if all(part.isdecimal() for part in parts) else ()
 
 
-def installed_cards() -> list[Card]:
-    """In the driver's order; empty when there is no card or no driver."""
+def installed_gpus() -> list[InstalledGpu]:
+    """In the driver's order; empty when there is no GPU or no driver."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return []
     fields = ["name", "compute_cap", "driver_version", "memory.free"]
     if "GPU-" in os.getenv("CUDA_VISIBLE_DEVICES", ""):
         fields.append("uuid")
-    cards = []
+    gpus = []
     for row in _ask(program, fields) or _ask(program, [f for f in fields if f != "compute_cap"]):
         level, free = _numbers(row.get("compute_cap", "")), _numbers(row["memory.free"])
         capability = (level[0], level[1]) if len(level) == 2 else None
         driver = _numbers(row["driver_version"])
         free_mib = free[0] if free else None
-        cards.append(Card(row["name"], capability, driver, free_mib, row.get("uuid", "")))
-    return cards
+        gpus.append(InstalledGpu(row["name"], capability, driver, free_mib, row.get("uuid", "")))
+    return gpus
 
 
-def _in_cuda_order(cards: list[Card]) -> list[Card]:
+def _in_cuda_order(gpus: list[InstalledGpu]) -> list[InstalledGpu]:
     """Unless told otherwise CUDA puts the fastest first, and the newest is taken for that."""
-    if not cards or os.getenv("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
-        return cards
-    newest = max(cards, key=lambda card: card.capability or (0, 0))
-    return sorted(cards, key=lambda card: card is not newest)
+    if not gpus or os.getenv("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return gpus
+    newest = max(gpus, key=lambda gpu: gpu.capability or (0, 0))
+    return sorted(gpus, key=lambda gpu: gpu is not newest)
 
 
-def visible_cards() -> list[Card]:
+def visible_gpus() -> list[InstalledGpu]:
     """Those that CUDA_VISIBLE_DEVICES leaves, as CUDA numbers them."""
-    cards, chosen = _in_cuda_order(installed_cards()), os.getenv("CUDA_VISIBLE_DEVICES")
+    gpus, chosen = _in_cuda_order(installed_gpus()), os.getenv("CUDA_VISIBLE_DEVICES")
     if chosen is None or chosen.startswith("MIG-"):
-        return cards
+        return gpus
     visible = []
     for entry in map(str.strip, chosen.split(",")):
         named = [
-            card
-            for number, card in enumerate(cards)
-            if entry == str(number) or (entry and card.uuid.startswith(entry))
+            gpu
+            for number, gpu in enumerate(gpus)
+            if entry == str(number) or (entry and gpu.uuid.startswith(entry))
         ]
         if not named:  # CUDA stops at the first entry that it does not know
             break
@@ -85,51 +85,51 @@ def visible_cards() -> list[Card]:
     return visible
 
 
-def best_card() -> Card | None:
+def best_gpu() -> InstalledGpu | None:
     """The one that CUDA numbers 0, or would if all were not hidden."""
-    return next(iter(visible_cards() or _in_cuda_order(installed_cards())), None)
+    return next(iter(visible_gpus() or _in_cuda_order(installed_gpus())), None)
 
 
 def all_hidden() -> bool:
-    return bool(installed_cards()) and not visible_cards()
+    return bool(installed_gpus()) and not visible_gpus()
 
 
-def build_for(card: Card | None) -> str:
-    if card is None or (card.capability and card.capability < (5, 0)):
+def build_for(gpu: InstalledGpu | None) -> str:
+    if gpu is None or (gpu.capability and gpu.capability < (5, 0)):
         return "cpu"
-    capability = card.capability or (5, 0)
-    if capability >= (10, 0) or (capability >= (7, 5) and card.driver >= (580,)):
+    capability = gpu.capability or (5, 0)
+    if capability >= (10, 0) or (capability >= (7, 5) and gpu.driver >= (580,)):
         return "cu130"
     return "cu126"
 
 
-def serves(build: str, card: Card) -> bool:
-    capability = card.capability or (5, 0)
-    return build == build_for(card) or (build == "cu126" and (5, 0) <= capability < (10, 0))
+def serves(build: str, gpu: InstalledGpu) -> bool:
+    capability = gpu.capability or (5, 0)
+    return build == build_for(gpu) or (build == "cu126" and (5, 0) <= capability < (10, 0))
 
 
-def shared_build(card: Card | None) -> str:
-    """The build for `card` that serves the most visible cards too, and then the most hidden ones.
+def shared_build(gpu: InstalledGpu | None) -> str:
+    """The build for `gpu` that serves the most visible GPUs too, and then the most hidden ones.
 
-    CUDA's order of cards can only be guessed at, and which are hidden may change tomorrow.
+    CUDA's order of GPUs can only be guessed at, and which are hidden may change tomorrow.
     """
-    own = build_for(card)
-    if card is None or not serves("cu126", card):
+    own = build_for(gpu)
+    if gpu is None or not serves("cu126", gpu):
         return own
-    groups = (visible_cards(), installed_cards())
+    groups = (visible_gpus(), installed_gpus())
     return max(own, "cu126", key=lambda b: [sum(serves(b, c) for c in group) for group in groups])
 
 
-def card_problem(card: Card) -> str | None:
+def gpu_problem(gpu: InstalledGpu) -> str | None:
     """What no torch build can mend."""
-    build = build_for(card)
+    build = build_for(gpu)
     if build == "cpu":
-        return f"The {card.name} is older than any card that torch supports."
+        return f"The {gpu.name} is older than any GPU that torch supports."
     least = (580,) if build == "cu130" else (528, 33) if sys.platform == "win32" else (525, 60)
-    if card.driver and card.driver < least:
-        have, need = (".".join(map(str, version)) for version in (card.driver, least))
+    if gpu.driver and gpu.driver < least:
+        have, need = (".".join(map(str, version)) for version in (gpu.driver, least))
         return (
-            f"The NVIDIA driver {have} is too old for the {card.name}. "
+            f"The NVIDIA driver {have} is too old for the {gpu.name}. "
             f"Install driver {need} or later from https://www.nvidia.com/drivers."
         )
     return None

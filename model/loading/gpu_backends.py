@@ -9,8 +9,8 @@ from .. import report
 from ..backends import Backend, Limits, is_out_of_memory
 from ..backends.cuda import crashes
 from ..backends.cuda.backend import Fused
-from ..backends.cuda.card import card_of
 from ..backends.cuda.check import Mismatch, check
+from ..backends.cuda.gpu import gpu_of
 from ..backends.cuda.graphs import Graphed, GraphedRecurrent
 from ..checkpoints.record import Checkpoint, Weight
 from ..errors import GpuLost, ModelError, cause_of
@@ -41,7 +41,7 @@ class NoRoom(str):
     """The reason is that VRAM ran out. Any other reason is a plain string."""
 
 
-def on_card(checkpoint: Checkpoint, plan: Plan, backend: str = "auto") -> Backend:
+def build_on_gpu(checkpoint: Checkpoint, plan: Plan, backend: str = "auto") -> Backend:
     """Raises `GpuLost` if the kernels crash."""
     if not isinstance(checkpoint.config, GPTConfig):
         return GraphedRecurrent(build_network(checkpoint, plan), plan.limits)
@@ -70,20 +70,20 @@ def on_card(checkpoint: Checkpoint, plan: Plan, backend: str = "auto") -> Backen
 
 def _try_kernels(network: GPT, plan: Plan, insist: bool = False) -> Fused | str:
     """Returns the checked backend, or why there is none. `insist` overrides an earlier crash."""
-    card = None
+    gpu = None
     try:
-        card = card_of(plan.device)
-        if not insist and (crash := crashes.earlier_crash(card)):
+        gpu = gpu_of(plan.device)
+        if not insist and (crash := crashes.earlier_crash(gpu)):
             return Crashed(crash)
-        backend = Fused(network, plan.limits, plan.arithmetic, card)
+        backend = Fused(network, plan.limits, plan.arithmetic, gpu)
         check(backend)
     except Exception as error:
-        if card and (loss := crashes.loss_of(card)):
+        if gpu and (loss := crashes.loss_of(gpu)):
             raise loss from None
         if isinstance(error, Mismatch):
             return WrongResults(error)
         return NoRoom(cause_of(error)) if is_out_of_memory(error) else cause_of(error)
-    crashes.forget(card)
+    crashes.forget(gpu)
     return backend
 
 
@@ -102,7 +102,7 @@ def kernel_failure() -> str | None:
             if isinstance(outcome := _try_kernels(network, plan), str):
                 return outcome
     except GpuLost:
-        return Crashed(crashes.earlier_crash(card_of(torch.device("cuda", 0))) or "just now")
+        return Crashed(crashes.earlier_crash(gpu_of(torch.device("cuda", 0))) or "just now")
     except Exception as error:
         return NoRoom(cause_of(error)) if is_out_of_memory(error) else cause_of(error)
     return None
