@@ -9,7 +9,7 @@ import torch
 from model.loading import gpu_backends
 from model.machine import gpus
 from model.machine.gpus import InstalledGpu
-from mpu_compat import layer_norm
+from mpu_compat import gpu, layer_norm
 from tests.fakes import FAKE_APEXES, MISSING_DLL
 from tests.support import environment, python, write_files
 
