@@ -41,7 +41,7 @@ class Model:
         self.scheduler, self.tokenizer = Scheduler(backend), tokenizer
         self.context, self.vocab, self.facts = backend.context, vocab, facts
         self.chat_template, self._vocabulary = chat_template, Vocabulary.of(tokenizer, vocab)
-        self.files_digest = ""  # differs if the files that it is loaded from have changed
+        self.files_digest = ""  # changes when the checkpoint's files change
 
     def encode(self, text: str) -> list[int]:
         return long_texts.encode(self.tokenizer, self._checked_text(text, _MAX_SCORED_CHARACTERS))
@@ -50,7 +50,7 @@ class Model:
         return self.tokenizer.decode(self.checked_ids(ids))
 
     def logits(self, ids: Iterable[int]) -> Tensor:
-        """Float32 [len(ids), embedding rows] on the CPU, before any masking or filter."""
+        """Returns float32 [len(ids), embedding rows] on the CPU, before any masking or filter."""
         tokens = self.checked_ids(ids)
         if not 0 < len(tokens) <= self.context:
             raise ModelError(f"Give between 1 and {self.context} ids, the model's context.")
@@ -60,9 +60,9 @@ class Model:
         return logits
 
     def generate(self, prompt: str | Iterable[str], **settings: Any) -> list[Sample]:
-        """`num_samples` samples for each prompt, in the order of the prompts.
+        """Returns `num_samples` samples for each prompt, in the order of the prompts.
 
-        If some fail, the others are finished first, and are in the error's `samples`.
+        If a sample fails, the others still finish and are in the raised error's `samples`.
         """
         parsed, prompts = parse_settings(settings), inputs.as_list(prompt)
         ends = [update for update in self.run(self.requests(prompts, parsed)) if update.ends]
@@ -74,7 +74,7 @@ class Model:
         return samples
 
     def stream(self, prompt: str, **settings: Any) -> Iterator[str]:
-        """The text of one sample, piece by piece."""
+        """Yields the text of one sample as it is generated."""
         parsed = parse_settings(settings)
         if parsed.num_samples > 1 or not isinstance(prompt, str):
             raise ModelError("`stream` writes one sample of one text. Use `generate` for more.")
@@ -93,9 +93,11 @@ class Model:
     def score(
         self, text: Texts, stride: int | None = None, *, context: Texts | None = None
     ) -> scoring.Score | list[scoring.Score]:
-        """Of a text, or of each in a list. Windows overlap by half unless `stride` says otherwise.
+        """Returns the loss and perplexity of a text, or of each text in a list.
 
-        A `context` is read before the text and is not scored: one for all, or one for each.
+        A text longer than the model's context is scored in sliding windows, which overlap by half
+        unless `stride` is given. The model is conditioned on `context`, which is not scored; give
+        one for all the texts or one for each.
         """
         stride, texts = scoring.check_stride(stride, self.context), inputs.as_list(text)
         shared = context is None or isinstance(context, str)
@@ -107,7 +109,7 @@ class Model:
         return scores[0] if isinstance(text, str) else scores
 
     def _to_score(self, text: str, context: str | None) -> tuple[list[int], int, int]:
-        """The ids, how many of them are not scored, and the bytes that the others stand for."""
+        """Returns the ids, the number of unscored leading ids, and the scored text's bytes."""
         tokenizer, size = self.tokenizer, len(inputs.as_text(text, _MAX_SCORED_CHARACTERS).encode())
         if context is None:
             ids, given = tokenizer.with_one_start(self.encode(text)), 1
@@ -145,7 +147,11 @@ class Model:
         return text
 
     def prompt_ids(self, prompt: str) -> list[int]:
-        """Where tokens carry their space in front, one left at the end would derail the model."""
+        """Encodes a prompt. Trailing spaces are stripped if tokens carry their leading space.
+
+        With such a tokenizer, a trailing space would become a token that rarely precedes a word in
+        training, which degrades the output.
+        """
         text = self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
         text = text.rstrip(" ") if self.tokenizer.spaces_lead else text
         return self.tokenizer.with_one_start(long_texts.encode(self.tokenizer, text))
@@ -153,8 +159,12 @@ class Model:
     def requests(
         self, prompts: Sequence[Any], settings: Settings, alternatives: int | None = None
     ) -> Iterator[Request]:
-        """Sample i of a prompt has seed + i; a repeated prompt counts on from its last one."""
-        for number, prompt in enumerate(prompts, 1):  # every fault shows before the first token
+        """Validates the prompts and returns a request for each sample.
+
+        Sample i of a prompt uses seed + i. A duplicate prompt continues that count, so it gets
+        different samples.
+        """
+        for number, prompt in enumerate(prompts, 1):  # validate all before generating any
             try:
                 if isinstance(prompt, list):
                     self.checked_ids(prompt)
@@ -169,7 +179,7 @@ class Model:
         remembered = self.prompt_ids(memory) if memory else []
         seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         used: Counter[str] = Counter()
-        start = self.decode(self.encode("")) if memory else ""  # it belongs before the memory
+        start = self.decode(self.encode("")) if memory else ""  # the BOS token precedes the memory
 
         def of(prompt: Prompt) -> Iterator[Request]:
             if isinstance(prompt, str):
@@ -185,7 +195,7 @@ class Model:
         return (request for prompt in prompts for request in of(prompt))
 
     def _checked_memory(self, memory: str) -> str:
-        """With the line break that parts it from the prompt."""
+        """Validates the memory, and adds a line break if needed to separate it from the prompt."""
         if not memory.strip():
             return ""
         parted = memory[-1].isspace() or self.tokenizer.unknown_characters("\n")
@@ -208,7 +218,7 @@ class Model:
         cancelled: Callable[[], bool] = never,
         priority: Priority = Priority.NORMAL,
     ) -> Iterator[Update | None]:
-        """The requests' updates, and None whenever `scheduler.step()` must be called first."""
+        """Yields the requests' updates, and None whenever `scheduler.step()` must be called."""
         requests = iter(requests)
         if (first := next(requests, None)) is None:
             return
@@ -227,7 +237,7 @@ class Model:
     def run(
         self, requests: Iterable[Request], cancelled: Callable[[], bool] = never
     ) -> Iterator[Update]:
-        """`follow`, for a caller that takes the steps itself."""
+        """Yields the requests' updates, running scheduler steps on the calling thread."""
         return self.scheduler.drive(self.follow(requests, cancelled))
 
 

@@ -1,6 +1,6 @@
-"""What the scheduler needs from anything that runs a network.
+"""The interface between the scheduler and the code that runs a network.
 
-A backend keeps each text's cache in a numbered slot. It never chooses slots or compares texts.
+A backend keeps each text's KV cache in a numbered slot. It never chooses slots or compares texts.
 """
 
 import math
@@ -26,12 +26,12 @@ _LEAST_CHUNK = 12
 
 @dataclass(frozen=True)
 class Limits:
-    rows: int = 8  # texts in one step
-    slots: int = 12  # texts that keep their caches, those rows included
+    rows: int = 8  # the largest batch size
+    slots: int = 12  # KV caches kept at once, including those of the running rows
     cache_bytes: float = math.inf
-    tokens: int = sys.maxsize  # of one text, if there is no room for the whole context
-    chunk: int = sys.maxsize  # tokens of prompts in one step
-    logits: int = 256  # tokens of one feed that get a logit for the whole vocabulary
+    tokens: int = sys.maxsize  # the longest sequence, if memory cannot hold the whole context
+    chunk: int = sys.maxsize  # the most prefill tokens in one step
+    logits: int = 256  # the most tokens of one feed that get logits in one step
 
 
 class Feed(NamedTuple):
@@ -46,39 +46,42 @@ class Feed(NamedTuple):
 class Backend(ABC):
     name: str
     arithmetic = torch.float32
-    repeats_exactly = False  # a row's logits are the same bits in any batch
-    chunk: int  # the most prompt tokens to read in one step
-    shared_chunk: int  # the same, while someone else waits for each step's token
+    repeats_exactly = False  # a row's logits are bit-identical in any batch
+    chunk: int  # the most tokens to prefill in one step
+    shared_chunk: int  # the same limit while another task is waiting to decode
 
     def __init__(self, context: int, limits: Limits, values_per_token: int) -> None:
-        """`values_per_token` is 0 for a cache that does not grow."""
+        """`values_per_token` is the KV cache's size per token, or 0 for a fixed-size state."""
         self.context = min(context, limits.tokens)
         self.limits, self._values_per_token = limits, values_per_token
         self._cores_for: CoresFor = nullcontext
 
     @classmethod
     def supports(cls, config: Config) -> bool:
-        """Whether it computes this network. torch runs any, and the kernels list their options."""
+        """Returns whether this backend can run the network. Only kernel backends refuse any."""
         return True
 
     def with_kernel_layers(self, cores_for: CoresFor) -> Self:
-        """For a torch network whose linear layers have been put on the CPU kernels."""
+        """Records that the torch network's linear layers now run on the CPU kernels."""
         self.name, self._cores_for = f"{self.name} on CPU kernels", cores_for
         return self
 
     @abstractmethod
     def forward(self, feeds: list[Feed]) -> Tensor:
-        """Float32 logits [all the wanted tokens, vocab], in the order of the feeds."""
+        """Returns float32 logits [all the wanted tokens, vocab], in the order of the feeds."""
 
     def step(self, feeds: list[Feed], draws: list[Draw]) -> list[Choice | None]:
-        """A choice for each feed that wants one token's logits; None if those are not finite."""
+        """Runs the feeds and samples a token for each one that wants logits.
+
+        A choice is None if its row's logits are not finite.
+        """
         return choose(self.forward(feeds), draws)
 
     @abstractmethod
     def keep(self, slot: int, source: int, length: int) -> None:
-        """`slot` becomes the first `length` tokens of `source`, which may be itself.
+        """Sets `slot` to the first `length` cached tokens of `source`, which may be `slot`.
 
-        With a length of 0, neither needs to exist.
+        With a length of 0, neither slot needs to exist.
         """
 
     def can_rewind(self, slot: int) -> bool:
@@ -94,7 +97,7 @@ class Backend(ABC):
         """Drop every slot, whatever state an exception has left it in."""
 
     def chunk_at(self, position: int, shared: bool) -> int:
-        """Far into a text a chunk is shorter, to bound the time and memory of its attention."""
+        """Returns the prefill chunk size, which shrinks with position to bound attention's cost."""
         chunk = self.shared_chunk if shared else self.chunk
         if not self._values_per_token:
             return chunk
@@ -102,7 +105,7 @@ class Backend(ABC):
         return max(min(chunk, _LEAST_CHUNK), chunk // (1 + position // _FULL_CHUNKS_UNTIL))
 
     def has_room(self, lengths: list[int]) -> bool:
-        """Whether caches of these lengths fit in the memory that was planned for them."""
+        """Whether KV caches of these lengths fit in the memory that was planned for them."""
         size = self._tokens_allocated(lengths) * self._values_per_token * self.arithmetic.itemsize
         return size <= self.limits.cache_bytes
 
@@ -114,24 +117,27 @@ class Backend(ABC):
         return error
 
     def use_float32(self) -> bool:
-        """Reset, and compute in float32 from now on. False if it did so already."""
+        """Resets the backend and switches it to float32. Returns False if it was in float32."""
         return False
 
 
 def chunks_for(device: torch.device) -> tuple[int, int]:
-    """`Backend.chunk` and `Backend.shared_chunk` where torch does the arithmetic."""
+    """Returns `Backend.chunk` and `Backend.shared_chunk` for a torch backend on this device."""
     return (512, 64) if device.type == "cpu" else (1024, 256)
 
 
 def is_finite(logits: Tensor) -> bool:
-    """Of each row's likeliest token. On the CPU, torch would wake its threads for this."""
+    """Returns whether each row's largest logit is finite.
+
+    On the CPU it uses numpy, to avoid waking torch's thread pool.
+    """
     if logits.device.type == "cpu":
         return bool(np.isfinite(logits.numpy().max(-1)).all())
     return bool(logits.amax(-1).isfinite().all())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only a GPU's shortage has a type of its own in torch."""
+    """Recognises out-of-memory errors by message too, since torch has a type only for the GPU's."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         words in str(error)
         for words in ("allocate memory", "not enough memory", "out of memory", "WinError 1455")

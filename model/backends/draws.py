@@ -1,4 +1,4 @@
-"""What a row brings to a sampler, and what it gets back."""
+"""The inputs and outputs of a sampler, for one row."""
 
 from dataclasses import dataclass
 
@@ -11,33 +11,33 @@ Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 NO_IDS: Ids = np.zeros(0, np.int64)
 NO_AMOUNTS: Floats = np.zeros(0, np.float32)
-LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow
+LEAST_TEMPERATURE = 1e-5  # dividing logits by a lower temperature could overflow
 
 
 @dataclass(slots=True)
 class Edits:
-    """All that a row's history does to its logits, in the order of these fields."""
+    """The penalties, biases and bans on a row's logits, applied in the order of these fields."""
 
-    scaled: Ids  # divided by `factor`, or multiplied if negative; once, however often listed
+    scaled: Ids  # logits divided by `factor` (multiplied if negative), once even if repeated
     factor: float
-    shifted: Ids  # each listed once
-    amounts: Floats  # added to those
+    shifted: Ids  # has no duplicates
+    amounts: Floats  # added to the logits of `shifted`
     banned: Ids
 
 
 @dataclass(slots=True)
 class Draw:
-    """What one row brings to a step."""
+    """The sampling parameters of one row for one step."""
 
     settings: Settings  # only the filters are read: the penalties are in `edits`
     edits: Edits
     uniform: float  # in [0, 1)
-    alternatives: int | None = None  # asks for log-probabilities, and this many likeliest tokens
+    alternatives: int | None = None  # if set, return log-probabilities and this many top tokens
 
 
 @dataclass(slots=True)
 class Choice:
-    """Log-probabilities are the model's own, before any setting; None when not asked for."""
+    """A sampled token. Log-probabilities are of the raw logits, and None unless requested."""
 
     token: int
     logprob: float | None = None

@@ -40,7 +40,7 @@ class Eager(Backend):
         return rows * capacity
 
     def forward(self, feeds: list[Feed]) -> Tensor:
-        """Single tokens are decoded together. Longer feeds go one by one, and need no padding."""
+        """Decodes all single-token feeds as one batch, and prefills each longer feed unpadded."""
         for feed in feeds:
             self.cache.reserve(feed.slot, feed.start + len(feed.tokens))
         logits = {feed.slot: self._prefill(feed) for feed in feeds if len(feed.tokens) > 1}
@@ -66,7 +66,10 @@ class Eager(Backend):
         return self.decode(inputs, max(positions) + 1)
 
     def decode(self, inputs: Tensor, span: int) -> Tensor:
-        """Logits [rows, 1, vocab] for the cache's first rows. `inputs` is ids, then positions."""
+        """Returns logits [rows, 1, vocab] for the KV cache's first rows.
+
+        `inputs` is [2, rows]: the token ids, then their positions.
+        """
         cache = self.cache.tensor[:, :, : inputs.shape[1], :, :span]
         hidden = self.network(inputs[0, :, None], inputs[1, :, None], cache)
         logits: Tensor = self.network.head(hidden)

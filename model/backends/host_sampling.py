@@ -1,7 +1,7 @@
-"""`sampling.py`'s definition for one row, in numpy.
+"""The sampler of `sampling.py` for one row, in numpy.
 
-It does without sorting the vocabulary, and without waking torch's threads, which would spin against
-the kernels'.
+It avoids sorting the vocabulary, and avoids waking torch's threads, which would compete with the
+CPU kernels' threads. Probabilities here are unnormalised: the likeliest token has 1.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from ..settings import Settings
 from .draws import LEAST_TEMPERATURE, Choice, Draw, Edits, Floats
 
 Places = NDArray[np.intp]
-_NEGLIGIBLE = 1e-30  # of the likeliest token's share
+_NEGLIGIBLE = 1e-30  # relative to the likeliest token's probability
 _BLOCK = 256  # tokens
 
 
@@ -41,7 +41,7 @@ def apply_edits(scores: Floats, edits: Edits) -> None:
 
 
 def passing(scores: Floats, settings: Settings) -> Places:
-    """The ids that the filters leave, in id order."""
+    """Returns the ids that pass the sampling filters, in ascending order."""
     candidates, shares = _top_k_shares(scores.copy(), settings)
     kept = _kept(shares, settings)
     kept = np.flatnonzero(shares) if kept is None else kept
@@ -52,7 +52,7 @@ def _drawn(scores: Floats, settings: Settings, uniform: float) -> int:
     candidates, shares = _top_k_shares(scores, settings)
     if (kept := _kept(shares, settings)) is not None:
         pick = _pick(shares, kept, uniform)[0]
-    else:  # adding up a whole vocabulary in order is slow, so first pick a block of it
+    else:  # a cumulative sum over the whole vocabulary is slow, so pick a block first
         sums = np.add.reduceat(shares, np.arange(0, len(shares), _BLOCK), dtype=np.float64)
         block, uniform = _pick(sums, np.flatnonzero(sums), uniform)
         shares = shares[block * _BLOCK : (block + 1) * _BLOCK]
@@ -61,7 +61,10 @@ def _drawn(scores: Floats, settings: Settings, uniform: float) -> int:
 
 
 def _top_k_shares(scores: Floats, settings: Settings) -> tuple[Places | None, Floats]:
-    """The ids that top-k leaves, or None for all, and their shares. `scores` is used up."""
+    """Returns the ids that pass top-k (None for all) and their probabilities.
+
+    `scores` may be overwritten.
+    """
     candidates = None
     if 0 < settings.top_k < len(scores):
         candidates = largest(scores, settings.top_k)
@@ -72,12 +75,12 @@ def _top_k_shares(scores: Floats, settings: Settings) -> tuple[Places | None, Fl
 
 
 def _kept(shares: Floats, settings: Settings) -> Places | None:
-    """By the other filters. None if they are off."""
+    """Returns the indices that pass top-p, min-p and typical-p, or None if all three are off."""
     least = max(settings.min_p, _NEGLIGIBLE)
     typical = 0 < settings.typical_p < 1
     if 0 < settings.top_p < 1:
         total = float(shares.sum())
-        # All the tokens below this bound together weigh less than what top-p cuts off.
+        # The tokens below this bound together have less mass than top-p cuts off.
         bound = max(least, (1 - settings.top_p) * total / len(shares))
         kept = np.flatnonzero(shares >= np.float32(bound))
         ordered = np.sort(shares[kept])[::-1]
@@ -93,7 +96,7 @@ def _kept(shares: Floats, settings: Settings) -> Places | None:
 def _typical(shares: Floats, p: float) -> NDArray[np.bool_]:
     logs, total = np.log(shares), shares.sum(dtype=np.float64)
     distances = np.abs(logs - np.float32((shares * logs).sum(dtype=np.float64) / total))
-    for reach in (2, 4, 6, 8, 12, np.inf):  # most tokens lie too far off to be worth sorting
+    for reach in (2, 4, 6, 8, 12, np.inf):  # avoids sorting the many distant tokens
         near = np.flatnonzero(distances <= reach)
         if shares[near].sum(dtype=np.float64) >= p * total:
             break
@@ -104,7 +107,7 @@ def _typical(shares: Floats, p: float) -> NDArray[np.bool_]:
 
 
 def _pick(shares: NDArray[Any], kept: Places, uniform: float) -> tuple[int, float]:
-    """Which of `kept` the random number falls in, and how far into its share."""
+    """Returns the entry of `kept` that `uniform` selects, and how far into it, from 0 to 1."""
     running = np.cumsum(shares[kept], dtype=np.float64)
     target = uniform * running[-1]
     at = min(int(np.searchsorted(running, target, "right")), len(kept) - 1)
@@ -112,9 +115,10 @@ def _pick(shares: NDArray[Any], kept: Places, uniform: float) -> tuple[int, floa
 
 
 def largest(scores: Floats, k: int) -> Places:
-    """The ids of the k largest scores and of their equals, in id order."""
+    """Returns the ids of the k largest scores, including ties, in ascending order."""
     ids = None
-    if len(scores) >= 256 * k:  # k of the maxima of any 4k groups reach this, so the k best do too
+    if len(scores) >= 256 * k:
+        # The k-th largest of 4k group maxima is a cheap lower bound on the k-th largest score.
         maxima = scores[: len(scores) - len(scores) % (4 * k)].reshape(4 * k, -1).max(axis=1)
         ids = np.flatnonzero(scores >= np.partition(maxima, -k)[-k])
         scores = scores[ids]
@@ -123,7 +127,7 @@ def largest(scores: Floats, k: int) -> Places:
 
 
 def log_total(logits: Floats) -> float:
-    """What to subtract from logits to make them log-probabilities."""
+    """Returns the log-sum-exp, which turns logits into log-probabilities when subtracted."""
     peak = logits.max()
     shifted = logits - peak
     return float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))

@@ -1,7 +1,7 @@
-"""The keys and values of all slots in one tensor, which grows with the texts.
+"""The KV caches of all slots in one tensor, which grows with the texts.
 
-A step runs on the tensor's first rows, so that its shapes stay fixed. Slots therefore change rows,
-but only when the set of running texts does.
+A decode step runs on the tensor's first rows, so that its shapes stay fixed. Slots therefore move
+between rows, but only when the set of running texts changes.
 """
 
 import torch
@@ -21,7 +21,7 @@ def rounded_rows(rows: int, most: int) -> int:
 
 
 def rounded_length(length: int) -> int:
-    """Up to a multiple of 256, or of about a quarter of a long length."""
+    """Rounds a length up to a multiple of 256, or of up to a quarter of it when it is long."""
     step = max(256, 1 << max(0, (length - 1).bit_length() - 3))
     return -(-length // step) * step
 
@@ -29,7 +29,8 @@ def rounded_length(length: int) -> int:
 def make_room(old: Tensor, needed: int, room: float) -> Tensor:
     """Prepares to replace the KV cache `old` with one of `needed` bytes, and returns `old`.
 
-    If `room` does not hold both, a copy in RAM is returned instead. Pass on the only reference.
+    If `room` does not hold both, a copy in RAM is returned instead. The caller must keep no
+    other reference to `old`, or its VRAM is not freed.
     """
     device = old.device
     if device.type != "cuda":
@@ -41,14 +42,17 @@ def make_room(old: Tensor, needed: int, room: float) -> Tensor:
 
 
 def copy_tokens(source: Tensor, target: Tensor, length: int) -> None:
-    """From RAM it goes a layer at a time, because torch passes it through a buffer on the GPU."""
+    """Copies `length` tokens of a KV cache.
+
+    Between devices it copies a layer at a time, because torch stages the copy in a GPU buffer.
+    """
     parts = [(source, target)] if source.device == target.device else zip(source, target)
     for old, new in parts:
         new[..., :length, :] = old[..., :length, :]
 
 
 class KVCache:
-    """Past a text's end, a row holds no NaN: a masked one would still reach the logits."""
+    """Keeps a row free of NaN past its text's end, since a masked NaN still reaches the logits."""
 
     def __init__(
         self, config: GPTConfig, dtype: torch.dtype, device: torch.device, limits: Limits
@@ -65,7 +69,7 @@ class KVCache:
         return torch.zeros(shape, dtype=self._dtype, device=self._device)
 
     def shape_for(self, lengths: list[int]) -> tuple[int, int]:
-        """The rows and the capacity that texts of these lengths get."""
+        """Returns the rows and the token capacity to allocate for texts of these lengths."""
         longest = max(_LEAST_CAPACITY[self._device.type], *lengths)
         capacity = min(self._config.context, self._limits.tokens, rounded_length(longest))
         return rounded_rows(len(lengths), self._limits.slots), capacity
@@ -75,7 +79,7 @@ class KVCache:
         return self.tensor[:, :, row : row + 1, :, :length]
 
     def reserve(self, slot: int, length: int) -> None:
-        """The slot is about to hold `length` tokens, no fewer than now."""
+        """Makes room for the slot to hold `length` tokens, which must be no fewer than now."""
         rows, capacity = self.tensor.shape[2], self.tensor.shape[4]
         if length > capacity or (slot not in self._rows and len(self._rows) == rows):
             self._reallocate([*(self._lengths | {slot: length}).values()])
@@ -99,7 +103,7 @@ class KVCache:
     def truncate(self, slot: int, length: int) -> None:
         if slot not in self._rows:
             return
-        # One further, which the capture of a graph may have written.
+        # Clear one extra position, which a CUDA graph capture may have written.
         self.view(slot, self._lengths[slot] + 1)[..., length:, :].zero_()
         self._lengths[slot] = length
         if not length:

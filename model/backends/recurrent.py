@@ -36,7 +36,7 @@ class Recurrent(Backend):
         self._states.pop(slot, None)
 
     def forward(self, feeds: list[Feed]) -> Tensor:
-        """Feeds of one shape run together."""
+        """Batches the feeds that have the same number of tokens and of wanted logits."""
         groups: dict[tuple[int, int], list[Feed]] = {}
         for feed in feeds:
             groups.setdefault((len(feed.tokens), feed.wanted), []).append(feed)
@@ -47,7 +47,7 @@ class Recurrent(Backend):
             return torch.cat([logits[feed.slot] for feed in feeds])
 
     def _run(self, feeds: list[Feed]) -> Tensor:
-        """Logits [feeds, wanted, vocab]."""
+        """Runs feeds of one shape as a batch, and returns logits [feeds, wanted, vocab]."""
         inputs = torch.tensor([[feed.start, *feed.tokens] for feed in feeds])
         inputs = inputs.to(self.device, non_blocking=True)
         states = torch.stack([self._states[feed.slot] for feed in feeds])

@@ -1,8 +1,8 @@
-"""Choosing the next token of each row, under that row's own settings.
+"""Sampling the next token of each row, under that row's own settings.
 
-The torch functions are the definition, and run on a GPU with one transfer for the whole step.
-`host_sampling.py` does the same on the CPU. Both walk the tokens in id order until the row's own
-random number is used up, so a row's choice does not depend on its neighbours.
+The torch functions here are the reference, and run on a GPU with one transfer back to the host per
+step. `host_sampling.py` does the same on the CPU. Both invert the cumulative distribution, in id
+order, at the row's own random number, so a row's token does not depend on the batch.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from .host_sampling import choose_on_host
 
 
 def choose(logits: Tensor, draws: list[Draw]) -> list[Choice | None]:
-    """A choice for each row of `logits`, or None where they are not finite."""
+    """Returns a choice for each row of `logits`, or None for a row that is not finite."""
     if not draws:
         return []
     if logits.device.type == "cpu":
@@ -73,7 +73,7 @@ def keep_min_p(scores: Tensor, ps: list[float]) -> Tensor:
 
 
 def keep_typical(scores: Tensor, ps: list[float]) -> Tensor:
-    """The tokens whose surprise is nearest to the expected one."""
+    """Applies typical sampling: keeps the tokens whose surprisal is closest to the entropy."""
     if not any(0 < p < 1 for p in ps):
         return scores
     column = _send([p if 0 < p < 1 else np.inf for p in ps], scores, torch.float64)[:, None]
@@ -86,7 +86,7 @@ def keep_typical(scores: Tensor, ps: list[float]) -> Tensor:
 
 
 def filtered(logits: Tensor, draws: list[Draw]) -> Tensor:
-    """[rows, vocab] scores after the edits and filters, in transformers' order."""
+    """Returns [rows, vocab] scores after the edits and filters, in transformers' order."""
     scores = edited(logits, [draw.edits for draw in draws])
     rows = [None if draw.settings.takes_likeliest else draw.settings for draw in draws]
     if not any(rows):
@@ -100,11 +100,11 @@ def filtered(logits: Tensor, draws: list[Draw]) -> Tensor:
 
 
 def choose_on_device(logits: Tensor, draws: list[Draw]) -> Tensor:
-    """One row of numbers for each: finite or not, the token, then any log-probabilities."""
+    """Returns a row per draw: whether its logits are finite, the token, any log-probabilities."""
     scores = filtered(logits, draws)
     tokens = scores.argmax(-1, keepdim=True)
     if not all(draw.settings.takes_likeliest for draw in draws):
-        # A number that is never reached leaves the likeliest token.
+        # Greedy rows get infinity, which no cumulative sum exceeds, so they keep the argmax.
         uniforms = [np.inf if draw.settings.takes_likeliest else draw.uniform for draw in draws]
         shares = scores.softmax(-1, dtype=torch.float64)
         reached = shares.cumsum(-1) > _send(uniforms, logits, torch.float64)[:, None]

@@ -1,4 +1,4 @@
-"""A model of transformers' own, run a row at a time with a cache object for each slot."""
+"""The backend for transformers models. It runs one row at a time, with a cache object per slot."""
 
 import copy
 import inspect
@@ -21,7 +21,7 @@ class Transformers(Backend):
     def __init__(
         self, network: Any, config: Config, arithmetic: torch.dtype, limits: Limits
     ) -> None:
-        """Runs the network, so that a fault in how it was put together shows at once."""
+        """Runs the network on a few tokens, so that a wrongly assembled model fails at load."""
         per_token = config.cache_values // min(config.context, PLANNED_TOKENS)
         super().__init__(config.context, limits, per_token)
         self.network, self.arithmetic = network, arithmetic
@@ -34,11 +34,14 @@ class Transformers(Backend):
         with torch.inference_mode():
             self._resumes_singly = not self._resumes_in_chunks(config.vocab)
         self.chunk, self.shared_chunk = chunks_for(self.device)
-        if self._resumes_singly or self._cache_argument is None:  # only a first chunk is fast
+        if self._resumes_singly or self._cache_argument is None:  # only the first chunk is fast
             self.chunk = self.shared_chunk = PLANNED_TOKENS
 
     def _resumes_in_chunks(self, vocab: int) -> bool:
-        """Some recurrent layers go on from their state only when given a single token."""
+        """Tests whether the network can continue from a cache with several tokens at once.
+
+        Some recurrent layers use their state only when they are given a single token.
+        """
         tokens = [vocab // n for n in range(2, 6)]
         cache = self._read(self._read(None, tokens[:2], 1)[1], tokens[2:3], 1)[1]
         if all("Dynamic" in type(layer).__name__ for layer in getattr(cache, "layers", ())):
@@ -58,17 +61,16 @@ class Transformers(Backend):
             return False
         self.reset()
         self.arithmetic = torch.float32
-        store_in_format(
-            self.network, FP32, torch.float32
-        )  # the planned VRAM holds no wider matrices
+        # Matrices keep their stored type, since the planned VRAM has no room for float32 copies.
+        store_in_format(self.network, FP32, torch.float32)
         try:
             self._read(None, [0], 1)
-        except (AttributeError, RuntimeError, TypeError):  # it reaches into its layers' weights
+        except (AttributeError, RuntimeError, TypeError):  # the model uses its weights directly
             self.network.float()
         return True
 
     def can_rewind(self, slot: int) -> bool:
-        """Sliding and recurrent layers have let go of earlier tokens."""
+        """Sliding-window and recurrent layers discard earlier tokens, so they cannot rewind."""
         layers = getattr(self._slots[slot][0], "layers", ())
         return bool(layers) and all(type(layer).__name__ == "DynamicLayer" for layer in layers)
 
@@ -96,9 +98,9 @@ class Transformers(Backend):
             return torch.cat(logits)
 
     def _read(self, cache: Any, tokens: list[int], last: int) -> tuple[Tensor, Any]:
-        """Logits [last, vocab], and the cache with the tokens in it."""
+        """Returns logits [last, vocab], and the cache with `tokens` added."""
         key = self._cache_argument
-        if key is None:  # it keeps none, so the text stands in
+        if key is None:  # the model has no KV cache, so keep the ids and run them all again
             text = (cache or []) + tokens
             return self._call(text, last).logits[0, -last:].float(), text
         if self._resumes_singly and cache is not None and len(tokens) > 1:

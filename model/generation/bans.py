@@ -1,8 +1,8 @@
-"""The tokens that would complete a banned word or phrase, however it is cut into tokens.
+"""Finds the tokens that would complete a banned word or phrase, however it is tokenised.
 
-Texts are compared in a plain form: in lower case, with a mark at the start of each word and no
-spaces. A token may not leave the text ending in a banned word, even if another could still lengthen
-that word: the model would have to, and would write nonsense.
+Texts are compared in a normalised ("plain") form: case-folded, without spaces, and with a marker at
+the start of each word. A token is banned if it leaves the text ending in a banned word, even if a
+later token could extend that word: the model would be forced to, and would write nonsense.
 """
 
 import codecs
@@ -17,25 +17,25 @@ from ..backends.draws import Ids
 from ..tokenization.base import Tokenizer
 
 _WORD_START, _TOKEN_START = "\x01", "\x02"
-_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"  # of the scripts that space their words
+_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"  # excludes scripts without spaces
 _BEFORE_WORD, _ENDS_IN_WORD = (
     re.compile(f"(?<!{_LETTER})(?={_LETTER})"),
     re.compile(f"{_LETTER}\\Z"),
 )
 _SPACES = {False: re.compile(r"\s+"), True: re.compile(r"[^\S\n]+")}
 _ALIKE = str.maketrans("ё’\x01\x02", "е'\ufffd\ufffd")
-_LOOK_BACK = 1000  # tokens of a prompt: no ban is longer
+_LOOK_BACK = 1000  # prompt tokens searched for the start of a ban; no ban is longer
 
 
 def _plain(text: str, in_word: bool, line_breaks: bool) -> str:
-    """`in_word` is whether a letter comes just before the text."""
+    """Normalises `text` for matching. `in_word` is whether a letter comes just before it."""
     marked = _BEFORE_WORD.sub(_WORD_START, text.casefold().translate(_ALIKE))
     return _SPACES[line_breaks].sub("", marked.removeprefix(_WORD_START) if in_word else marked)
 
 
 @lru_cache(8)
 def _vocabulary(tokenizer: Tokenizer, in_word: bool, line_breaks: bool) -> tuple[str, Ids]:
-    """All the pieces in one string, which is quick to search, and where each begins."""
+    """Returns all normalised pieces in one string, for fast search, and each piece's offset."""
     texts = (tokenizer.piece(token).decode(errors="replace") for token in range(tokenizer.size))
     pieces = [_TOKEN_START + _plain(text, in_word, line_breaks) for text in texts]
     return "".join(pieces), np.cumsum([0, *map(len, pieces)])
@@ -43,24 +43,27 @@ def _vocabulary(tokenizer: Tokenizer, in_word: bool, line_breaks: bool) -> tuple
 
 @lru_cache(2)
 def _second_halves(tokenizer: Tokenizer) -> list[int]:
-    """The tokens that begin inside a character."""
+    """Returns the tokens that begin with a UTF-8 continuation byte."""
     return [t for t in range(tokenizer.size) if b"\x80" <= tokenizer.piece(t)[:1] < b"\xc0"]
 
 
 class State(NamedTuple):
-    """All that matters of a text."""
+    """The matcher's state after a text, which determines the banned tokens."""
 
-    begun: str = ""  # its longest end that a ban begins with, in the plain form
+    begun: str = ""  # the longest suffix of the normalised text that is a prefix of a ban
     in_word: bool = False
-    half: bytes = b""  # of a character
+    half: bytes = b""  # the bytes of an incomplete UTF-8 character
 
 
 class Phrases:
-    """Either all of them hold line breaks, or none does and line breaks count as spaces."""
+    """Matches a set of banned phrases.
+
+    Either every phrase contains a line break, or none does and line breaks count as spaces.
+    """
 
     def __init__(self, tokenizer: Tokenizer, phrases: tuple[str, ...]) -> None:
         self._tokenizer, self._line_breaks = tokenizer, "\n" in phrases[0]
-        self._rests: dict[str, list[str]] = defaultdict(list)  # patterns, by what is written
+        self._rests: dict[str, list[str]] = defaultdict(list)  # regexes for the rest, by prefix
         for phrase in phrases:
             stem = re.sub(rf"^\*(?={_LETTER})|(?<={_LETTER})\*\Z", "", phrase.strip(" "))
             any_start = phrase.strip(" ").startswith("*") and not stem.startswith("*")
@@ -71,10 +74,13 @@ class Phrases:
                 self._rests[plain[:cut]].append(rest)
         self._longest = max(map(len, self._rests), default=0)
         self._banned: dict[State, Ids] = {}
-        self._holding: dict[bool, list[int]] = {}  # tokens with a whole ban in them, by `in_word`
+        self._holding: dict[bool, list[int]] = {}  # tokens that contain a whole ban, by `in_word`
 
     def after_prompt(self, ids: list[int], spaced: bool) -> State:
-        """`spaced` is whether it ends in white space, which its ids may lack."""
+        """Returns the state after a prompt. `spaced` is whether it ended in white space.
+
+        The ids cannot show that, because trailing spaces may be stripped before encoding.
+        """
         written = b"".join(map(self._tokenizer.piece, ids[-_LOOK_BACK:]))
         return self._after(State(), written + b" " * spaced)
 
@@ -113,7 +119,10 @@ class Phrases:
         )
 
     def _after_half(self, state: State) -> list[int]:
-        """Any token but a second half leaves a broken character, which ends a word."""
+        """Returns the banned tokens after an incomplete UTF-8 character.
+
+        A token that does not continue the character leaves it invalid, which ends the word.
+        """
         rests = [*(f"^{rest}" for rest in self._open_rests(state.begun)), *self._rests[""]]
         completes, tokens = re.compile("|".join(rests) or "(?!)"), self.banned(State()).tolist()
         for token in _second_halves(self._tokenizer):
@@ -125,6 +134,6 @@ class Phrases:
 
 @lru_cache(8)
 def phrases_of(tokenizer: Tokenizer, bans: tuple[str, ...]) -> list[Phrases]:
-    """Shared by all the samples with these bans, as is what they have worked out."""
+    """Returns the matchers for these bans. Samples share them, and so their cached results."""
     kinds = (tuple(ban for ban in bans if ("\n" in ban) == breaks) for breaks in (False, True))
     return [Phrases(tokenizer, phrases) for phrases in kinds if phrases]

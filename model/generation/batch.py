@@ -1,4 +1,4 @@
-"""Which sequences run. It is worked out again only when something has changed."""
+"""Chooses the sequences of the running batch, and chooses again only when something changes."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from .task import Task
 
 class Batch:
     def __init__(self, slots: Slots, limit: RowLimit) -> None:
-        self.arrivals: deque[Task] = deque()  # the only part that any thread may touch
-        self.running: dict[Sequence, Task] = {}  # the most deserving first
+        self.arrivals: deque[Task] = deque()  # the only attribute that other threads may use
+        self.running: dict[Sequence, Task] = {}  # in order of priority
         self.changed = False
         self._slots, self._limit = slots, limit
         self._tasks: list[Task] = []  # by priority, then age
         self._being_read: list[Task] = []
 
     def refresh(self) -> None:
-        """Take in new tasks, end the cancelled, and pause or resume by what is unread."""
+        """Admits new tasks, ends cancelled ones, and pauses those with too much unread output."""
         while self.arrivals:
             self._tasks.append(self.arrivals.popleft())
             self._tasks.sort(key=lambda task: task.priority)
@@ -36,7 +36,7 @@ class Batch:
             self.rebuild()
 
     def rebuild(self) -> None:
-        self.changed = True  # until it is complete
+        self.changed = True  # stays set if the rebuild is interrupted
         for task in self._tasks:
             task.retire()
         for sequence in self.running:
@@ -47,7 +47,8 @@ class Batch:
             self._leave(sequence)
         self.running = chosen
         self._tasks = [task for task in self._tasks if not task.ended]
-        self.changed = any(task.is_full() for task in self._being_read)  # it may have more to start
+        # A task that has just filled its output may still have sequences to start.
+        self.changed = any(task.is_full() for task in self._being_read)
         if not self._tasks:
             self._limit.restore()
 
@@ -57,7 +58,7 @@ class Batch:
             sequence.slot = None
 
     def _most_deserving(self) -> Iterator[tuple[Sequence, Task]]:
-        """Within a priority, every task's first sequence comes before any task's second."""
+        """Yields the sequences to run by priority, round-robin among tasks of equal priority."""
         places = self._limit.rows
         for _, equals in groupby(self._being_read, key=lambda task: task.priority):
             tasks = list(equals)

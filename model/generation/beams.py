@@ -1,7 +1,8 @@
 """Beam search, as transformers defines it with `early_stopping=False`.
 
-In each round, every beam asks the scheduler for one row of logits. A beam goes on in its parent's
-cache, or in a copy of it, so no token is read twice. Only the winners become text.
+In each round, every beam asks the scheduler for one row of logits. A beam continues in its parent's
+KV cache, or in a copy of it, so no token is computed twice. Only the winning beams are turned into
+samples.
 """
 
 from collections import Counter
@@ -35,7 +36,7 @@ class Beam:
     score: float  # the sum of its tokens' log-probabilities, after penalties
     penalties: Penalties
     text: Continuation | None  # only to find stop strings
-    parent: int = 0  # its place in the round before
+    parent: int = 0  # the parent's index in the previous round
 
     def with_token(self, choice: Choice, score: float, parent: int = 0) -> "Beam":
         text = self.text and self.text.fork()
@@ -71,13 +72,13 @@ class BeamSearch:
     def __init__(
         self, requests: list[Request], vocabulary: Vocabulary, scheduler: Scheduler, told: set[str]
     ) -> None:
-        """There is a request for each result. `told` are the notices that the caller has had."""
+        """Takes one request per result. `told` holds the notices already shown to the caller."""
         self._told = told
         self._requests, self._vocabulary, self._scheduler = requests, vocabulary, scheduler
         self._request, self._settings = requests[0], requests[0].settings
         tokenizer, settings = vocabulary.tokenizer, self._settings
         self._prompt = self._request.ids or [tokenizer.start_id]
-        self._width = settings.num_beams * max(2, 1 + len(tokenizer.end_ids))  # of the candidates
+        self._width = settings.num_beams * max(2, 1 + len(tokenizer.end_ids))  # candidates kept
         self._limit = settings.max_new_tokens
         self._noise = np.random.default_rng(
             random_stream(self._request.seed, self._prompt).getrandbits(64)
@@ -90,7 +91,7 @@ class BeamSearch:
     def updates(
         self, first_index: int, cancelled: Callable[[], bool], priority: Priority
     ) -> Iterator[Update | None]:
-        """Of the results, the best first. None means that a step is needed."""
+        """Yields the results' updates, the best beam first, and None whenever a step is needed."""
         context = self._scheduler.backend.context
         results = [
             Writing(index, request, self._vocabulary, context)
@@ -126,7 +127,7 @@ class BeamSearch:
     def _read(
         self, cancelled: Callable[[], bool], priority: Priority
     ) -> Generator[None, None, list[Reading]]:
-        """Empty if it was cancelled."""
+        """Computes each running beam's next-token logits. Returns an empty list if cancelled."""
         start, pinned = self._start(self._running[0]), self._request.pinned
         if start:
             self._tell(report.WindowSlid.at(self._scheduler.backend.context))
@@ -167,7 +168,7 @@ class BeamSearch:
         if running and full and self._ranked_by(running[0]) <= self._ranked_by(self._finished[-1]):
             running = []
 
-        # Beams that will copy a cache go first, while there is still one to copy from.
+        # Beams that share a parent go first, while the parent's KV cache is still there to copy.
         children = Counter(beam.parent for beam in running)
         self._running = sorted(running, key=lambda beam: (-children[beam.parent], beam.parent))
         for number, reading in enumerate(readings):
@@ -175,7 +176,7 @@ class BeamSearch:
                 reading.used_slot.disposable = not children[number]
 
     def _candidates(self, number: int, logits: Floats) -> Iterator[Candidate]:
-        """The best ways for one beam to go on."""
+        """Yields the best candidates for one beam's next token."""
         beam, settings = self._running[number], self._settings
         scores = logits - np.float32(host_sampling.log_total(logits))
         host_sampling.apply_edits(scores, beam.penalties.edits(self._start(beam)))
@@ -198,7 +199,7 @@ class BeamSearch:
             yield Candidate(float(ranks[at]), float(totals[at]), number, int(tokens[at]))
 
     def _gumbel_noise(self, size: int) -> NDArray[np.float64]:
-        """Returns what `Generator.gumbel` would, which takes its logarithms one at a time."""
+        """Returns the same values as `Generator.gumbel`, but with vectorised logarithms."""
         return -np.log(-np.log(1 - self._noise.random(size)))
 
     def _has_ended(self, beam: Beam) -> bool:

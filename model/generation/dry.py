@@ -1,7 +1,7 @@
-"""DRY: a penalty that grows with the length of the run that a token would go on repeating.
+"""DRY sampling: a penalty that grows with the length of the repeat that a token would extend.
 
-The definition is llama.cpp's, unless runs are measured in words. Sequence breakers are found in the
-bytes of the text, so it does not matter whether a token holds a space before one, or half of it.
+The definition is llama.cpp's, except when repeats are measured in words. Sequence breakers are
+matched in the text's bytes, so it does not matter how they are tokenised.
 """
 
 import math
@@ -13,7 +13,7 @@ from ..tokenization.base import Tokenizer
 from .runs import repeated_runs
 from .words import TOKENS_IN_A_WORD, Words
 
-_MOST_PENALTY = 1e30  # float32 can still add it
+_MOST_PENALTY = 1e30  # stays finite in float32
 
 
 class Dry:
@@ -23,11 +23,11 @@ class Dry:
         self._longest_breaker = max(map(len, self._breakers), default=0)
         growth = math.log(settings.dry_base)
         room = math.log(_MOST_PENALTY / settings.dry_multiplier)
-        # A longer run has no higher penalty.
+        # The penalty stops growing at this length.
         self._longest_run = settings.dry_allowed_length + (int(room / growth) if growth else 0)
 
     def penalties(self, ids: Ids, words: Words | None = None, start: int = 0) -> dict[int, float]:
-        """For the token after `ids`, which are the text from token number `start` on."""
+        """Returns the penalty for each next token. `ids` is the text from position `start` on."""
         settings, free = self._settings, self._settings.dry_allowed_length
         if settings.dry_penalty_last_n >= 0:
             skipped = max(0, len(ids) - settings.dry_penalty_last_n)

@@ -1,4 +1,4 @@
-"""What a text's history does to its next token: worked out here, once, for every backend."""
+"""Computes the penalties, biases and bans for a text's next token, for every backend."""
 
 from array import array
 from copy import copy
@@ -19,12 +19,12 @@ _BANNING_BIAS = -100
 
 
 class Ngrams:
-    """The runs of `size` tokens in a window that only moves forward, by all but their last."""
+    """Indexes the n-grams of a forward-moving window by their first n - 1 tokens."""
 
     def __init__(self, size: int) -> None:
         self._lead = size - 1
         self._endings: dict[bytes, tuple[int, ...]] = {}  # oldest first
-        self._first = self._next = 0  # the runs that begin from `_first` up to `_next` are held
+        self._first = self._next = 0  # n-grams that start in [_first, _next) are indexed
 
     def fork(self) -> Self:
         twin = copy(self)
@@ -32,7 +32,7 @@ class Ngrams:
         return twin
 
     def repeating(self, ids: "array[int]", start: int) -> tuple[int, ...] | None:
-        """The tokens that would complete a run which `ids[start:]` has already."""
+        """Returns the tokens that would repeat an n-gram of `ids[start:]`."""
         lead, endings = self._lead, self._endings
         if start > self._first:
             self._forget_before(ids, start)
@@ -94,13 +94,13 @@ class Penalties:
             self._begun = [p.after(state, token) for p, state in zip(self._phrases, self._begun)]
 
     def edits(self, start: int) -> Edits:
-        """For the next token. The network sees the text from `start` on, which never goes back."""
+        """Returns the edits for the next token. The window begins at `start`, never decreasing."""
         ids = self._ids
         if len(ids) - start > PENALTY_WINDOW:
             start = len(ids) - PENALTY_WINDOW
         plain = self._too_early_to_end if len(ids) < self._may_end_from else self.no_history
         repeats = self._ngrams.repeating(ids, start) if self._ngrams else None
-        if repeats and self._words:  # a repeated run of words is one of as many tokens at least
+        if repeats and self._words:  # an n-gram of words repeats only if one of tokens does
             repeats = self._repeating_words(self._words, repeats, start)
         if self._not_first and len(ids) == self._prompt_length:
             repeats = (*(repeats or ()), *self._not_first)
@@ -116,7 +116,7 @@ class Penalties:
         return edits
 
     def _penalised(self, start: int) -> tuple[Ids, Ids]:
-        """The tokens in view that are not spared, and those of them that came after the prompt."""
+        """Returns the window's tokens that may be penalised, and the generated ones among them."""
         seen = np.array(self._ids[start:], np.int64)
         new = slice(max(0, self._prompt_length - start), None)
         if not self._words:
@@ -153,7 +153,7 @@ class Penalties:
         if self._counts:
             shifted, counts = np.unique(np.concatenate([tokens, written]), return_counts=True)
             places = shifted.searchsorted(tokens)
-            counts[places] -= 1  # `tokens` joined in only to get a place; they were not written
+            counts[places] -= 1  # `tokens` were added only to get an index, so do not count them
             penalties = settings.presence_penalty + settings.frequency_penalty * counts
             sums = np.where(counts, -penalties, 0.0)
             sums[places] += values

@@ -1,7 +1,7 @@
-"""What each running sequence feeds the network in one step.
+"""Plans what each running sequence feeds the network in one step (chunked prefill).
 
-Every sequence that needs only its latest token read gets that. Prompts then share one chunk, the
-shortest first, so a long one never holds up the others for more than that chunk.
+Every decoding sequence feeds its latest token. Prefills then share one chunk of tokens, by priority
+and then shortest first, so a long prompt delays the others by at most one chunk per step.
 """
 
 from ..backends import Backend, Feed
@@ -15,7 +15,7 @@ _WORTH_WAITING_FOR = 16  # tokens
 class StepPlan:
     def __init__(self, backend: Backend, slots: Slots, running: dict[Sequence, Task]) -> None:
         self.feeds: dict[Sequence, Feed] = {}
-        self.joining: Sequence | None = None  # set while its cache is made, which can fail
+        self.joining: Sequence | None = None  # set while its slot is taken, which can fail
         self._backend, self._slots, self._running = backend, slots, running
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -51,7 +51,11 @@ class StepPlan:
         return True
 
     def _give_slots(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Slot], set[Sequence]]:
-        """Those that have a slot, and those of them whose twins wait to copy it."""
+        """Assigns slots to the sequences that need a prefill.
+
+        Returns the sequences that have a slot, and those among them whose KV cache a duplicate
+        prompt is waiting to copy.
+        """
         for sequence in sequences:
             if sequence.slot and sequence.slot.start != sequence.start:  # its window has slid
                 self._slots.release(sequence.slot, keep=False)
@@ -70,7 +74,7 @@ class StepPlan:
             sequence.slot = self._slots.take(window, sequence.start, sequence.reusable())
             self.joining = None
             if sequence.slot is None:
-                break  # nobody overtakes one that waits for memory
+                break  # later sequences must not overtake one that waits for memory
             readers[sequence] = sequence.slot
         return readers, awaited
 
@@ -85,7 +89,8 @@ class StepPlan:
             if count > 1:
                 room = self._chunk_for(sequence, held) - spent
                 count = min(count, silent + self._backend.limits.logits, room)
-                if sequence in awaited and silent:  # the twins all read the last token together
+                # Stop before the last token, so that duplicate prompts all decode it in one step.
+                if sequence in awaited and silent:
                     count = min(count, silent)
                 if count < 1:
                     continue
@@ -101,7 +106,10 @@ class StepPlan:
 
 
 def _about_to_read(readers: dict[Sequence, Slot], wanted: list[int]) -> Sequence | None:
-    """One that has still to read all of `wanted`, or much of it, which can then be copied."""
+    """Returns a sequence that is about to prefill all or much of `wanted`, if there is one.
+
+    Waiting to copy its KV cache is cheaper than prefilling the same tokens again.
+    """
     for reader, slot in readers.items():
         shared = shared_prefix(reader.ids[reader.start :], wanted)
         to_come = shared - len(slot.tokens)

@@ -1,4 +1,4 @@
-"""What is asked of the model, and what comes back."""
+"""The types of generation requests and their results."""
 
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -17,7 +17,7 @@ FinishReason = Literal["eos", "stop", "length", "cancelled"]
 class Vocabulary:
     tokenizer: Tokenizer
     rows: int  # of the embedding
-    never: Ids  # the tokens that are never written
+    never: Ids  # the tokens that are never sampled
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, rows: int) -> Self:
@@ -27,16 +27,16 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Request:
-    """For one sample."""
+    """A request for one sample."""
 
     prompt: str
     ids: list[int]  # may be empty
     seed: int
     settings: Settings
-    alternatives: int | None = None  # asks for log-probabilities, and this many likeliest tokens
+    alternatives: int | None = None  # if set, return log-probabilities and this many top tokens
     pinned: int = 0  # how many of `ids` are the memory
     not_first: tuple[int, ...] = ()  # tokens that the sample may not begin with
-    begun: Continuation | None = None  # if the last of `ids` are an earlier sample's
+    begun: Continuation | None = None  # the decoding state, if `ids` end in an earlier sample's
 
     def continuation(self, tokenizer: Tokenizer) -> Continuation:
         if self.begun:
@@ -58,15 +58,15 @@ class Sample:
 
 @dataclass(slots=True)
 class Update:
-    """One token of sample number `index`, or its end, or both."""
+    """Reports a new token of sample number `index`, the end of that sample, or both."""
 
     index: int
     text: str
     choice: Choice | None = None
     pieces: tuple[str, ...] = ()  # with log-probabilities: the choice's, then each alternative's
     sample: Sample | None = None
-    error: Exception | None = None  # it ends without a sample
-    score: float | None = None  # with the sample of a beam: what it was ranked by
+    error: Exception | None = None  # set if the sample failed
+    score: float | None = None  # in beam search, the score that the sample was ranked by
 
     @property
     def ends(self) -> bool:

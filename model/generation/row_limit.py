@@ -1,4 +1,4 @@
-"""How many rows may run: fewer after memory was short, and more again once it has not been."""
+"""The limit on the batch size, which halves when memory runs out and recovers after good steps."""
 
 _FIRST_PATIENCE = 32  # steps
 
@@ -12,11 +12,14 @@ class RowLimit:
         self.rows, self._patience, self._good_steps = self._most, _FIRST_PATIENCE // 2, 0
 
     def halve(self, rows: int) -> None:
-        """Each shortage costs every row its cache, so wait twice as long before the next try."""
+        """Halves the batch size, and doubles the wait before it may grow again.
+
+        The wait backs off because each out-of-memory error discards every row's KV cache.
+        """
         self.rows, self._patience, self._good_steps = max(1, rows // 2), 2 * self._patience, 0
 
     def count_good_step(self) -> bool:
-        """Whether the limit has risen."""
+        """Counts a successful step, and returns whether that raised the limit."""
         if self.rows == self._most:
             return False
         self._good_steps += 1

@@ -1,4 +1,4 @@
-"""Finding the earlier places where a text went on from the tokens that it now ends with."""
+"""Finds earlier occurrences of a text's suffix, and the tokens that followed them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,9 +18,9 @@ class Run(NamedTuple):
 def repeated_runs(
     ids: Ids, shortest: int, longest: int, is_barrier: Callable[[int], bool] = lambda place: False
 ) -> dict[int, Run]:
-    """Returns, for each token that would go on with a run, the longest such run and the latest.
+    """Returns the longest repeat that each next token would extend, and the latest on a tie.
 
-    No run reaches back over a place for which `is_barrier` is true.
+    No repeat reaches back over a position for which `is_barrier` is true.
     """
     runs: dict[int, Run] = {}
     places, length = np.flatnonzero(ids[:-1] == ids[-1:]) + 1, 1

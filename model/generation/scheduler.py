@@ -1,7 +1,7 @@
-"""One running batch for all callers: plan a step, run it, and hand out what it gave.
+"""Continuous batching for all callers: plans a step, runs it, and distributes the results.
 
-There is no thread here. Whoever waits for a result takes the next step, which moves every running
-sequence, whoever it belongs to. Between steps, sequences join, pause and leave.
+The scheduler has no thread of its own. A caller that is waiting for a result runs the next step,
+which advances every caller's running sequences. Sequences join, pause and leave between steps.
 """
 
 import threading
@@ -41,9 +41,9 @@ class Scheduler:
         self._stepping: int | None = None  # the thread that is taking a step
 
     def follow(self, task: Task) -> Iterator[Any]:
-        """The task's output, and None whenever a step is needed first. Closing this cancels it.
+        """Submits the task, and yields its output, or None whenever a step is needed first.
 
-        Notices go to the listener of whoever reads this, once each.
+        Closing the generator cancels the task. Each notice goes once to the consumer's listener.
         """
         output, told = task.output, set()
         try:
@@ -66,7 +66,7 @@ class Scheduler:
             raise task.error
 
     def drive(self, items: Iterable[Item | None]) -> Iterator[Item]:
-        """Take a step for each None."""
+        """Yields the items, and runs a step in place of each None."""
         for item in items:
             if item is None:
                 self.step()
@@ -84,7 +84,7 @@ class Scheduler:
                 self._stepping = me
             with torch.inference_mode(), report.listening(self):
                 self._step()
-        except BaseException:  # a Ctrl-C may have left any cache half written
+        except BaseException:  # a Ctrl-C may have left any KV cache half written
             if self._stepping == me:
                 self._batch.forget_caches()
             raise
@@ -95,12 +95,12 @@ class Scheduler:
                     self._turn.notify_all()
 
     def notice(self, message: str) -> None:
-        """What is said during a step concerns all who run."""
+        """Passes a notice that was raised during a step to every running sequence."""
         for sequence in self._batch.running:
             sequence.notify(message)
 
     def progress(self, label: str, done: int, total: int) -> None:
-        """A step is too short to report on."""
+        """Ignores progress reports, since a step is too short to need them."""
 
     def _step(self) -> None:
         batch = self._batch
@@ -120,7 +120,7 @@ class Scheduler:
             batch.rebuild()
 
     def _run(self, feeds: dict[Any, Feed]) -> None:
-        """The keys are `Writing` and `Scoring` sequences."""
+        """Runs the feeds of `Writing` and `Scoring` sequences, and gives each its result."""
         results: list[tuple[Any, Any]] = []  # a choice or logits, or None if they are not finite
         if writing := [sequence for sequence in feeds if sequence.samples]:
             drawing = [sequence for sequence in writing if feeds[sequence].wanted]
@@ -160,7 +160,10 @@ class Scheduler:
             self._batch.changed = True
 
     def _recover(self, involved: list[Sequence], error: Exception) -> None:
-        """The caches may be half written, so all go. The sequences read their texts again."""
+        """Handles a failed step: retries it, shrinks the batch, or fails the sequence at fault.
+
+        All KV caches are dropped, since any may be half written. Surviving sequences prefill again.
+        """
         alone = len(involved) == 1
         others_held_memory = len(self._slots) > sum(s.slot is not None for s in involved[:1])
         error = self.backend.diagnose(error)
@@ -171,7 +174,7 @@ class Scheduler:
             for sequence in involved:
                 sequence.fail(error)
         elif is_out_of_memory(error) and vram.raise_caps():
-            return  # another program has given up VRAM, so the step is tried as it was
+            return  # another program has freed VRAM, so the same step is retried
         elif is_out_of_memory(error) and (others_held_memory or not alone):
             self._limit.halve(len(self._batch.running))
         elif alone:

@@ -16,14 +16,14 @@ from .scheduler import Scheduler
 from .sequence import Sequence
 from .task import Task, never
 
-Table = tuple[int, Tensor]  # the index of a token, and a row for it and each of the next few
+Table = tuple[int, Tensor]  # a token's index, and a row for it and for each of the next few
 
 
 @dataclass(frozen=True)
 class Score:
     loss: float  # nats per scored token
     perplexity: float
-    tokens: int  # scored: all but the first, or all that follow a context
+    tokens: int  # the number scored: all but the first, or all that follow a context
     stride: int
     bytes: int = 0  # of those tokens' text, in UTF-8
     bits_per_byte: float = 0  # unlike the loss, it compares across tokenizers
@@ -60,7 +60,7 @@ class Scoring(Sequence):
 def logit_tables(
     scheduler: Scheduler, ids: list[int], first: int = 0, cancelled: Callable[[], bool] = never
 ) -> Iterator[Table | None]:
-    """Row j of (i, table) follows ids[i + j]. The ids must fit the context."""
+    """Yields (i, table), where row j is the logits after ids[i + j]. `ids` must fit the context."""
     sequence = Scoring(ids, first)
     yield from scheduler.follow(Task([sequence], cancelled, max_unread=2))  # tables are large
     if sequence.error:
@@ -84,10 +84,10 @@ def logprob_tables(
     cancelled: Callable[[], bool] = never,
     done: int = 0,
 ) -> Iterator[Table | None]:
-    """Row j of (i, table) is the distribution that ids[i + j] was predicted from, from `done` on.
+    """Yields (i, table), where row j is the log-probabilities that predict ids[i + j].
 
-    Windows of the context's length begin every `stride` tokens, and each scores the tokens that no
-    earlier one has. A window's first token has nothing before it, and is not scored by it.
+    Scoring starts at index `done`. Windows of the context's length begin every `stride` tokens, and
+    each scores the tokens that no earlier window has. A window cannot score its own first token.
     """
     for begin in range(0, len(ids), stride):
         end, first = min(begin + scheduler.backend.context, len(ids)), max(done, begin + 1)
@@ -101,7 +101,7 @@ def logprob_tables(
 
 
 def score(scheduler: Scheduler, ids: list[int], stride: int, given: int, size: int) -> Score:
-    """Of the tokens after the first `given`, which stand for `size` bytes."""
+    """Scores the tokens after the first `given`. Their text is `size` bytes long."""
     total, count = 0.0, 0
     for first, table in scheduler.drive(logprob_tables(scheduler, ids, stride, done=given)):
         targets = torch.tensor(ids[first : first + len(table)], device=table.device)

@@ -1,8 +1,8 @@
-"""Where sentences end, in English and Russian. In doubt, one does not."""
+"""Finds sentence boundaries in English and Russian. An ambiguous case is not a boundary."""
 
 import regex
 
-# ruGPT2 puts a space before a closing mark.
+# ruGPT2 puts a space before a closing quote or bracket.
 _ENDING = regex.compile(r"""([.!?…。！？]+)((?: ?[»”)\]]|["'’*_」])*)""")
 _NEXT_WORD = regex.compile(r"""\s[\s—–\-"'«“„‘(\[*_]*""")
 _WORD_BEFORE = regex.compile(r"\w*\Z")
@@ -24,14 +24,14 @@ def _is_abbreviation(before: str, word: str) -> bool:
 
 
 class Sentences:
-    """Feed it the continuation. Places count its characters."""
+    """Finds sentence ends in a streamed continuation. Offsets count its characters."""
 
     def __init__(self, prompt: str) -> None:
-        self._text = prompt[-_LOOK_BACK:]  # from a little before what is still undecided
-        self._first = -len(self._text)  # the place of that
+        self._text = prompt[-_LOOK_BACK:]  # the undecided text, and a little before it
+        self._first = -len(self._text)  # the offset of `_text`
         self._has_capitals = False
-        self.end = 0  # of the latest whole sentence
-        self.undecided = 0  # no other ends at or before this
+        self.end = 0  # the offset where the latest complete sentence ends
+        self.undecided = 0  # no further sentence can end at or before this offset
 
     def push(self, text: str, final: bool = False) -> None:
         self._text += text
@@ -48,7 +48,7 @@ class Sentences:
         self._text, self._first = self._text[dropped:], self._first + dropped
 
     def _ends(self, ending: regex.Match[str], final: bool) -> bool | None:
-        """None while it depends on what is still to come."""
+        """Returns whether `ending` ends a sentence, or None if that depends on later text."""
         before = self._text[max(0, ending.start() - _LOOK_BACK) : ending.start()]
         after, word = self._text[ending.end() :], _WORD_BEFORE.findall(before)[0]
         gap = found[0] if (found := _NEXT_WORD.match(after)) else ""
@@ -60,8 +60,8 @@ class Sentences:
         if "\n" in gap or ending[1][-1] in "。！？":
             return True
         if not following:
-            return bool(gap) or not (bare_dot and word.isdigit())  # it may have meant 3.5
+            return bool(gap) or not (bare_dot and word.isdigit())  # "3." may be the start of "3.5"
         if not gap or not following.isalnum() or (word == "No" and following.isdigit()):
             return False
-        # Some models know no capitals.
+        # Some models write only in lower case.
         return not following.islower() or (bare_dot and len(word) > 3 and not self._has_capitals)

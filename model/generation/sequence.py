@@ -1,4 +1,4 @@
-"""A sequence: one row of the running batch, with all that is its own."""
+"""The base class of a sequence, which is one row of the running batch and its state."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -9,17 +9,17 @@ from .slots import Slot
 
 
 class Sequence(ABC):
-    """The network is to read `ids[start:]`. Whatever comes of that goes to `output`."""
+    """A sequence feeds `ids[start:]` to the network and appends its results to `output`."""
 
-    samples = False  # whether it wants a choice after its last token, rather than logits
+    samples = False  # whether it needs a sampled token rather than logits
 
     def __init__(self, ids: list[int]) -> None:
         self.ids, self.start = ids, 0
-        self.output: deque[Any] = deque()  # the scheduler swaps in its task's
+        self.output: deque[Any] = deque()  # replaced by its task's queue when it starts
         self.slot: Slot | None = None  # only while it runs
         self.done = False
         self.suspect = False  # it was in a step that failed, so it is tried alone
-        self.keeps_cache = True  # whether its text is likely to be asked for again
+        self.keeps_cache = True  # whether its KV cache is likely to be reused as a prefix
 
     def notify(self, message: str) -> None:
         self.output.append(message if isinstance(message, Notice) else Notice(message))
@@ -29,11 +29,11 @@ class Sequence(ABC):
 
     @abstractmethod
     def reusable(self) -> int:
-        """How many tokens of the window may come from a cache: those that need no logits."""
+        """Returns how many of the window's tokens need no logits, so may come from a KV cache."""
 
     @abstractmethod
     def cancel(self) -> None:
-        """End with what there is."""
+        """Ends the sequence early, keeping its output so far."""
 
     @abstractmethod
     def fail(self, error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""Which text's cache is where. Prefixes are matched once, when a sequence joins the batch."""
+"""Assigns KV cache slots and reuses cached prefixes, matched when a sequence joins the batch."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ _RESERVED_AT_ONCE = 64  # tokens, so that memory is not counted at every step
 @dataclass(eq=False, slots=True)
 class Slot:
     number: int
-    tokens: list[int]  # what the backend holds
-    start: int  # where those begin in their text
-    prompt_length: int  # of the window that it was taken for
-    reserved: int  # tokens that it has been promised memory for
-    disposable: bool = False  # nobody will ask for its text again
+    tokens: list[int]  # the tokens in its KV cache
+    start: int  # the position of `tokens[0]` in its text
+    prompt_length: int  # the window's length when the slot was taken
+    reserved: int  # tokens for which memory is reserved
+    disposable: bool = False  # its KV cache will not be reused, so it is evicted first
 
 
 def shared_prefix(a: list[int], b: list[int]) -> int:
@@ -33,13 +33,16 @@ class Slots:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._busy: list[Slot] = []
-        self._idle: list[Slot] = []  # the next to be evicted first
+        self._idle: list[Slot] = []  # in order of eviction
 
     def __len__(self) -> int:
         return len(self._busy) + len(self._idle)
 
     def take(self, window: list[int], start: int, reusable: int) -> Slot | None:
-        """A slot with as much of `window[:reusable]` as any has; None while there is no room."""
+        """Returns a slot with the longest cached prefix of `window[:reusable]`.
+
+        Returns None while the busy slots leave no memory for the window.
+        """
         if self._busy and not self._has_room(self._busy, len(window)):
             return None
         source, length = self._best_prefix(window[:reusable])
@@ -71,7 +74,7 @@ class Slots:
         return True
 
     def release(self, slot: Slot, keep: bool = True) -> None:
-        """Without `keep`, it is the first to be used for another text."""
+        """Makes a slot idle. Unless `keep` is set, it is the first to be evicted."""
         if not slot.tokens:
             return self.drop(slot)
         self._busy.remove(slot)
@@ -91,7 +94,10 @@ class Slots:
         return self._backend.has_room([*held, length])
 
     def _best_prefix(self, wanted: list[int]) -> tuple[Slot | None, int]:
-        """On a tie, the idle slot with the least beyond the prefix: it needs no copy."""
+        """Returns the slot with the longest reusable prefix of `wanted`, and that length.
+
+        A tie goes to the shortest idle slot, which is the likeliest to be reused without a copy.
+        """
         best, most = None, 0
         for slot in (*sorted(self._idle, key=lambda slot: len(slot.tokens)), *self._busy):
             length = shared_prefix(slot.tokens, wanted)
@@ -101,7 +107,7 @@ class Slots:
         return best, most
 
     def _goes_on_from(self, source: Slot, shared: int, length: int) -> bool:
-        """Whether to cut the idle `source` back in place, rather than copy from it."""
+        """Whether to truncate the idle `source` and reuse it in place, rather than copy from it."""
         if shared == len(source.tokens) or source.disposable:
             return True
         retried = shared >= source.prompt_length - _SMALL_EDIT
@@ -115,7 +121,7 @@ class Slots:
         return min(others, key=lambda slot: not slot.disposable, default=None)
 
     def _vacate(self, spared: Slot | None) -> int:
-        """The number of a slot that may be overwritten."""
+        """Returns the number of a slot to overwrite, evicting an idle one if necessary."""
         victim = self._victim(spared)
         if victim and (victim.disposable or len(self) == self._backend.limits.slots):
             self._idle.remove(victim)

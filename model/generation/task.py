@@ -1,4 +1,4 @@
-"""A task: the sequences of one caller, and what they have given that it has not yet read."""
+"""A task holds one caller's sequences, and the output that the caller has not yet consumed."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -26,23 +26,26 @@ class Task:
         priority: Priority = Priority.NORMAL,
         max_unread: int = 128,
     ) -> None:
-        """`sequences` is drawn from only as places become free. Once `cancelled()` is true, those
-        under way end with what they have. With `max_unread` items in `output`, they pause."""
+        """Takes from `sequences` lazily, as rows of the batch become free.
+
+        Once `cancelled()` is true, the started sequences end with their output so far. They pause
+        while `output` holds `max_unread` items or more.
+        """
         self.cancelled, self.priority, self.max_unread = cancelled, priority, max_unread
         self.output: deque[Any] = deque()
-        self.started: list[Sequence] = []  # and not yet done
-        self.error: Exception | None = None  # from making a sequence
-        self.abandoned = False  # its reader has gone
+        self.started: list[Sequence] = []  # started and not yet retired
+        self.error: Exception | None = None  # raised while creating a sequence
+        self.abandoned = False  # the caller has stopped consuming the output
         self._waiting = iter(sequences)
         self._exhausted = False
 
     @property
     def ended(self) -> bool:
-        """Nothing more will come."""
+        """Whether the task will produce no more output."""
         return self._exhausted and not self.started
 
     def sequence(self, rank: int) -> Sequence | None:
-        """The oldest that is not done for rank 0, the next for 1, starting one if need be."""
+        """Returns the started sequence at index `rank`, oldest first, starting one if needed."""
         while rank == len(self.started) and not self._exhausted and not self.is_full():
             try:
                 self._start_next()
@@ -72,12 +75,15 @@ class Task:
         self._exhausted = True
 
     def retire(self) -> None:
-        """Let go of the sequences that are done."""
+        """Removes the finished sequences from `started`."""
         self.started = [sequence for sequence in self.started if not sequence.done]
 
 
 def as_failure(error: BaseException) -> Exception:
-    """A Ctrl-C belongs to the thread that got it, not to the task whose work it cut short."""
+    """Converts an interrupt such as Ctrl-C into an ordinary error for the task that it hit.
+
+    The interrupt itself must be raised only in the thread that received it.
+    """
     if isinstance(error, Exception):
         return error
     return RuntimeError("It was interrupted in the middle of a step. Ask again.")

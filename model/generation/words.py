@@ -1,4 +1,4 @@
-"""Where words begin in a text of tokens, so that repetition penalties can leave words whole.
+"""Finds word boundaries between tokens, so that repetition penalties do not break up words.
 
 A word is a run of letters and digits, with any hyphens, dots or slashes inside it. A few
 capitalised words in a row are one name. Every other token counts as a word of its own: punctuation,
@@ -29,7 +29,7 @@ _AFTER_INITIAL = r"(?<=\b(?:\p{Lu}|Mrs?|Ms|Dr|St)) ?[.] ?"
 # ruGPT2's tokenizer has spaces around a hyphen, and before the dot of an initial.
 _GAP = rf"(?:[ \xa0](?:{_PARTICLE}[ -]){{0,2}}| - (?:\p{{Ll}}{{1,3}} - )?|{_AFTER_INITIAL})"
 _NAME = regex.compile(rf"(?V1)(?<!{_LETTER}){_CAPITALISED}(?:{_GAP}{_CAPITALISED}| - \d+)+")
-_MAY_BE_IN_A_NAME = regex.compile(r"[\p{Lu}\d]")  # between its parts, one of these is still to come
+_MAY_BE_IN_A_NAME = regex.compile(r"[\p{Lu}\d]")  # a name can continue only if one of these follows
 _IN_A_WORD = regex.compile(
     rf"(?V1)(?<={_LETTER}{_JOINER}{{0,3}})(?={_JOINER}{{0,3}}{_LETTER})"
     r"|(?<=\d,?)(?=,?\d)|(?=[\p{M}\u200d])|(?<=\u200d)"
@@ -38,16 +38,16 @@ _AFTER_A_LETTER = regex.compile(rf"(?V1)(?<={_LETTER})")
 _WORD_IS_OPEN = regex.compile(rf"(?V1)(?<={_LETTER}[\-‐‑_'’]?|\ufffd)")
 _GOES_ON = regex.compile(rf"(?V1){_LETTER}|\ufffd")
 
-TOKENS_IN_A_WORD = 64  # at most, when a run of so many words is looked for
-_MOST_NAME_PARTS = 5  # more are a title, or shouting
+TOKENS_IN_A_WORD = 64  # the most assumed when searching for a repeat of n words
+_MOST_NAME_PARTS = 5  # more capitalised words are a title or all-caps text, not a name
 _LONG_WORD = 24  # characters; past this, a word that repeats itself is a loop
-_ENDLESS_WORD = 256  # tokens; past this, nothing of a word is spared
-_BYTES_BEFORE, _BYTES_AFTER = 160, 48  # that decide what lies between two tokens
+_ENDLESS_WORD = 256  # tokens; past this, no part of a word is exempt from penalties
+_BYTES_BEFORE, _BYTES_AFTER = 160, 48  # the context used to classify a token boundary
 _MOST_CACHED = 1 << 14
 
 
 class Edge(Enum):
-    """What lies before a token."""
+    """The kind of boundary before a token."""
 
     BEGINS = "a word begins, and penalties apply"
     INSIDE = "the token goes on with a word or a name"
@@ -56,12 +56,13 @@ class Edge(Enum):
 
 class Words:
     def __init__(self, tokenizer: Tokenizer, ids: "array[int]") -> None:
-        """`ids` is the text, which its owner goes on appending to."""
+        """`ids` is shared with the caller, which keeps appending tokens to it."""
         self._tokenizer, self._ids = tokenizer, ids
-        self._edges: dict[int, Edge] = {}  # by place, once later tokens cannot change them
+        # An edge is cached by position once later tokens cannot change it.
+        self._edges: dict[int, Edge] = {}
         self._text = bytearray()
-        self._offsets = array("q", [0])  # where each token begins in the text, and where it ends
-        self._long_word = 0  # as _find_long_word last found it
+        self._offsets = array("q", [0])  # each token's byte offset, then the text's length
+        self._long_word = 0  # the latest result of `_find_long_word`
 
     def fork(self, ids: "array[int]") -> Self:
         twin = copy(self)
@@ -70,9 +71,10 @@ class Words:
         return twin
 
     def measure(self, runs: dict[int, Run], start: int) -> dict[int, int]:
-        """Returns the runs' lengths in words, less the runs whose token is spared.
+        """Returns each repeat's length in words, omitting those whose next token is exempt.
 
-        Their places count from token number `start`.
+        The repeats' positions are relative to `start`. A repeat within an overlong last word is not
+        exempt, and is measured in tokens.
         """
         self._catch_up()
         lengths = {}
@@ -86,7 +88,7 @@ class Words:
         return lengths
 
     def unspared(self, tokens: Ids, start: int) -> NDArray[np.bool_]:
-        """Which of `tokens` would not go on with the word or the name that the text ends in."""
+        """Returns a mask of the `tokens` that would not continue the text's last word or name."""
         self._catch_up()
         ids, long_word = self._ids, self._long_word
         spared = np.zeros(len(tokens), np.bool_)
@@ -101,14 +103,14 @@ class Words:
         return ~spared
 
     def _went_on(self, start: int) -> set[int]:
-        """The tokens that went on with a word, or ended it, after the last token's earlier uses."""
+        """Returns the tokens that continued or closed a word after past uses of the last token."""
         ids = self._ids
         window = np.frombuffer(ids[start : self._long_word], np.int64)
         places = (place + start + 1 for place in (window[:-1] == ids[-1]).nonzero()[0].tolist())
         return {ids[place] for place in places if self._edge(place) is not Edge.BEGINS}
 
     def _find_long_word(self) -> int:
-        """Where the text's last word begins if it is a long one, or else the end of the text."""
+        """Returns the position of the last word if it is overlong, or else the text's length."""
         end = len(self._ids)
         for place in range(end - 1, max(-1, end - _ENDLESS_WORD), -1):
             if self._edge(place) is Edge.BEGINS:
@@ -130,7 +132,7 @@ class Words:
     def _find_edge(self, place: int, after: bytearray) -> Edge:
         if not place:
             return Edge.BEGINS
-        if b"\x80" <= after[:1] < b"\xc0":  # the rest of a character
+        if b"\x80" <= after[:1] < b"\xc0":  # a UTF-8 continuation byte
             return Edge.INSIDE
         offset = self._offsets[place]
         before = self._text[max(0, offset - _BYTES_BEFORE) : offset].decode(errors="replace")
@@ -164,12 +166,12 @@ def _is_in_a_name(text: str, at: int) -> bool:
 
 @lru_cache(8)
 def _known_beginnings(tokenizer: Tokenizer) -> NDArray[np.int8]:
-    """By token: 1 if it begins with a letter, 0 if not, and -1 until that is asked."""
-    return np.full(tokenizer.size + 1, -1, np.int8)  # the last stands for all rows of padding
+    """Returns a cache by token: 1 if it begins with a letter, 0 if not, -1 if not yet computed."""
+    return np.full(tokenizer.size + 1, -1, np.int8)  # the last entry covers all padding ids
 
 
 def _begin_with_a_letter(tokenizer: Tokenizer, tokens: Ids) -> NDArray[np.bool_]:
-    """A part of a character counts as one."""
+    """Returns a mask of the tokens that begin with a letter or an incomplete UTF-8 character."""
     known, rows = _known_beginnings(tokenizer), np.minimum(tokens, tokenizer.size)
     for token in rows[known[rows] < 0].tolist():
         known[token] = bool(_GOES_ON.match(tokenizer.piece(token).decode(errors="replace")))

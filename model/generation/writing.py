@@ -1,4 +1,4 @@
-"""The sequence that writes a sample, with its own settings, random stream and window."""
+"""The sequence that generates a sample, with its own settings, random stream and window."""
 
 import random
 import time
@@ -20,13 +20,17 @@ _NO_SENTENCE = "No sentence ended in a sample, so it is left unfinished. Give it
 
 
 def window_start(length: int, context: int) -> int:
-    """Positions are absolute, so each slide voids the cache: slide a quarter at a time."""
+    """Returns where the context window begins in a text of `length` tokens.
+
+    Positions are absolute, so each slide invalidates the KV cache. The window therefore moves by a
+    quarter of the context at a time.
+    """
     step = max(1, context // 4)
     return max(0, -(-(length - context) // step) * step)
 
 
 def random_stream(seed: int, prompt: list[int]) -> random.Random:
-    """With the prompt mixed in, different prompts under one seed get unrelated streams."""
+    """Seeds a generator from the seed and the prompt, so that prompts get unrelated streams."""
     return random.Random(f"{seed}/{zlib.crc32(np.array(prompt, '<i8').tobytes())}")
 
 
@@ -35,7 +39,7 @@ class SentenceGate:
 
     def __init__(self, prompt: str) -> None:
         self.sentences, self._held = Sentences(prompt), deque[Update]()
-        self.characters = self.tokens = 0  # that have passed
+        self.characters = self.tokens = 0  # released so far
 
     def push(self, update: Update, final: bool) -> list[Update]:
         self._held.append(update)
@@ -79,7 +83,7 @@ class Writing(Sequence):
             self._draw.uniform = self._random()
 
     def take(self, choices: Iterable[Choice]) -> None:
-        """Tokens that were chosen elsewhere."""
+        """Appends tokens that were chosen elsewhere, such as by beam search."""
         for choice in choices:
             if not self.done:
                 self._append(choice)
@@ -88,12 +92,12 @@ class Writing(Sequence):
         return len(self.ids) - self.start - 1
 
     def draw(self) -> Draw:
-        """The same until a choice is taken, so a step can be tried again."""
+        """Returns the sampler's inputs. They stay the same until `advance`, so a step can retry."""
         self._draw.edits = self._penalties.edits(self.start)
         return self._draw
 
     def advance(self, choice: Choice) -> None:
-        """Take the token that was drawn."""
+        """Appends the sampled token, and slides the window if it is full."""
         self._append(choice)
         self._draw.uniform = self._random()
         if len(self.ids) - self.start > self._context and not self.done:
@@ -121,7 +125,10 @@ class Writing(Sequence):
         return [END_PIECE if t in self._end_ids else self._text.preview(t) for t in tokens]
 
     def _slide(self) -> None:
-        """The memory takes the place of the window's first tokens."""
+        """Slides the window if the text has outgrown the context.
+
+        The memory then replaces the window's first tokens.
+        """
         if start := window_start(len(self.ids), self._context):
             self.start, pinned = start, self._request.pinned
             self.ids[start : start + pinned] = self._prompt[:pinned]

@@ -7,11 +7,11 @@ from .formats import Head
 
 
 class Network(nn.Module):
-    """Tokens to hidden states, and `head` from those to logits.
+    """Maps tokens to hidden states. `head` maps those to logits.
 
-    Called with tokens alone, it reads whole texts and can be trained. With a cache, it continues
-    the texts that the cache holds, and adds the new tokens to it in place. A cache of zeros is
-    empty. No shape depends on the positions, so a step can be replayed as a CUDA graph.
+    Called with tokens alone, it processes whole texts and can be trained. With a KV cache or
+    recurrent state in `cache`, it continues those texts and updates `cache` in place. A cache of
+    zeros is empty. No shape depends on the positions, so a step can be replayed as a CUDA graph.
     """
 
     head: Head
@@ -23,7 +23,7 @@ class Network(nn.Module):
         cache: Tensor | None = None,
         last: int | None = None,
     ) -> Tensor:
-        """[rows, tokens] to [rows, last or tokens, width]. `positions` go with a cache."""
+        """Maps ids [rows, tokens] to [rows, last or tokens, width]. A cache needs `positions`."""
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         return self.hidden_states(tokens, positions, cache, last or tokens.shape[1])
@@ -34,12 +34,12 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def stack(self) -> nn.ModuleList:
-        """Its blocks, in order."""
+        """Returns the network's blocks, in order."""
         raise NotImplementedError
 
     @property
     def arithmetic(self) -> torch.dtype:
-        """Vectors are kept in the type to compute in. Matrices are cast to it as they are used."""
+        """The compute type. Vectors are stored in it, and matrices are cast to it on use."""
         return next(weight.dtype for weight in self.parameters() if weight.dim() == 1)
 
     @property
@@ -47,7 +47,7 @@ class Network(nn.Module):
         return next(self.parameters()).device
 
     def use_float32(self) -> bool:
-        """Compute in float32 from now on. False if it did so already."""
+        """Switches the compute type to float32. Returns False if it was float32 already."""
         if self.arithmetic == torch.float32:
             return False
         self.compute_in(torch.float32)

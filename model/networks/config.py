@@ -1,4 +1,4 @@
-"""One record for each kind of network: all that is needed to build it, apart from the weights."""
+"""The config of each kind of network: all that is needed to build it, apart from the weights."""
 
 from dataclasses import dataclass, fields
 from typing import Literal
@@ -10,7 +10,7 @@ Activation = Literal["gelu_tanh", "gelu", "silu", "relu", "squared_relu"]
 Biased = Literal["query_key_value", "dense", "mlp", "norm", "head"]
 BLOCK_BIASES: frozenset[Biased] = frozenset({"query_key_value", "dense", "mlp", "norm"})
 RECURRENT_CONTEXT = 65536  # such networks have no limit of their own
-PLANNED_TOKENS = 4096  # a KV cache grows as it is used, so each row is planned for no more
+PLANNED_TOKENS = 4096  # KV caches grow on demand, so memory is planned for this many per row
 _SIZES = {"layers", "width", "inner", "heads", "context", "vocab"}
 
 
@@ -64,14 +64,14 @@ class GPTConfig:
     channels_per_head: int | None = None  # if not width / heads
     biases: frozenset[Biased] = BLOCK_BIASES  # RMSNorm never has one
     embedding_norm: bool = False
-    qk_norm: bool = False  # on each head's query and key, before rotation
+    qk_norm: bool = False  # normalises each head's query and key, before RoPE
     parallel_residual: bool = False  # attention and the MLP both read the block's input
     shared_norm: bool = False  # with a parallel residual, they read it through the same norm
-    output_norms: bool = False  # on what attention and the MLP add to the residual stream
+    output_norms: bool = False  # normalises attention's and the MLP's outputs, before the residual
     embedding_scale: float = 1.0
     position_offset: int = 0  # rows of the position embedding before the first token's
     rotary_override: RotaryOverride | None = None
-    attention_scale: float | None = None  # of the scores, if not 1 / sqrt(head size)
+    attention_scale: float | None = None  # scales the scores, if not by 1 / sqrt(head size)
     attention_cap: float | None = None  # a soft cap: a score becomes cap * tanh(score / cap)
     logit_cap: float | None = None  # the same for the logits
 
@@ -103,7 +103,7 @@ class GPTConfig:
 
     @property
     def rotaries(self) -> list[Rotary]:
-        """Each RoPE that a layer uses, once."""
+        """The distinct RoPE configurations that the layers use."""
         return list(dict.fromkeys(filter(None, map(self.rotary_of, range(self.layers)))))
 
     @property
@@ -120,16 +120,16 @@ class GPTConfig:
 
     @property
     def values_per_token(self) -> int:
-        """In the cache."""
+        """The number of values that one token adds to the KV cache."""
         return 2 * self.layers * self.kv_width
 
     @property
     def cache_values(self) -> int:
-        """How many numbers are planned for one row's cache."""
+        """The number of values that are planned for one row's KV cache."""
         return self.values_per_token * min(self.context, PLANNED_TOKENS)
 
     def cache_shape(self, rows: int, tokens: int) -> tuple[int, ...]:
-        """Layers, keys and values, rows, key/value heads, tokens, head size."""
+        """Returns the KV cache's shape: [layers, 2, rows, key/value heads, tokens, head size]."""
         return (self.layers, 2, rows, self.kv_heads, tokens, self.head_size)
 
     def rotary_of(self, layer: int) -> Rotary | None:
@@ -140,7 +140,7 @@ class GPTConfig:
         return self.sparsity if self.sparsity and layer in self.sparsity.layers else None
 
     def pattern_of(self, layer: int) -> tuple[int, int, int]:
-        """The window, stripe and patterns that the kernels take, each 0 where there is none."""
+        """Returns the layer's window, stripe and patterns for the kernels, each 0 if unused."""
         sparsity = self.sparsity_of(layer)
         if isinstance(sparsity, Sparsity):
             return sparsity.window, sparsity.stripe, sparsity.patterns
@@ -150,7 +150,7 @@ class GPTConfig:
         return part in self.biases and not (part == "norm" and self.norm == "rms")
 
     def shapes(self) -> Shapes:
-        """Every weight but the matrix of an untied head, under the names of `GPT`'s modules."""
+        """Returns each weight's shape by its name in `GPT`, except an untied head's matrix."""
         width, qkv = self.width, self.query_width + 2 * self.kv_width
         shapes: Shapes = {"word_embeddings.weight": (self.vocab, width)}
         if self.positions == "learned":
@@ -216,7 +216,7 @@ class ConvConfig:
     softmax: bool
     positions: Literal["learned", "sinusoidal", "none"]
     tied: bool
-    bands: tuple[tuple[int, int], ...] = ()  # of an adaptive softmax: words and width of each tail
+    bands: tuple[tuple[int, int], ...] = ()  # adaptive softmax: each tail's tokens and width
 
     @property
     def layers(self) -> int:

@@ -1,4 +1,4 @@
-"""How the weights of one of transformers' networks are kept: large matrices in a narrow type."""
+"""Stores the large matrices of a transformers model in a 16-bit or quantised format."""
 
 import copy
 import inspect
@@ -16,7 +16,7 @@ _QUANTISED = {INT8: Int8Linear, INT4: Int4Linear}
 
 
 def _is_embedding(layer: nn.Module) -> bool:
-    """A subclass counts if it takes only ids, as those do that scale their rows."""
+    """Accepts `nn.Embedding`, and subclasses that take only ids, such as scaled embeddings."""
     return isinstance(layer, nn.Embedding) and (
         type(layer) is nn.Embedding
         or list(inspect.signature(type(layer).forward).parameters) == ["self", "input_ids"]
@@ -35,9 +35,10 @@ def _look_up(embedding: nn.Embedding, arithmetic: torch.dtype, input_ids: Tensor
 
 
 def store_in_format(network: Any, format: WeightFormat, arithmetic: torch.dtype) -> None:
-    """Leaves linear layers and embeddings narrow, and casts all other weights to `arithmetic`.
+    """Quantises linear layers if `format` asks for it, and casts small weights to `arithmetic`.
 
-    It may be called again, to compute in another type.
+    Embeddings and unquantised linear layers keep their stored type. It may be called again to
+    change the compute type.
     """
 
     def in_arithmetic(weight: Tensor) -> nn.Parameter:
@@ -50,7 +51,7 @@ def store_in_format(network: Any, format: WeightFormat, arithmetic: torch.dtype)
             continue
         if type(layer) is nn.Linear:
             bias = None if layer.bias is None else in_arithmetic(layer.bias)
-            if format in _QUANTISED and layer is not head:  # the head loses the most by rounding
+            if format in _QUANTISED and layer is not head:  # quantising hurts the head the most
                 network.set_submodule(name, _QUANTISED[format](layer.weight, bias))
             else:  # the same parameter, so that a head stays tied to the embedding when both move
                 weight: Any = layer.weight

@@ -1,4 +1,4 @@
-"""How matrices are kept in memory, and the layers that multiply by floating-point ones.
+"""The weight formats, and the linear layers whose weights are floating-point.
 
 A layer computes in the type of its input, whatever its format. Activations are never quantised.
 """
@@ -15,18 +15,18 @@ from mpu_compat.layers import ColumnParallelLinear
 @dataclass(frozen=True)
 class WeightFormat:
     name: str
-    bits: int  # for each weight, its share of the scales included
+    bits: int  # per weight, including the scales
     dtype: torch.dtype | None  # None if it is quantised
-    rounds: bool = field(default=True, compare=False)  # if not, wider matrices stay in float32
+    rounds: bool = field(default=True, compare=False)  # if False, other types become float32
 
     def float_type(self, stored: torch.dtype) -> torch.dtype:
-        """For a matrix that is not quantised. Beside quantised ones, it takes 16 bits."""
+        """Returns the type for an unquantised matrix. In a quantised model it has 16 bits."""
         if not self.rounds and stored != self.dtype:
             return torch.float32
         return self.dtype or (stored if stored.itemsize == 2 else torch.float16)
 
     def matrix_bytes(self, rows: int, columns: int) -> int:
-        """A row of int8 has a scale, and a row of int4 is padded: see `quantised.py`."""
+        """Returns a matrix's size, including scales and padding: see `quantised.py`."""
         if self.dtype:
             return rows * columns * self.dtype.itemsize
         if self.bits == 8:
@@ -45,7 +45,7 @@ FLOAT_FORMATS = {format.dtype: format for format in (FP32, FP16, BF16)}
 
 
 def cast_if_safe(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In `dtype`, unless its values would overflow there."""
+    """Casts to `dtype`, or to float32 if the values would overflow float16."""
     if tensor.dtype == dtype:
         return tensor
     if dtype == torch.float16 and tensor.numel():
@@ -56,7 +56,7 @@ def cast_if_safe(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Linear(ColumnParallelLinear):
-    """Weights in a floating-point type."""
+    """A linear layer whose weights have a floating-point type."""
 
     @classmethod
     def of(cls, weight: nn.Parameter, bias: nn.Parameter | None) -> "Linear":
@@ -71,14 +71,15 @@ class Linear(ColumnParallelLinear):
 
 
 def soft_capped(x: Tensor, cap: float) -> Tensor:
-    """What has overflowed becomes NaN, so that the cap does not hide it."""
+    """Applies a tanh soft cap. Infinity becomes NaN, so that the cap does not hide an overflow."""
     return torch.tanh(x / cap) * cap + 0 * x.detach()
 
 
 class Head(nn.Module):
     """Turns hidden states into float32 logits.
 
-    `centre` is a row that was subtracted from each of `linear`'s, and `cap` is a soft cap.
+    `centre` is a vector that was subtracted from each row of `linear`'s weight before quantising,
+    and whose product is added back here. `cap` is a soft cap on the logits.
     """
 
     centre: Tensor | None
@@ -97,7 +98,7 @@ class Head(nn.Module):
         return self.capped(logits, self.cap) if self.cap else logits
 
     def _product(self, hidden: Tensor) -> Tensor:
-        """Never rounded to 16 bits, which would tie or swap the likeliest tokens."""
+        """Returns float32 logits, since 16-bit rounding would tie or swap the likeliest tokens."""
         layer = self.linear
         narrow = hidden.is_cuda and hidden.dtype != torch.float32 and not hidden.requires_grad
         if narrow and isinstance(layer, Linear) and layer.weight.dtype == hidden.dtype:

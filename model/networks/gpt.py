@@ -1,7 +1,7 @@
 """The transformer: GPT-2's block and every variant of it that `GPTConfig` describes.
 
 Modules have Megatron's names. Shapes: R rows, T new tokens, S tokens that can be seen, H query
-heads, G key/value heads, D head size, C width. The cache is [layers, 2, R, G, S, D].
+heads, G key/value heads, D head size, C width. The KV cache is [layers, 2, R, G, S, D].
 """
 
 from collections.abc import Callable
@@ -46,7 +46,7 @@ def _norm(config: GPTConfig, size: int) -> nn.Module:
         return nn.RMSNorm(size, config.eps)
     if config.has_bias("norm"):
         return LayerNorm(size, config.eps)
-    return nn.LayerNorm(size, config.eps, bias=False)  # apex's has no such form
+    return nn.LayerNorm(size, config.eps, bias=False)  # apex's LayerNorm requires a bias
 
 
 class Attention(nn.Module):
@@ -70,7 +70,7 @@ class Attention(nn.Module):
         if rotate:
             query, key = rotate(query), rotate(key)
         if cache is not None:
-            untouched = not (config.qk_norm or rotate)  # then one view holds both: a launch less
+            untouched = not (config.qk_norm or rotate)  # then a view of both saves a launch
             fresh = heads[:, config.heads :] if untouched else torch.cat([key, value], dim=1)
             fresh = fresh.unflatten(1, (2, -1)).transpose(0, 1)  # [2, R, G, T, D]
             cache.scatter_(3, positions[None, :, None, :, None].expand_as(fresh), fresh)
@@ -96,7 +96,7 @@ def attend(
         if groups < heads:
             key, value = (part.repeat_interleave(heads // groups, dim=1) for part in (key, value))
         return fused(query, key, value, is_causal=True)
-    # A group's heads count as more tokens of one head, so that the KV cache is never copied.
+    # Fold each group's query heads into the token axis, so that the KV cache is never copied.
     grouped = query.reshape(rows, groups, -1, size)
     if not config.attention_cap:
         return fused(grouped, key, value, mask).reshape(query.shape)

@@ -19,7 +19,7 @@ from .dropout import Dropout
 from .formats import Head, Linear
 from .positions import sinusoids
 
-FIRST_POSITION = 2  # fairseq counts on from the padding id
+FIRST_POSITION = 2  # fairseq numbers positions from the padding id + 1
 
 
 class Convolution(nn.Module):
@@ -102,7 +102,7 @@ class Layer(nn.Module):
 
 
 class AdaptiveSoftmax(nn.Module):
-    """Log-probabilities: `head` has the common words, and a class for each band of rarer ones."""
+    """Returns log-probabilities. `head` has the common tokens and a class per band of rare ones."""
 
     def __init__(self, config: ConvConfig) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What each token's attention may see. The shapes' letters are those of `gpt.py`."""
+"""Attention masks. The letters in the shapes are defined in `gpt.py`."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from .config import GPTConfig, SlidingWindow, Sparsity
 
 
 def sparse_visibility(sparsity: Sparsity, heads: int, positions: Tensor, keys: Tensor) -> Tensor:
-    """[R, H, T, S]: which keys' positions the sparse pattern allows, causality aside."""
+    """Returns [R, H, T, S]: whether the sparse pattern allows each key, ignoring causality."""
     own_window = positions[:, None, :, None] // sparsity.window == keys // sparsity.window
     stripe_from_end = (sparsity.window - 1 - keys % sparsity.window) // sparsity.stripe
     pattern = torch.arange(heads, device=keys.device) % sparsity.patterns
@@ -22,7 +22,10 @@ def attention_mask(
     span: int,
     dtype: torch.dtype,
 ) -> Tensor | None:
-    """[R, G or 1, T x heads in a group, S], to add to the scores; None if causality is all."""
+    """Returns an additive mask [R, G or 1, T x heads in a group, S], with any ALiBi bias.
+
+    Returns None if plain causal attention over the new tokens is enough.
+    """
     is_plain = sparsity is None and slopes is None and not config.attention_cap
     if is_plain and positions.shape[1] == span:
         return None

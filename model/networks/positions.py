@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LinearScaling:
-    """Every pair of channels turns `factor` times slower."""
+    """Linear RoPE scaling (position interpolation), which divides every frequency by `factor`."""
 
     factor: float
 
@@ -20,7 +20,11 @@ class LinearScaling:
 
 @dataclass(frozen=True)
 class Llama3Scaling:
-    """Pairs that made under `few_turns` turns in training are slowed, and over `many_turns` not."""
+    """Llama 3's RoPE scaling, which divides the low frequencies by `factor`.
+
+    A pair of channels is fully scaled if it makes fewer than `few_turns` rotations over the trained
+    context, unchanged if it makes more than `many_turns`, and blended in between.
+    """
 
     factor: float
     trained_context: int
@@ -34,7 +38,7 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class YarnScaling:
-    """As Llama 3's, but the share rises evenly with the pair's number between the two limits."""
+    """YaRN's RoPE scaling. It is like Llama 3's, but the blend is linear in the pair's index."""
 
     factor: float
     trained_context: int
@@ -60,16 +64,16 @@ Scaling = LinearScaling | Llama3Scaling | YarnScaling
 
 @dataclass(frozen=True)
 class Rotary:
-    """The first `channels` of each query and key head turn in pairs, by position x frequency."""
+    """RoPE, which rotates the first `channels` of each query and key head in pairs."""
 
     channels: int
     base: float = 10_000.0
     interleaved: bool = False  # channel 2i pairs with 2i + 1; otherwise i with i + channels / 2
     scaling: Scaling | None = None
-    gain: float = 1.0  # of the turned channels; YaRN sharpens attention with it
+    gain: float = 1.0  # scales the rotated channels: YaRN's attention factor
 
     def frequencies(self) -> Tensor:
-        """Radians per position for each pair: float32, on the CPU."""
+        """Returns each pair's frequency in radians per position, as float32 on the CPU."""
         exponents = torch.arange(0, self.channels, 2, device="cpu").float() / self.channels
         plain: Tensor = 1 / self.base**exponents
         if self.scaling is None:
@@ -96,7 +100,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def alibi_slopes(heads: int) -> Tensor:
-    """What each head's score loses for each position of distance: float32, on the CPU."""
+    """Returns each head's ALiBi penalty per position of distance, as float32 on the CPU."""
     power = 1 << (heads.bit_length() - 1)
     exponents = [8 * head / power for head in range(1, power + 1)]
     exponents += [4 * (2 * extra + 1) / power for extra in range(heads - power)]

@@ -1,4 +1,4 @@
-"""Linear layers whose weights are small integers. They compute in the type of their input."""
+"""Linear layers with int8 or int4 weights. They compute in the type of their input."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,7 +10,7 @@ from mpu_compat.files.stored import zero_pages
 
 from .formats import INT4, INT8, WeightFormat
 
-GROUP = 32  # 4-bit weights that share a line
+GROUP = 32  # int4 weights that share a scale and a minimum
 PAIR = 2 * GROUP  # rows are padded to whole pairs of groups
 _BAND = {"cpu": 1 << 20, "cuda": 1 << 23}  # weights converted at once
 _REFITS = 3
@@ -34,7 +34,7 @@ class QuantisedLinear(nn.Module):
         self.register_buffer("bias", bias)
 
     def expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
-        """The weights that these rows stand for."""
+        """Returns these rows of the weight, dequantised to `dtype`."""
         raise NotImplementedError
 
     def bands(self, device: torch.device) -> Iterator[slice]:
@@ -80,11 +80,11 @@ class Int8Linear(QuantisedLinear):
 
 
 class Int4Linear(QuantisedLinear):
-    """Each weight is `lowest + level x step`, with a level from 0 to 15: five bits in all.
+    """Each weight is `minimum + level x scale`, with a level from 0 to 15.
 
-    Each GROUP of neighbours has its own line, that is a step and a lowest value. A row's bytes are
-    its levels, two in a byte with the first in the low half; then its lines, in bfloat16; then
-    padding to a multiple of 16.
+    Each GROUP of adjacent weights has its own scale and minimum, which makes five bits per weight.
+    A row's bytes are its levels, two per byte with the first in the low nibble; then each group's
+    scale and minimum in bfloat16; then padding to a multiple of 16.
     """
 
     format = INT4
@@ -96,7 +96,7 @@ class Int4Linear(QuantisedLinear):
         device: torch.device = _CPU,
         importance: Tensor | None = None,
     ) -> None:
-        """`importance` is the mean square of each input: an error counts by that much."""
+        """Quantises `weight`. `importance`, each input's mean square, weights the errors."""
         super().__init__(weight.shape, bias)
         self.groups = 2 * -(-self.input_size // PAIR)
         row_bytes = 16 * (self.groups + -(-self.groups // 4))
@@ -110,14 +110,14 @@ class Int4Linear(QuantisedLinear):
             stored_lines.copy_(lines)
 
     def _grouped(self, rows: Tensor) -> Tensor:
-        """Float32 [rows, groups, GROUP]. The padding repeats the last column."""
+        """Returns float32 [rows, groups, GROUP]. The padding repeats the last column."""
         rows = rows.float().reshape(-1, self.input_size)
         if spare := -self.input_size % PAIR:
             rows = F.pad(rows, (0, spare), mode="replicate")
         return rows.reshape(len(rows), -1, GROUP)
 
     def parts(self, rows: slice) -> tuple[Tensor, Tensor]:
-        """Views of the levels' bytes, and of [rows, groups, step and lowest value]."""
+        """Returns views of the packed levels, and of the scales and minimums [rows, groups, 2]."""
         stored, end = self.weight[rows], 16 * self.groups
         lines = stored[:, end : end + 4 * self.groups].view(torch.bfloat16)
         return stored[:, :end], lines.unflatten(1, (-1, 2))
@@ -130,9 +130,10 @@ class Int4Linear(QuantisedLinear):
 
 
 def _fit_levels(groups: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Each weight's level, and each group's step and lowest value.
+    """Returns each weight's level, and each group's scale and minimum.
 
-    Rounding to levels alternates with a least-squares line through them, weighted by `shares`.
+    It alternates between rounding to levels and refitting the scale and minimum by least squares,
+    weighted by `error_weights`.
     """
 
     def rounded(step: Tensor, lowest: Tensor) -> Tensor:

@@ -18,7 +18,10 @@ from .wkv import NO_WEIGHT, wkv
 
 
 def _previous(x: Tensor, remembered: Tensor | None) -> Tensor:
-    """Each token's predecessor. `remembered` is [R, 1, C], and becomes the last token."""
+    """Token shift: returns each token's predecessor.
+
+    `remembered` is the previous call's last input, [R, 1, C], and is updated in place.
+    """
     if remembered is None:
         return F.pad(x[:, :-1], (0, 0, 1, 0))
     previous = torch.cat([remembered.to(x.dtype), x[:, :-1]], dim=1)
@@ -27,7 +30,7 @@ def _previous(x: Tensor, remembered: Tensor | None) -> Tensor:
 
 
 def _mix(config: RWKVConfig) -> nn.Parameter:
-    """How much of the current token, against the previous one, a projection reads."""
+    """Returns a time-mix parameter: the weight of the current token against the previous one."""
     return nn.Parameter(torch.full((1, 1, config.width), 0.5))
 
 

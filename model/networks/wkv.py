@@ -7,13 +7,13 @@ from torch import Tensor
 
 Sums = tuple[Tensor, Tensor, Tensor]  # a numerator and a denominator, both times exp(the third)
 NO_WEIGHT = -1e30  # the exponent of an empty sum
-_FASTEST_DECAY = 1000.0  # all is forgotten within a token, and times T it still rounds well
+_FASTEST_DECAY = 1000.0  # forgets everything in one token, yet stays precise when multiplied by T
 
 
 def wkv(
     decay: Tensor, bonus: Tensor, key: Tensor, value: Tensor, past: Sums
 ) -> tuple[Tensor, Sums]:
-    """Each channel's mean of the values so far, weighted by exp(key - decay x age).
+    """Returns each channel's mean of the values so far, weighted by exp(key - decay x age).
 
     The current token's key gets `bonus` in place of an age. `key` and `value` are [R, T, A], and
     `past` is [R, 1, A]. Each sum is held divided by about its largest weight, so nothing overflows.
@@ -28,14 +28,14 @@ def wkv(
     sums: Tensor = _Recurrence.apply(kept, terms)  # type: ignore[no-untyped-call]
 
     own_share = (key + bonus - scales[:, :-1]).sigmoid()  # against a past weight of 1
-    past_share = (scales[:, :-1] - key - bonus).sigmoid()  # 1 - that would lose the small ones
+    past_share = (scales[:, :-1] - key - bonus).sigmoid()  # 1 - own_share would lose small values
     numerator, denominator = sums[:, :, :-1] * past_share
     mean = torch.addcmul(numerator, own_share, value) / (denominator + own_share)
     return mean, (sums[0, :, -1:], sums[1, :, -1:], scales[:, -1:])
 
 
 def _largest_so_far(keys: Tensor, decay: Tensor) -> Tensor:
-    """At each place, the largest of key - decay x age."""
+    """Returns the running maximum of key - decay x age at each position."""
     places = torch.arange(keys.shape[1], device=keys.device)[:, None]
     faded = places * decay.clamp(max=_FASTEST_DECAY)
     largest = keys + faded
@@ -49,7 +49,7 @@ def _largest_so_far(keys: Tensor, decay: Tensor) -> Tensor:
 def _accumulate(kept: Tensor, terms: Tensor) -> Tensor:
     """In place, terms[t] += kept[t - 1] x terms[t - 1] for each t in turn, along the axis -2.
 
-    Neighbours are joined in pairs, whose sums follow a recurrence half as long.
+    This is a parallel scan: neighbours are summed in pairs, which halves the recurrence's length.
     """
     if (count := terms.shape[-2]) > 1:
         odd = terms[..., 1::2, :].addcmul_(kept[:, 0::2], terms[..., 0:-1:2, :])

@@ -1,1 +1,1 @@
-"""What runs on an NVIDIA GPU only."""
+"""The backends that need an NVIDIA GPU: the CUDA kernels, and CUDA graphs of torch's steps."""

@@ -1,4 +1,4 @@
-"""Attention on the GPU: by one kernel for a few tokens, and by torch for a prompt's many."""
+"""Attention on the GPU: a CUDA kernel for decoding, and torch's attention for prefill."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +15,12 @@ from .products import NO_NORM, Norm
 Attend = Callable[[int, Tensor, Tensor, Tensor | None], Tensor]  # as `Attention.of_rows`
 LARGEST_HEAD = 256
 _THREADS = 256
-LEAST_SPAN = 256  # earlier tokens for one block; with fewer, joining the blocks costs more
+LEAST_SPAN = 256  # cached tokens per block; with fewer, merging costs more than it saves
 MOST_SPLITS = 16
 
 
 def padded_size(head_size: int) -> int:
-    """Of a key or a value in the cache."""
+    """Returns the head size in the KV cache, which is padded to a multiple of 8."""
     return -(-head_size // 8) * 8
 
 
@@ -38,7 +38,7 @@ class Attention:
         self._arrived = gpu.empty(self._blocks, dtype=torch.int32).zero_()
 
     def _options_of(self, layer: int, attention: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The kernel's arguments before `cos_sin`, and those after it."""
+        """Returns the layer's kernel arguments that come before `cos_sin`, and those after it."""
         config, query, key = self._network.config, NO_NORM, NO_NORM
         if config.qk_norm:
             query = Norm.of(attention.q_layernorm, config.norm)
@@ -64,16 +64,16 @@ class Attention:
         return out
 
     def of_rows(self, layer: int, places: Tensor, qkv: Tensor, cos_sin: Tensor | None) -> Tensor:
-        """Each row is any token of any text."""
+        """Returns attention for rows of one token each, which may be from any texts."""
         config = self._network.config
-        if len(places) > 1:  # one may be the token before another
+        if len(places) > 1:  # a row may attend to another row, so cache all keys and values first
             self._run(layer, places, qkv, cos_sin, splits=0)
         fitting = self._blocks // (len(places) * config.heads)
         splits = min(max(1, fitting), MOST_SPLITS, -(-config.context // LEAST_SPAN))
         return self._run(layer, places, qkv, cos_sin, splits)
 
     def of_prompt(self, cache: Tensor, start: int, end: int) -> Attend:
-        """Like `of_rows`, for the tokens from `start` to `end` of the text that has this cache."""
+        """Returns a function like `of_rows` that prefills tokens `start` to `end` into `cache`."""
         config, slopes = self._network.config, self._network.slopes
         positions = torch.arange(start, end, device=cache.device)[None]
         masks = {

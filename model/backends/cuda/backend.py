@@ -1,9 +1,9 @@
 """The GPT network on the CUDA kernels.
 
-Up to 16 tokens, of whatever texts, are one graph. The sampler leaves its choices where that graph
-reads its tokens, so the next step is queued before the host has seen them, and runs while the host
-does its own work. If the scheduler then asks for something else, that step has only written past
-the end of the texts, which does no harm.
+A step of up to 16 tokens, from any texts, is one CUDA graph. The sampler writes its tokens to that
+graph's input buffer, so the next step is queued before the host has seen them and overlaps with the
+host's work. If the scheduler then asks for a different step, the queued one has only written past
+the ends of the texts, which does no harm.
 """
 
 import math
@@ -25,7 +25,7 @@ from .kernels import PLACE_FIELDS
 from .sampler import MOST_ALTERNATIVES, NOWHERE, Place, Sampler
 from .step import Step
 
-ROW_COUNTS = [1, 2, 4, 8, 16]  # each has a graph
+ROW_COUNTS = [1, 2, 4, 8, 16]  # the batch sizes that have a CUDA graph
 _MOST_ROWS = ROW_COUNTS[-1]
 _OPTIONS = """
     activation eps sparsity norm positions gated query_groups channels_per_head biases
@@ -38,13 +38,13 @@ class Fused(Backend):
     name = "CUDA kernels"
 
     def __init__(self, network: GPT, limits: Limits, arithmetic: torch.dtype, gpu: CudaGpu) -> None:
-        """`network` has float32 vectors. Caches and cuBLAS's inputs have the type `arithmetic`."""
+        """`network` has float32 vectors. KV caches and cuBLAS's inputs use `arithmetic`."""
         self.network, self.gpu, config = network, gpu, network.config
         padded = config.values_per_token // config.head_size * padded_size(config.head_size)
         super().__init__(config.context, limits, padded)
         self.chunk, self.shared_chunk = chunks_for(torch.device("cuda"))
         self._caches: dict[int, Tensor] = {}  # by slot: [layers, 2, 1, G, capacity, padded D]
-        self._ahead: list[Feed] = []  # the step whose logits are, or will be, in `logits`
+        self._ahead: list[Feed] = []  # the step queued ahead, whose output goes to `logits`
         with gpu.active(), torch.inference_mode():
             self.places = gpu.empty(_MOST_ROWS, PLACE_FIELDS, dtype=torch.int64)
             self.logits = gpu.empty(_MOST_ROWS, config.vocab)
@@ -67,7 +67,7 @@ class Fused(Backend):
             x = step.run_blocks(self.places[:rows], step.attention.of_rows)
             return step.logits(x, out=self.logits[:rows])
 
-        self.places.zero_()  # recording runs a step, which must touch no cache
+        self.places.zero_()  # capture runs a step, which must not write to a KV cache
         graphs = {rows: record(partial(decode, rows)) for rows in ROW_COUNTS}
         self._graphs, self.kernels, self.arithmetic = graphs, step, arithmetic
 
@@ -103,7 +103,7 @@ class Fused(Backend):
         return sum(map(self._capacity_for, lengths))
 
     def _resize(self, slot: int, source: int, held: int, needed: int) -> None:
-        """`slot` gets the capacity for `needed` tokens, and the first `held` of `source`."""
+        """Sizes `slot` for `needed` tokens, and fills it with the first `held` of `source`."""
         config, capacity, caches = self.network.config, self._capacity_for(needed), self._caches
         if slot not in caches or caches[slot].shape[4] != capacity:
             shape = *config.cache_shape(1, capacity)[:-1], padded_size(config.head_size)
@@ -130,13 +130,13 @@ class Fused(Backend):
         return torch.tensor(table + [(*NOWHERE, 0)] * (rows - len(table)))
 
     def forward(self, feeds: list[Feed]) -> Tensor:
-        """The shortest feeds share a graph. The others go one by one."""
+        """Batches the shortest feeds into one CUDA graph, and prefills the others one by one."""
         self._ahead = []
         together, room, logits = [], _MOST_ROWS, {}
         with self.gpu.active():
             for feed in sorted(feeds, key=lambda feed: len(feed.tokens)):
                 end = feed.start + len(feed.tokens)
-                if end > self.context:  # the kernels would write past the cache
+                if end > self.context:  # the kernels would write past the KV cache
                     raise IndexError(f"{end} tokens do not fit the context")
                 self._resize(feed.slot, feed.slot, feed.start, end)
                 if (room := room - len(feed.tokens)) >= 0:

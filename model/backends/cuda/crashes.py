@@ -1,7 +1,7 @@
-"""The record that the kernels have crashed on a GPU, so that the next start does without them.
+"""Records a crash of the CUDA kernels, so that the next start does not use them.
 
 A kernel that touches a bad address ruins the CUDA context: nothing else can run on the GPU until
-the process ends, not even the fallback. The record lapses when this package, torch or the GPU
+the process ends, not even the fallback. The record expires when this package, torch or the GPU
 changes.
 """
 
@@ -39,7 +39,7 @@ def forget(gpu: CudaGpu) -> None:
 
 
 def loss_of(gpu: CudaGpu) -> GpuLost | None:
-    """Call this after the kernels have raised. If the GPU is lost, that is put on record."""
+    """Returns `GpuLost`, and records the crash, if the kernels' error left the GPU unusable."""
     failure = gpu_failure(gpu.device)
     if failure is None or not is_gpu_lost(failure):
         return None

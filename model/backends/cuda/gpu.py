@@ -1,4 +1,4 @@
-"""All that the fused backend asks of a GPU. This is the only file that talks to the driver."""
+"""The fused backend's interface to a GPU. This is the only file that calls the CUDA driver."""
 
 import ctypes
 import os
@@ -28,7 +28,7 @@ def driver_name(platform: str = sys.platform) -> str:
 
 
 def packed(arguments: tuple[Argument, ...]) -> "ctypes.Array[c_int64]":
-    """A pointer to each argument, then the arguments. Each has 8 bytes, and may use only 4."""
+    """Packs arguments for `cuLaunchKernel`: a pointer to each, then the values in 8-byte cells."""
     count = len(arguments)
     cells = (c_int64 * (2 * count))()
     first = ctypes.addressof(cells) + 8 * count
@@ -45,7 +45,7 @@ def _bits(argument: Argument) -> int:
 
 
 class CudaGpu:
-    """Work is queued on torch's current stream, inside `active()`."""
+    """One GPU. Use it inside `active()`; its work is queued on torch's current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, properties = device, torch.cuda.get_device_properties(device)
@@ -72,7 +72,7 @@ class CudaGpu:
         return torch.cuda.device(self.device)
 
     def compile(self, sources: Iterable[Source]) -> None:
-        """Several at once, to save time later."""
+        """Compiles the sources in parallel, so that `kernel` need not compile them one by one."""
         missing = set(sources) - self._cubins.keys()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self._cubins |= zip(missing, pool.map(self._cubin, missing))
@@ -85,7 +85,7 @@ class CudaGpu:
     def kernel(self, source: Source, name: str) -> Launch:
         if (launch := self._kernels.get((source, name))) is None:
             self.compile([source])
-            torch.zeros(1, device=self.device)  # makes torch's context this thread's
+            torch.zeros(1, device=self.device)  # makes torch's CUDA context current here
             module, function = c_void_p(), c_void_p()
             self._check(self._driver.cuModuleLoadData(byref(module), self._cubins[source]))
             self._check(self._driver.cuModuleGetFunction(byref(function), module, name.encode()))
@@ -100,7 +100,7 @@ class CudaGpu:
         self._check(self._driver.cuLaunchKernel(function, *grid, stream, packed(arguments), None))
 
     def multiply(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
-        """x times the matrix's transpose, by cuBLAS. `out` is float32 whatever they are."""
+        """Computes `x @ matrix.T` with cuBLAS. `out` is float32 whatever the inputs' type."""
         if x.dtype == torch.float32:
             torch.mm(x, matrix.T, out=out)
         else:
@@ -110,14 +110,14 @@ class CudaGpu:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def on_host(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Zeros in the computer's memory that kernels can read and write."""
+        """Returns zeros in pinned host memory, which kernels can read and write."""
         return torch.zeros(shape, dtype=dtype, pin_memory=True)
 
     def recorder(self) -> Recorder:
         return CudaRecorder(self.device)
 
     def mark(self) -> Callable[[], None]:
-        """Returns what waits for the work queued so far, and for none that is queued later."""
+        """Records a CUDA event, and returns a function that waits for the work queued before it."""
         event = torch.cuda.Event()
         event.record()
         return event.synchronize
@@ -125,9 +125,9 @@ class CudaGpu:
     def seconds(
         self, works: list[Callable[[], Tensor]], before: Callable[[], object], rounds: int
     ) -> list[list[float]]:
-        """Returns the GPU's own times for each work as a graph, one for each round.
+        """Captures each of `works` as a CUDA graph, and returns its GPU time in each round.
 
-        The works take turns, so that a change in the GPU's clock or load affects them alike.
+        The graphs take turns, so that a change in the GPU's clock or load affects them alike.
         `before` is queued ahead of each replay and is not timed.
         """
         replays = list(map(self.recorder(), works))
@@ -146,5 +146,5 @@ class CudaGpu:
 
 @cache
 def gpu_of(device: torch.device) -> CudaGpu:
-    """One for each device, so that a kernel is loaded once however many models use it."""
+    """Returns the device's one `CudaGpu`, so that all models share the loaded kernels."""
     return CudaGpu(device)

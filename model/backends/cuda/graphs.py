@@ -25,7 +25,7 @@ Recorder = Callable[[Callable[[], Tensor]], Replay]
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Guards a capture against the life and death of other graphs.
+    """Protects a CUDA graph capture from the destruction of other graphs.
 
     A graph that the garbage collector destroys meanwhile spoils the capture (pytorch#161037).
     One that is destroyed later frees its stream's cuBLAS workspace, which another model's graphs
@@ -55,7 +55,7 @@ class CudaRecorder:
         with vram.CAPTURE_LOCK, torch.cuda.device(self._device):
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                step()  # libraries set themselves up at their first use, which a capture forbids
+                step()  # warm up, since libraries cannot initialise during a capture
             torch.cuda.current_stream().wait_stream(self._stream)
             graph = torch.cuda.CUDAGraph()
             capture = torch.cuda.graph(
@@ -73,9 +73,9 @@ class CudaRecorder:
 
 
 def _give_up(backend: Backend, error: Exception, rows: int) -> None:
-    """After a capture that failed."""
+    """Reports a failed capture and the fallback to eager steps, or re-raises a batch's OOM."""
     if is_out_of_memory(error) and rows > 1:
-        raise error  # fewer rows may fit
+        raise error  # the scheduler retries with fewer rows
     backend.name = Eager.name
     report.notice(f"CUDA graphs failed ({cause_of(error)}). Continuing without them, slower.")
 
@@ -87,7 +87,7 @@ def _check_replay(replayed: Tensor, expected: Tensor, arithmetic: torch.dtype) -
 
 
 class Graphed(Eager):
-    """One graph for each rounded number of rows and each rounded length."""
+    """Captures a CUDA graph for each bucket of batch size and sequence length."""
 
     name = "CUDA graphs"
 
@@ -118,7 +118,7 @@ class Graphed(Eager):
             self._forget_graphs()
         rows = rounded_rows(count, cache.shape[2])
         span = min(rounded_length(max(positions) + 1), cache.shape[4])
-        # Spare rows write at position 0 of texts that are not running, which is then put back.
+        # Padding rows overwrite position 0 of other slots, so that position is saved and restored.
         spare, overwritten = [0] * (rows - count), cache[:, :, count:rows, :, 0]
         saved = overwritten.clone()
         logits = self._replay(torch.tensor([tokens + spare, positions + spare]), count, span)
@@ -126,7 +126,7 @@ class Graphed(Eager):
         return super()._decode(tokens, positions) if logits is None else logits[:count]
 
     def _replay(self, inputs: Tensor, count: int, span: int) -> Tensor | None:
-        """The next replay overwrites the result. None if graphs do not work here."""
+        """Returns logits that the next replay overwrites, or None if the capture failed."""
         key = inputs.shape[1], span
         if key not in self._graphs:
             try:
@@ -141,10 +141,10 @@ class Graphed(Eager):
         return replay()
 
     def _capture(self, inputs: Tensor, count: int, span: int) -> tuple[Tensor, Replay]:
-        """Record on other inputs than the check uses, so that a frozen input shows."""
+        """Captures and verifies on different inputs, to detect one baked into the graph."""
         decoy = inputs.clone()
         decoy[0] = (decoy[0] + 1) % self.network.config.vocab
-        decoy[1, :count].add_(1).clamp_(max=span - 1)  # a real step will overwrite these places
+        decoy[1, :count].add_(1).clamp_(max=span - 1)  # real steps overwrite these positions
         buffer = decoy.to(self.device)
         self._recorder = self._recorder or self._new_recorder(self.device)
         replay = self._recorder(lambda: self.decode(buffer, span))
@@ -155,7 +155,7 @@ class Graphed(Eager):
 
 
 class GraphedRecurrent(Recurrent):
-    """One graph for each rounded number of rows."""
+    """Captures a CUDA graph for each bucket of batch size."""
 
     name = Graphed.name
 
@@ -192,7 +192,7 @@ class GraphedRecurrent(Recurrent):
         return logits
 
     def _capture(self, rows: int) -> tuple[Tensor, Tensor, Replay]:
-        """Record on other inputs than the check uses, so that a frozen input shows."""
+        """Captures and verifies on different inputs, to detect one baked into the graph."""
         inputs = torch.zeros(rows, 2, dtype=torch.long, device=self.device)
         states, eager = self._empty.repeat(rows, 1), super()._advance
         self._recorder = self._recorder or self._new_recorder(self.device)

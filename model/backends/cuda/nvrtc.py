@@ -12,7 +12,7 @@ import torch
 
 
 def candidates(cuda: str, torch_folder: Path, platform: str = sys.platform) -> Iterator[str]:
-    """Where torch's wheels for that CUDA version put it; then its name, for the system to find."""
+    """Yields NVRTC's paths in torch's wheels, then its bare name for the system to find."""
     major, packages = cuda.partition(".")[0], torch_folder.parent / "nvidia"
     windows = platform == "win32"
     name = f"nvrtc64_{major}0_0.dll" if windows else f"libnvrtc.so.{major}"
@@ -25,7 +25,7 @@ def candidates(cuda: str, torch_folder: Path, platform: str = sys.platform) -> I
 class Compiler:
     def __init__(self, cuda: str) -> None:
         found = list(candidates(cuda, Path(torch.__file__).parent))
-        if Path(found[0]).is_absolute():  # it looks for this part of itself by name alone
+        if Path(found[0]).is_absolute():  # NVRTC opens its builtins by name, so preload them
             for part in Path(found[0]).parent.glob("*nvrtc-builtins*"):
                 with suppress(OSError):
                     ctypes.CDLL(str(part))
@@ -46,7 +46,7 @@ class Compiler:
         return buffer.raw
 
     def compile(self, text: str, architecture: str, *more_options: str) -> tuple[bytes, str]:
-        """A cubin and the log. A driver that is older than this compiler would refuse its PTX."""
+        """Returns a cubin and the log. A driver older than this compiler would refuse its PTX."""
         program = c_void_p()
         options = [option.encode() for option in (f"-arch={architecture}", *more_options)]
         self._call(

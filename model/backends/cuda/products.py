@@ -1,7 +1,8 @@
 """A linear layer on the GPU, with the norm or gate before it and the activation after it.
 
-A few rows take one kernel, which reads the weights as they are stored. Many go to cuBLAS, in the
-type of the arithmetic, with float32 sums. A matrix of another type is first expanded, band by band.
+A small batch runs in one fused kernel, which reads the weights in their stored format. A large
+batch goes to cuBLAS in the compute type, with float32 accumulation. A matrix stored in another
+format is first dequantised or cast, a band of rows at a time.
 """
 
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ NO_NORM = Norm()
 
 
 class Shape(NamedTuple):
-    """Of a launch of `product`: see product.cu."""
+    """The launch configuration of the `product` kernel: see product.cu."""
 
     outs: int
     teams: int
@@ -47,7 +48,7 @@ class Shape(NamedTuple):
 
 
 class Matrix:
-    """A layer of any format, with float32 vectors, as the kernels want it."""
+    """A linear layer of any weight format, with float32 vectors, laid out for the kernels."""
 
     def __init__(
         self,
@@ -57,7 +58,10 @@ class Matrix:
         activation: Activation | None = None,
         activated: int = 0,
     ) -> None:
-        """A `gated` input has two halves to multiply. The first outputs are `activated`."""
+        """Wraps `layer`. If `gated`, the two halves of the input are multiplied together first.
+
+        The activation applies to the first `activated` outputs.
+        """
         self.layer = layer
         self.format: WeightFormat = layer.format
         self.inputs: int = layer.input_size
@@ -67,11 +71,11 @@ class Matrix:
         self.scale: Tensor | None = layer.scale if self.format == INT8 else None
         self.bias: Tensor | None = layer.bias
         self.weight: Tensor = layer.weight
-        if spare := -self.weight.shape[1] % 16:  # rows must begin on 16 bytes
+        if spare := -self.weight.shape[1] % 16:  # rows must be 16-byte aligned
             self.weight = F.pad(self.weight, (0, spare))
         self.stride = self.weight.stride(0) * self.weight.itemsize // 16
         self.per_chunk = 32 if self.format == INT4 else 16 // self.weight.itemsize
-        self.shapes: dict[int, Shape | None] = {}  # by rows; cuBLAS takes all others
+        self.shapes: dict[int, Shape | None] = {}  # by batch size; cuBLAS if None or absent
 
         self.through_gain, self.folded_bias = None, self.bias
         if norm.gain is not None:
@@ -96,7 +100,7 @@ class Matrix:
         )
 
     def staged_bytes(self, rows: int, shape: Shape) -> int:
-        """The shared memory for a tile's inputs, with its gaps."""
+        """Returns the shared memory for a tile's inputs, with padding against bank conflicts."""
         return min(rows, _MOST_DIRECT_ROWS) * shape.members * self.per_chunk * 4 * 9 // 8
 
 
@@ -118,7 +122,10 @@ class Products:
         offsets: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Float32 [rows, outputs], plus `residual`, plus one of the `offsets` for each row."""
+        """Returns the layer's float32 output [rows, outputs], plus `residual` and `offsets`.
+
+        `offsets` has one scalar for each row.
+        """
         if out is None:
             out = self.gpu.empty(len(x), matrix.outputs)
         if (shape := matrix.shapes.get(len(x))) is None:

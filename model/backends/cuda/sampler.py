@@ -1,4 +1,4 @@
-"""The host's side of sample.cu. The kernel reads the draws, and writes the choices, in place."""
+"""The host side of sample.cu. The kernel reads draws and writes choices in pinned host memory."""
 
 import struct
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from ..sampling import unpack
 from .gpu import CudaGpu
 from .kernels import Source
 
-Place = tuple[int, int, int]  # a cache's address, its capacity, and a position in it
+Place = tuple[int, int, int]  # a KV cache's address, its capacity, and a position in it
 NOWHERE: Place = (0, 0, 0)
 SOURCE = Source("sample")
 MOST_ALTERNATIVES = 20
@@ -22,7 +22,7 @@ _THREADS = 1024
 
 class Sampler:
     def __init__(self, gpu: CudaGpu, logits: Tensor, places: Tensor) -> None:
-        """Each row of `logits` gives the token of that row of `places`."""
+        """The token sampled from each row of `logits` is written to that row of `places`."""
         self._gpu, self._logits, self._places = gpu, logits, places
         self._rows, self._vocab = logits.shape
         self._listed = min(MOST_ALTERNATIVES, self._vocab)
@@ -43,10 +43,10 @@ class Sampler:
             return self._results
 
         self._replay, self._words = self._gpu.recorder()(sample), inputs.numpy()
-        self._gpu.mark()()  # recording ran it once, on what is about to be overwritten
+        self._gpu.mark()()  # wait for the capture's warm-up run before its inputs are overwritten
 
     def start(self, draws: list[Draw], places: list[Place]) -> Callable[[], list[Choice | None]]:
-        """Queue the choices. What this returns waits for them; call it before starting again."""
+        """Queues the sampler. Call the returned function for the choices before starting again."""
         table, lists, end = [], [], self._rows * _DRAW.size // 4
         for draw, place in zip(draws, places, strict=True):
             edits, offsets = draw.edits, [end]

@@ -1,4 +1,4 @@
-"""The GPT network as calls of the kernels: five for each layer, when one row is decoded."""
+"""The GPT network as kernel launches: five per layer when one row is decoded."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
 
 class Step:
-    """`network` has float32 vectors. Caches and cuBLAS's inputs have the type `arithmetic`."""
+    """`network` has float32 vectors. KV caches and cuBLAS's inputs have the type `arithmetic`."""
 
     def __init__(self, gpu: CudaGpu, network: GPT, arithmetic: torch.dtype) -> None:
         self._gpu, self._network = gpu, network
@@ -78,7 +78,7 @@ class Step:
         return self.capped(logits, head.cap) if head.cap else logits
 
     def capped(self, logits: Tensor, cap: float) -> Tensor:
-        """Changes `logits` in place."""
+        """Soft-caps `logits` in place."""
         count = logits.numel()
         self._soft_cap(-(-count // _THREADS), _THREADS, logits, count, float(cap))
         return logits
@@ -92,7 +92,7 @@ class Step:
         for number, (rotary, frequencies) in enumerate(ropes or [(None, None)]):
             pairs, gain = (rotary.channels // 2, float(rotary.gain)) if rotary else (0, 1.0)
             cos_sin[rotary] = self._gpu.empty(len(places), 2 * pairs)
-            width = 0 if number else config.width  # a second launch only makes its angles
+            width = 0 if number else config.width  # later launches compute only RoPE angles
             self._embed(
                 len(places),
                 _THREADS,

@@ -1,7 +1,7 @@
-"""Compiled kernels, the outcomes of timings and the record of a crash, kept between runs.
+"""The disk cache of compiled kernels, autotuning results and crash records.
 
-A file is named after all that its contents depend on, and begins with a version and their checksum.
-One that is damaged, or cannot be written, only costs the time to make it again.
+A file's name is a hash of everything that its contents depend on, and the file begins with a
+version and a checksum. A file that is damaged or cannot be written counts as a cache miss.
 """
 
 import hashlib

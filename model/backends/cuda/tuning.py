@@ -1,4 +1,4 @@
-"""How each matrix is best multiplied on this GPU: timed the first time, and remembered."""
+"""Autotuning: times each matrix's launch shapes on this GPU once, and caches the fastest."""
 
 import json
 from collections import defaultdict
@@ -11,12 +11,12 @@ from ... import report
 from . import store
 from .products import Matrix, Products, Shape
 
-# The largest launches to try. Several teams share their block's inputs, which should count for
-# more as the weights get narrower and the rows more.
+# The largest launch shapes to try. The teams of a block share its inputs, which should help more
+# with fewer bits per weight and with larger batches.
 _LONE_TEAMS = [Shape(2, 1, 128), Shape(2, 1, 256), Shape(4, 1, 128), Shape(4, 1, 256)]
 _SEVERAL_TEAMS = [Shape(2, 2, 64), Shape(2, 2, 256), Shape(4, 4, 64), Shape(4, 4, 128)]
 _MOST_STAGED = 40 << 10  # every GPU has 48 KiB of shared memory for a block
-_TIMED_BYTES = 128 << 20  # of weights in one try: enough to outweigh the launch of its graph
+_TIMED_BYTES = 128 << 20  # weight bytes per trial: enough to outweigh the graph's launch
 _ROUNDS = 10
 _NEARLY = 1.1
 
@@ -24,14 +24,20 @@ _Times = list[list[float]]  # for each candidate, the seconds of each round
 
 
 def candidates(matrix: Matrix, rows: int) -> list[Shape | None]:
-    """None is cuBLAS. It rounds its inputs, so a single row never goes there."""
+    """Returns the launch shapes to time, with None for cuBLAS.
+
+    cuBLAS rounds its inputs to the compute type, so it is never used for a single row.
+    """
     largest = _SEVERAL_TEAMS if rows > 1 else _LONE_TEAMS + _SEVERAL_TEAMS
     shapes = dict.fromkeys(_fitted(shape, matrix, rows) for shape in largest)
     return [*shapes, None] if rows > 1 else [*shapes]
 
 
 def _fitted(largest: Shape, matrix: Matrix, rows: int) -> Shape:
-    """Teams of as few warps as read a row in the fewest tiles that shared memory allows."""
+    """Shrinks the teams to the fewest warps that cover a matrix row in the fewest tiles.
+
+    A tile's size is limited by `largest` and by shared memory.
+    """
     room = _MOST_STAGED // matrix.staged_bytes(rows, largest._replace(members=32))
     warps = -(-matrix.inputs // (32 * matrix.per_chunk))  # for a whole row
     tiles = -(-warps // min(largest.members // 32, room))
@@ -69,7 +75,7 @@ def tune(products: Products, matrices: list[Matrix], row_counts: list[int]) -> N
 def _times(
     products: Products, timed: list[Matrix], between: int, rows: int, shapes: list[Shape | None]
 ) -> _Times:
-    """`between` bytes of other memory are read before each try."""
+    """Times each shape. Before each trial, `between` other bytes are read to flush L2."""
     gpu, first = products.gpu, timed[0]
     x = gpu.empty(rows, first.inputs * (1 + first.gated)).fill_(0.5)
     out, other_memory = gpu.empty(rows, first.outputs), gpu.empty(between // 4).zero_()

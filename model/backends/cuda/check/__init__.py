@@ -1,7 +1,7 @@
-"""The kernels against plain torch, on this GPU and with this model, before they are trusted.
+"""Checks the CUDA kernels against plain torch at load, on this GPU and with this model.
 
 The whole network is compared on a few hundred tokens, within what 16-bit rounding allows. Each
-kernel is also compared alone, on made-up inputs. That is far stricter, and it reaches the late
+kernel is also compared alone, on synthetic inputs. That is far stricter, and it reaches the late
 positions that would take too long to prefill at every load.
 """
 
@@ -19,7 +19,7 @@ __all__ = ["Mismatch", "check"]
 
 @torch.inference_mode()
 def check(backend: Fused) -> None:
-    """Raises `Mismatch` if the kernels compute something else than torch does."""
+    """Raises `Mismatch` if the kernels' results differ from torch's."""
     try:
         with backend.gpu.active():
             noise = Noise(backend.gpu.device)

@@ -1,4 +1,4 @@
-"""One layer's attention over a made-up KV cache, at every length that takes another path."""
+"""Checks one layer's attention on a random KV cache, at lengths that cover each code path."""
 
 import torch
 from torch import Tensor
@@ -12,11 +12,11 @@ from .comparing import EXACT, ROUNDED, Mismatch, Noise, compare
 
 
 def check_attention(backend: Fused, noise: Noise) -> None:
-    """The last layer of each pattern and RoPE stands for the others."""
+    """Checks one layer for each combination of attention pattern and RoPE."""
     config = backend.network.config
     kinds = {(config.pattern_of(n), config.rotary_of(n)): n for n in range(config.layers)}
     for ((window, _, _), _), layer in kinds.items():
-        # Past this length the blocks' spans have grown, and the window has slid.
+        # Past this length each block's span exceeds the minimum, and a sliding window has moved.
         longest = max(LEAST_SPAN * MOST_SPLITS, window if window < backend.context else 0)
         length = min(backend.context, longest + LEAST_SPAN + 45)
         shape = 2, 1, config.kv_heads, length, padded_size(config.head_size)
@@ -30,8 +30,11 @@ def check_attention(backend: Fused, noise: Noise) -> None:
 
 
 def _attended(backend: Fused, layer: int, cache: Tensor, at: list[int], qkv: Tensor) -> Tensor:
-    """`cache` is [2, 1, G, S, padded D]. The rows are tokens of its text, then spare ones."""
-    start = cache.data_ptr() - layer * cache.nbytes  # where it would begin if it had all layers
+    """Runs the attention kernel for the positions `at`. Any further rows of `qkv` are padding.
+
+    `cache` is one layer's KV cache, [2, 1, G, S, padded D].
+    """
+    start = cache.data_ptr() - layer * cache.nbytes  # the address that layer 0 would have
     table = [(start, cache.shape[3], position, 0) for position in at]
     places = torch.tensor(table + [(*NOWHERE, 0)] * (len(qkv) - len(at))).to(cache.device)
     cos_sin = backend.kernels.embedded(places)[1].get(backend.network.config.rotary_of(layer))
@@ -39,7 +42,7 @@ def _attended(backend: Fused, layer: int, cache: Tensor, at: list[int], qkv: Ten
 
 
 def _check_overflow(backend: Fused, noise: Noise, layer: int, cache: Tensor) -> None:
-    """What is not finite must reach the result, since that is how an overflow is noticed."""
+    """Checks that inf and NaN reach the output, since that is how an overflow is detected."""
     config = backend.network.config
     qkv = noise(1, config.query_width + 2 * config.kv_width)
     damaged = qkv.clone()
@@ -56,7 +59,7 @@ def _check_rows(backend: Fused, noise: Noise, layer: int, cache: Tensor, at: lis
     network, config, count = backend.network, backend.network.config, len(at)
     rows = min(rows for rows in ROW_COUNTS if rows >= count)
     qkv = noise(rows, config.query_width + 2 * config.kv_width) + 0.5
-    if config.attention_cap:  # the scores must come near it
+    if config.attention_cap:  # make the scores large enough to be capped
         qkv[:, : config.query_width] *= config.attention_cap / 4
     ours = _attended(backend, layer, cache, at, qkv)
 

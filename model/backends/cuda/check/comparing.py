@@ -1,4 +1,4 @@
-"""What the checks share: their made-up inputs, and the comparison of two results."""
+"""What the checks share: their random inputs, and the comparison of two results."""
 
 import math
 
@@ -34,7 +34,10 @@ def size_of(values: Tensor) -> Tensor:
 def compare(
     what: str, ours: Tensor, exact: Tensor, tolerance: float, size: Tensor | None = None
 ) -> None:
-    """Every value must be right. Damaged weights pass, and are reported when the model is used."""
+    """Raises `Mismatch` if any value's error, relative to `size`, exceeds `tolerance`.
+
+    A non-finite reference passes: it means damaged weights, which are reported during generation.
+    """
     errors = (ours - exact).abs() / ((size_of(exact) if size is None else size) + 1e-12)
     worst = float(errors.nan_to_num(torch.inf).max())
     if worst > tolerance and exact.isfinite().all():

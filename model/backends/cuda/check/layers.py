@@ -1,4 +1,4 @@
-"""The embedding, and one matrix of each kind in every launch shape that it was given."""
+"""Checks the embedding, the logit cap, and a matrix of each kind in its tuned launch shapes."""
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +47,7 @@ def check_logit_cap(backend: Fused, noise: Noise) -> None:
 
 def check_products(backend: Fused, noise: Noise) -> None:
     for matrix in {matrix.kind: matrix for matrix in backend.kernels.matrices}.values():
-        x = noise(_PREFILL_ROWS, matrix.inputs * (1 + matrix.gated)) + 0.5  # a norm must centre it
+        x = noise(_PREFILL_ROWS, matrix.inputs * (1 + matrix.gated)) + 0.5  # a non-zero mean
         inputs = _normed(torch.mul(*x.chunk(2, dim=1)) if matrix.gated else x, matrix.norm)
         # A direct launch reads float32 inputs, and cuBLAS gets them rounded.
         linear = matrix.layer(torch.cat([inputs, inputs.to(backend.arithmetic).float()]))

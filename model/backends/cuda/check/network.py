@@ -1,4 +1,4 @@
-"""The whole backend, used in each way that the scheduler uses it."""
+"""Checks the whole backend, calling it in each way that the scheduler does."""
 
 import random
 
@@ -14,11 +14,11 @@ from ..attention import LEAST_SPAN
 from ..backend import Fused
 from .comparing import Mismatch
 
-_PREFILL = 20  # tokens: more than a graph takes
+_PREFILL = 20  # tokens: too many for a decode graph
 _SHARED = 10  # tokens that the second text copies from the first
 _LAST_GRAPHS = (16, 8, 1)
-_LENGTH = LEAST_SPAN + 14  # the KV cache grows, and attention splits, among the last graphs
-# Of the logits' error to their spread. A wrong kernel gives about 1.
+_LENGTH = LEAST_SPAN + 14  # the last decode steps grow the KV cache and split attention
+# The largest error of the logits, relative to their spread. A wrong kernel gives about 1.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
@@ -33,7 +33,7 @@ class _Texts:
         self.logits: list[dict[int, Tensor]] = [{}, {}]  # by position
 
     def _next(self, slot: int, count: int, wanted: int) -> Feed:
-        """A short context may leave fewer tokens, or none."""
+        """Returns the slot's next feed, which has fewer than `count` tokens at the text's end."""
         start = self.fed[slot]
         tokens = self.ids[slot][start : start + max(0, count)]
         self.fed[slot] += len(tokens)
@@ -44,7 +44,7 @@ class _Texts:
             self.logits[feed.slot] |= enumerate(rows, feed.start + len(feed.tokens) - feed.wanted)
 
     def forward(self, *counts: int, wanted: int = _PREFILL) -> None:
-        """Feeds each slot so many tokens, in one step."""
+        """Feeds `counts[i]` tokens to slot i, in one step."""
         feeds = [self._next(slot, count, wanted) for slot, count in enumerate(counts)]
         if feeds := [feed for feed in feeds if feed.tokens]:
             self._keep(feeds, self._backend.forward(feeds))
@@ -55,14 +55,14 @@ class _Texts:
         self._backend.keep(1, 0, shared)
 
     def step_ahead(self) -> None:
-        """Makes the sampler choose each text's next token, and reads the step that it begins."""
+        """Forces each text's next token on the sampler, and keeps the queued step's logits."""
         if max(self.fed) + 2 > len(self.ids[0]):
             return
         feeds, ahead = ([self._next(slot, 1, 1) for slot in range(2)] for _ in range(2))
         boost = np.array([1e30], np.float32)
         forced = [Edits(NO_IDS, 1, np.array(feed.tokens), boost, NO_IDS) for feed in ahead]
         draws = [Draw(Settings(greedy=True), edits, 0) for edits in forced]
-        if all(self._backend.step(feeds, draws)):  # or the logits were not finite, as others show
+        if all(self._backend.step(feeds, draws)):  # non-finite logits show in other steps
             self._keep(ahead, self._backend.logits[:2].clone())
 
 
@@ -70,7 +70,7 @@ def check_network(backend: Fused) -> None:
     texts = _Texts(backend)
     texts.forward(_PREFILL, wanted=2)
     texts.fork()
-    texts.forward(1, 2)  # the graph for four rows, with one to spare
+    texts.forward(1, 2)  # the graph for four rows, one of them padding
     texts.step_ahead()
     backend.drop(1)  # the plan may hold only one long KV cache
     texts.forward(len(texts.ids[0]) - texts.fed[0] - sum(_LAST_GRAPHS), wanted=2)
@@ -83,7 +83,7 @@ def check_network(backend: Fused) -> None:
 
 
 def _error(logits: Tensor, exact: Tensor) -> float:
-    """Of the worst token. Infinite if any logit is not finite."""
+    """Returns the largest relative error of any token, or infinity if a logit is not finite."""
     spread = (exact - exact.mean(-1, keepdim=True)).norm(dim=-1) + 1e-3 * exact.norm(dim=-1)
     return float(
         ((logits - exact).norm(dim=-1) / (spread + 1e-6)).nan_to_num(torch.inf, torch.inf).max()
@@ -98,7 +98,8 @@ def _compare(
     error = _error(torch.stack(list(ours.values())), exact)
     if error <= _TOLERANCE[arithmetic] or not exact.isfinite().all():
         return  # damaged weights are reported when the model is used
-    # Some models are that sensitive to 16 bits, or overflow in them. Then torch does no better.
+    # Some models are sensitive to 16-bit rounding, or overflow, so allow twice the error that torch
+    # has in the same type.
     vectors = {name: p.to(arithmetic) for name, p in network.named_parameters() if p.dim() == 1}
     rounded = network.head(torch.func.functional_call(network, vectors, tokens)[0, positions])
     if error > 2 * _error(rounded, exact):

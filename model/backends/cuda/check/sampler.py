@@ -1,4 +1,4 @@
-"""The sampler on made-up logits, with a row for each filter and each kind of edit."""
+"""Checks the sampler on synthetic logits, with a row for each filter and each kind of edit."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from ...host_sampling import apply_edits, choose_on_host, passing
 from ..backend import Fused
 from .comparing import Mismatch
 
-_LIKELY = 40  # tokens in a row that have a real chance
+_LIKELY = 40  # tokens per row with a significant probability
 _FILTERS: tuple[dict[str, float], ...] = (
     {},
     {"top_k": 7},
@@ -29,7 +29,7 @@ Row = tuple[Floats, Draw]
 
 
 def check_sampler(backend: Fused) -> None:
-    """The last row of the batch is left spare."""
+    """Compares the kernel with the host sampler. The batch's last row is left as padding."""
     rows = _rows(backend.logits.shape[1], random.Random(0))
     logits, draws = np.stack([logits for logits, _ in rows]), [draw for _, draw in rows]
     backend.logits[: len(rows)] = torch.from_numpy(logits).to(backend.logits.device)
@@ -44,7 +44,7 @@ def check_sampler(backend: Fused) -> None:
 
 def _rows(vocab: int, rng: random.Random) -> list[Row]:
     def some_logits() -> tuple[Floats, Ids]:
-        """Also returns the likely ids, the likeliest first. They include neighbours and ends."""
+        """Returns logits and their likely ids, likeliest first, with adjacent and extreme ids."""
         near = [0, vocab - 1, *range(vocab // 2, min(vocab, vocab // 2 + _LIKELY // 4))]
         likely = list(dict.fromkeys(near + rng.sample(range(vocab), min(vocab, _LIKELY))))[:_LIKELY]
         rng.shuffle(likely)
@@ -86,7 +86,7 @@ def _rows(vocab: int, rng: random.Random) -> list[Row]:
 
 
 def _aimed(logits: Floats, settings: Settings, edits: Edits) -> Row:
-    """The random number points at the middle of the least likely token that is really in play.
+    """Returns a row whose random number falls mid-way into an unlikely token's interval.
 
     Rounding then cannot change the choice, and almost any change to the probabilities does.
     """
@@ -97,7 +97,7 @@ def _aimed(logits: Floats, settings: Settings, edits: Edits) -> Row:
     probabilities /= probabilities.sum()
     middles = probabilities.cumsum() - probabilities / 2
     in_play = probabilities > 1e-4
-    inner = in_play & (abs(middles - 0.5) < 0.4)  # at either end, little would move it
+    inner = in_play & (abs(middles - 0.5) < 0.4)  # the CDF barely moves near 0 and 1
     target = np.where(inner if inner.any() else in_play, probabilities, np.inf).argmin()
     return logits, Draw(settings, edits, float(middles[target]))
 

@@ -1,4 +1,4 @@
-"""The CUDA source, and the numbers that stand in it for the network's options."""
+"""The CUDA source, and the integer codes that it uses for the network's options."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _FORMATS = (FP32, FP16, BF16, INT8, INT4)
 ACTIVATIONS: tuple[Activation | None, ...]
 ACTIVATIONS = (None, "gelu_tanh", "gelu", "silu", "relu", "squared_relu")
 NORMS = (None, "layer", "rms")
-PLACE_FIELDS = 4  # a cache's address, its capacity, the token's position and its id
+PLACE_FIELDS = 4  # a KV cache's address, its capacity, the token's position and its id
 
 
 def format_number(format: WeightFormat | torch.dtype) -> int:
@@ -25,7 +25,7 @@ def format_number(format: WeightFormat | torch.dtype) -> int:
 
 @dataclass(frozen=True)
 class Source:
-    """One of the files here, with what is set when it is compiled."""
+    """A .cu file in this folder, with the macros that are defined when it is compiled."""
 
     name: str
     defines: tuple[tuple[str, int], ...] = ()

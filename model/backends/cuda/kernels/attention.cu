@@ -1,24 +1,25 @@
-// One new token's attention for each row. Positions and caches are read from memory, so one graph
-// serves every length and every text.
+// Decode attention for one new token per row. Positions and KV cache addresses are read from
+// memory, so one CUDA graph serves every length and every text.
 //
-// Set when compiling: the head SIZE (at most 256), and the FORMAT of the caches. A text's cache is
-// [layers, keys and values, key/value heads, capacity, PADDED].
+// Set when compiling: the head SIZE (at most 256), and the FORMAT of the KV caches. A text's KV
+// cache is [layers, keys and values, key/value heads, capacity, PADDED].
 
 #define PADDED ((SIZE + 7) / 8 * 8)
 #define RUN_WORDS (FORMAT == FP32 ? 2 : 1)  // 16-byte loads for a thread's run of 8 values
 #define SLOT_WORDS (PADDED / 8 * RUN_WORDS)
 #define LANES (SIZE <= 8 ? 1 : SIZE <= 16 ? 2 : SIZE <= 32 ? 4 : SIZE <= 64 ? 8 : SIZE <= 128 ? 16 : 32)
-#define AHEAD (4 / RUN_WORDS)  // earlier tokens in flight for each thread
+#define AHEAD (4 / RUN_WORDS)  // cached tokens that each thread loads at once
 #define MOST_WARPS 16
 #define NO_SCORE -1e30f
 
 struct Run { Words4 words[RUN_WORDS]; };
 INLINE float value_in(const Run& run, int i) { return unpack(FORMAT, run.words[i * RUN_WORDS / 8], i % (8 / RUN_WORDS)); }
 
-// Softmax-weighted sums over some of the tokens, scaled by exp(-peak).
+// Online softmax over some of the tokens: the largest score, the sum of the weights and the
+// weighted sum of the values. Both sums are scaled by exp(-peak).
 struct Partial { float peak, total, mix[PADDED]; };
 
-// Channel i over `count` partials, with the peak and total that go with it.
+// Merges `count` partials. Returns channel i of the weighted sum, and sets `peak` and `total`.
 INLINE float joined(const volatile Partial* partials, int count, int i, float& peak, float& total) {
   float mix = 0;
   peak = NO_SCORE, total = 0;
@@ -56,11 +57,12 @@ INLINE float rotated(const float* head, int i, const float* cos_sin, int pairs, 
   return head[i] * cos_sin[pair] + (second ? head[i - apart] : -head[i + apart]) * cos_sin[pairs + pair];
 }
 
-// `splits` blocks for each row and head, of which a long text uses several, `least_span` tokens or
-// more for each. With no splits, a block only puts the key and value in the cache and the query in
-// `out`. `qkv` has a row's queries, keys and values. A `window` without a `stripe` slides; with
-// one, it is DeepSpeed's pattern. A `cap` of 0 is none.
-// `arrived` has a zero for each row and head, before and after.
+// Launch `splits` blocks for each row and head. A long text uses several of them, each for at least
+// `least_span` tokens. With `splits` of 0, one block only writes the key and value to the KV cache
+// and the query to `out`. `qkv` has a row's queries, keys and values. A `window` without a `stripe`
+// is a sliding window; with one, it is DeepSpeed's block-sparse pattern. A `cap` of 0 turns
+// soft-capping off. `arrived` has a counter for each row and head, which must be zero at the launch
+// and is left zero.
 KERNEL(32 * MOST_WARPS) attend(
     const Place* places, const float* qkv, float* out, int layer, int heads, int kv_heads,
     int norm, const float* query_gain, const float* query_shift, const float* key_gain, const float* key_shift, float eps,
@@ -96,7 +98,7 @@ KERNEL(32 * MOST_WARPS) attend(
   }
   if (!splits) return;
 
-  // LANES threads share an earlier token, each with a run of its channels.
+  // LANES threads share a cached token, and each takes a run of 8 channels.
   const int run = threadIdx.x % LANES, team = threadIdx.x / LANES, teams = blockDim.x / LANES;
   const bool has_run = 8 * run < SIZE;
   const float slope = slopes ? slopes[head] : 0;
@@ -117,7 +119,7 @@ KERNEL(32 * MOST_WARPS) attend(
       }
     }
     EACH(a, AHEAD) {
-      if (base + a * teams >= end) break;  // alike for the whole block, as the shuffles need
+      if (base + a * teams >= end) break;  // uniform across the block, as the shuffles need
       float score = 0;
       EACH(i, 8) score += query[i] * value_in(key[a], i);
       EACH(level, 5) if (1 << level < LANES) score += from_lane(score, 1 << level);
@@ -132,7 +134,7 @@ KERNEL(32 * MOST_WARPS) attend(
     }
   }
 
-  // Join the teams of a warp, then the warps, then the blocks.
+  // Merge the partial results of a warp's teams, then of the warps, then of the blocks.
   float highest = peak;
   EACH(level, 5) if (1 << level >= LANES) highest = fmaxf(highest, from_lane(highest, 1 << level));
   const float fade = __expf(peak - highest);
@@ -156,7 +158,7 @@ KERNEL(32 * MOST_WARPS) attend(
   }
   if (used == 1) return;
 
-  // Whichever block ends last joins them all.
+  // The last block to finish merges the results of all the splits.
   __threadfence();
   __syncthreads();
   if (threadIdx.x == 0) is_last = atomicAdd(arrived + task, 1) == used - 1;

@@ -1,5 +1,5 @@
-// Goes in front of every other file here. There are no headers, so no toolkit is needed, and
-// nothing that compute capability 5.0 lacks. All arithmetic is in float32.
+// This file is prepended to each .cu file. The kernels include no headers, so no CUDA toolkit is
+// needed, and they run on compute capability 5.0. All arithmetic is in float32.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -13,7 +13,7 @@ enum Format { FP32, FP16, BF16, INT8, INT4 };
 enum Activation { LINEAR, GELU_TANH, GELU, SILU, RELU, SQUARED_RELU };
 enum Norm { NO_NORM, LAYER_NORM, RMS_NORM };
 
-// One token of a step. A spare row has no cache.
+// One token of a step. A padding row has a null `cache`.
 struct Place { i64 cache, capacity, position, token; };
 
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)
@@ -27,7 +27,7 @@ extern __shared__ Floats4 staged[];  // its size is given at the launch
 INLINE float from_half(u16 h) { float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h)); return f; }
 INLINE u16 to_half(float f) { u16 h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h; }
 
-// For what is read only once, so that it does not push the inputs out of the caches.
+// A streaming load for data that is read once, so that it does not evict the inputs from L1 or L2.
 INLINE Words4 read_once(const Words4* from) {
   Words4 v;
   asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -40,10 +40,10 @@ INLINE float from_bfloat(u32 bits) { return __uint_as_float(bits << 16); }
 
 INLINE u16 to_bfloat(float f) {
   const u32 bits = __float_as_uint(f);
-  return f != f ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to the nearest, or even
+  return f != f ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // round to nearest even
 }
 
-// Value `i` of an array in a floating-point format.
+// Returns element `i` of an array in a floating-point format.
 INLINE float read(int format, const void* array, i64 i) {
   if (format == FP32) return ((const float*)array)[i];
   const u16 bits = ((const u16*)array)[i];
@@ -55,7 +55,7 @@ INLINE void write(int format, void* array, i64 i, float value) {
   else ((u16*)array)[i] = format == FP16 ? to_half(value) : to_bfloat(value);
 }
 
-// Value `i` of 16 bytes that are in registers.
+// Returns element `i` of 16 bytes that are in registers.
 INLINE float unpack(int format, const Words4& words, int i) {
   if (format == FP32) return __uint_as_float(words.w[i]);
   const u32 word = words.w[i / 2];
@@ -63,7 +63,8 @@ INLINE float unpack(int format, const Words4& words, int i) {
   return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
 }
 
-// The 16-byte groups of levels in a 4-bit row, after which come their lines: see `Int4Linear`.
+// Returns the number of 16-byte groups of levels in an int4 row. Each group's scale and minimum
+// follow the levels: see `Int4Linear`.
 INLINE int groups_in(int inputs) { return (inputs + 63) / 64 * 2; }
 
 INLINE float activate(int activation, float x) {
@@ -81,13 +82,13 @@ struct Most { template <class T> INLINE T operator()(T a, T b) const { return a 
 
 template <class T> INLINE T from_lane(T value, int mask) { return __shfl_xor_sync(ALL_LANES, value, mask); }
 
-// Every thread gets the same result. All must call these.
+// Reduces over a warp. Every thread must call it, and every thread gets the result.
 template <class Join, class T> INLINE T over_warp(T value) {
   EACH(level, 5) value = Join()(value, from_lane(value, 1 << level));
   return value;
 }
 
-// The block must have a power of two of warps.
+// Reduces over a block in the same way. The number of warps must be a power of two.
 template <class Join, class T> INLINE T over_block(T value) {
   __shared__ T of_warp[32];
   const int warps = blockDim.x / 32;

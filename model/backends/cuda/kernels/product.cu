@@ -1,11 +1,13 @@
-// A few rows times a matrix, straight from its stored weights, with all that comes before and after.
+// Multiplies a few rows by a matrix in its stored format, fused with the norm or gate before the
+// product and the bias, activation and residual after it.
 //
 // Set when compiling: the weights' FORMAT, the number of ROWS, and whether a row's length is a
 // multiple of 4 (ALIGNED). A block is TEAMS teams of whole warps, and each team makes OUTS outputs.
 // The matrix is read in tiles of columns: a thread takes a chunk of 16 bytes from each of its
 // team's matrix rows, while the block puts the tile's inputs into shared memory.
 
-#define QUADS (FORMAT == FP32 ? 1 : FORMAT == INT8 ? 4 : FORMAT == INT4 ? 8 : 2)  // fours of weights in a chunk
+// Groups of 4 weights per chunk.
+#define QUADS (FORMAT == FP32 ? 1 : FORMAT == INT8 ? 4 : FORMAT == INT4 ? 8 : 2)
 #define SUMS (OUTS * ROWS)  // at most 32
 #define MOST_WARPS 16
 
@@ -21,7 +23,8 @@ INLINE Chunks fetch(const Words4* matrix, int stride, int first, int outputs, in
   return fetched;
 }
 
-// A byte becomes a number by being put into a mantissa: the conversion instruction is slow.
+// Returns weight `i` of a chunk. An integer is converted by placing it in a float's mantissa,
+// because the conversion instruction is slow.
 INLINE float weight_in(const Words4& chunk, u32 line, int i) {
   if (FORMAT == INT8) {
     const u32 from_zero = chunk.w[i / 4] ^ 0x80808080u;
@@ -36,7 +39,7 @@ INLINE float weight_in(const Words4& chunk, u32 line, int i) {
   return unpack(FORMAT, chunk, i);
 }
 
-// Zeros past the end.
+// Loads four values from `column` on, with zeros past the end of the row.
 INLINE Floats4 four_from(const float* row, int column, int size) {
   Floats4 four = {};
   if (ALIGNED && column < size) four = *(const Floats4*)(row + column);
@@ -76,7 +79,7 @@ KERNEL(32 * MOST_WARPS) product(
   const int first = (blockIdx.x * TEAMS + team) * OUTS, tile_quads = members * QUADS;
   Chunks next = fetch(matrix, stride, first, outputs, member, inputs);
 
-  // What the end needs is asked for now, to be there by then.
+  // Load the epilogue's operands early, to hide their latency.
   const int own = first + member / ROWS, own_row = member % ROWS;
   const bool finishes = member < SUMS && own < outputs;
   const float own_scale = finishes && scale ? scale[own] : 1, own_bias = finishes && bias ? bias[own] : 0;

@@ -1,8 +1,8 @@
-// The small operations: those at the ends of the network, and those around a product by cuBLAS.
+// The small kernels: the embedding, the logit cap, and the steps before and after a cuBLAS product.
 
 #define THREADS 256
 
-// A block for each token. `cos_sin` gets the cosines and then the sines of its RoPE angles.
+// Embeds one token per block. `cos_sin` gets the cosines and then the sines of its RoPE angles.
 KERNEL(THREADS) embed(
     const Place* places, const void* words, int words_format, const void* positions, int positions_format,
     float scale, float* x, int width, const float* frequencies, float rope_gain, float* cos_sin, int pairs) {
@@ -18,8 +18,9 @@ KERNEL(THREADS) embed(
   }
 }
 
-// A block for each row: its norm, or the product of its two halves, or itself, in any format.
-// A `residual` is added. With a `centre`, the result's dot product with that goes to `offsets`.
+// Each block normalises one row, multiplies its two halves if it is `gated`, or just copies it,
+// then adds any `residual` and casts to `format`. With a `centre`, the result's dot product with it
+// is written to `offsets`.
 KERNEL(1024) prepare(
     const float* __restrict__ x, int size, int gated, int norm, const float* __restrict__ gain,
     const float* __restrict__ shift, float eps, const float* residual, void* __restrict__ out, int format,
@@ -74,7 +75,8 @@ template <int TO> INLINE void expand_row(int from, const Words4* row, int inputs
   if (from == INT4) expand_row<INT4, TO>(row, inputs, out);
 }
 
-// A block for each row of a matrix. Strides count 16 bytes, and rows have room for whole eights.
+// Dequantises or casts one matrix row per block. Strides are in units of 16 bytes, and rows are
+// padded to a multiple of 8 values.
 KERNEL(THREADS) expand(const Words4* matrix, int stride, int from, int inputs, Words4* out, int out_stride, int to) {
   matrix += (i64)blockIdx.x * stride;
   out += (i64)blockIdx.x * out_stride;
@@ -83,13 +85,13 @@ KERNEL(THREADS) expand(const Words4* matrix, int stride, int from, int inputs, W
   if (to == BF16) expand_row<BF16>(from, matrix, inputs, out);
 }
 
-// A thread for each logit.
+// Soft-caps one logit per thread.
 KERNEL(THREADS) soft_cap(float* logits, int count, float cap) {
   const int i = blockIdx.x * THREADS + threadIdx.x;
   if (i < count) logits[i] = cap * tanhf(logits[i] / cap) + 0 * logits[i];  // an overflow stays visible
 }
 
-// The end of `product`, for sums that cuBLAS has made. A thread for each output of each row.
+// Applies the epilogue of `product` to cuBLAS's output, with a thread for each output of each row.
 KERNEL(THREADS) finish(
     const float* sums, int stride, const float* scale, const float* bias, int activation, int activated,
     const float* residual, const float* offsets, float* out, int outputs) {

@@ -1,15 +1,16 @@
-// The choice of each row's next token, as `sampling.py` defines it, by a block for each row.
+// Samples each row's next token, as `sampling.py` defines it, with one block per row.
 //
 // Nothing is sorted. A filter finds its threshold by bisection, and drops what lies below it.
 
 #define THREADS 1024
 #define NO_TOKEN 0x7fffffff
 
-// As `sampler.py` packs it. The lists are offsets into the 32-bit words that follow all the draws.
+// The layout must match `sampler.py`. The last five fields are offsets, in 32-bit words from the
+// first draw, of the lists that follow all the draws.
 struct Draw {
   Place next;  // where the chosen token goes in the next step
   double uniform;
-  int active, likeliest, top_k, alternatives;  // no alternatives: -1
+  int active, likeliest, top_k, alternatives;  // -1 alternatives: no log-probabilities
   float factor, temperature, top_p, min_p, typical_p;
   int scaled, shifted, amounts, banned, end;
 };
@@ -28,7 +29,7 @@ INLINE Candidates whole_vocabulary(const float* __restrict__ logits, Candidate* 
   return list;
 }
 
-// A NaN counts as infinite.
+// Returns the highest score among this thread's candidates. A NaN counts as infinite.
 INLINE float own_peak(const Candidates& list) {
   float peak = -ENDLESS;
   FOR_OWN(i, list) peak = fmaxf(peak, list.items[i].score < ENDLESS ? list.items[i].score : ENDLESS);
@@ -59,10 +60,10 @@ INLINE void drop_below(Candidates& list, float least) {
   __syncwarp();
 }
 
-// Floats in the order of unsigned integers.
+// Maps unsigned integers to floats, preserving their order, so that floats can be bisected by bit.
 INLINE float with_rank(u32 rank) { return __uint_as_float(rank >> 31 ? rank ^ 0x80000000u : ~rank); }
 
-// The highest threshold that is `enough`, to so many bits; minus infinity if none is.
+// Returns the highest threshold, to `bits` bits, for which `enough` holds, or minus infinity.
 template <class Enough> INLINE float threshold(int bits, Enough enough) {
   u32 rank = 0;
   for (int bit = 31; bit >= 32 - bits; --bit)
@@ -70,9 +71,10 @@ template <class Enough> INLINE float threshold(int bits, Enough enough) {
   return fmaxf(with_rank(rank), -ENDLESS);
 }
 
-// Keeps the k highest scores, and their equals.
+// Keeps the k highest scores, including ties.
 INLINE void keep_top_k(Candidates& list, int k) {
-  // If k threads have a score above a bound, the k highest are above it too. That leaves few.
+  // If k threads each have a score above a bound, the top k are above it too. This cheap first pass
+  // drops most candidates.
   const float peak = own_peak(list);
   drop_below(list, threshold(16, [&](float least) { return __syncthreads_count(peak >= least) >= k; }));
   drop_below(list, threshold(32, [&](float least) {
@@ -82,7 +84,7 @@ INLINE void keep_top_k(Candidates& list, int k) {
   }));
 }
 
-// From here on the scores are shares, of which the likeliest token has 1.
+// In the functions below, scores are unnormalised probabilities: the likeliest token has 1.
 template <class T> INLINE T own_shares(const Candidates& list, float least) {
   T sum = 0;
   FOR_OWN(i, list) sum += list.items[i].score >= least ? list.items[i].score : 0;
@@ -91,13 +93,14 @@ template <class T> INLINE T own_shares(const Candidates& list, float least) {
 
 INLINE void keep_top_p(Candidates& list, float p, int vocab) {
   const float total = over_block<Sum>(own_shares<float>(list, 0));
-  drop_below(list, (1 - p) * total / vocab);  // all these together weigh less than what is cut off
+  drop_below(list, (1 - p) * total / vocab);  // these together have less mass than top-p cuts off
   drop_below(list, threshold(32, [&](float least) {
     return over_block<Sum>(own_shares<float>(list, least)) >= p * total;
   }));
 }
 
-// Keeps the tokens whose surprise is nearest to the expected one. No share is 0 here.
+// Typical sampling: keeps the tokens whose surprisal is closest to the entropy. No probability may
+// be 0.
 INLINE void keep_typical(Candidates& list, float p) {
   const double total = over_block<Sum>(own_shares<double>(list, 0));
   double own = 0;
@@ -113,7 +116,7 @@ INLINE void keep_typical(Candidates& list, float p) {
   drop_below(list, 1e-30f);
 }
 
-// The sum of the values of this lane and those before it.
+// Returns the inclusive prefix sum of `value` over the warp's lanes.
 INLINE double running_sum(double value) {
   double sum = value;
   EACH(level, 5) {
@@ -124,7 +127,7 @@ INLINE double running_sum(double value) {
   return sum;
 }
 
-// The token in whose share the random number falls, walking in the order of the ids.
+// Returns the token at `uniform` in the cumulative distribution, taken in the order of the ids.
 INLINE int pick(const Candidates& list, double uniform) {
   __shared__ double of_warp[32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
