@@ -2,15 +2,20 @@
 
 from typing import Any
 
+from mpu_compat.messages import Message
+
 
 def size(count: float) -> str:
     if count >= 2**30:
-        return f"{count / 2**30:.1f} GiB"
-    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
+        return Message("{:.1f} GiB", count / 2**30)
+    if count >= 2**20:
+        return Message("{:.0f} MiB", count / 2**20)
+    return Message("{:.0f} KiB", count / 2**10)
 
 
 def _running(facts: dict[str, Any]) -> str:
-    return "{device}, {precision} weights, {backend}".format(**facts["running"])
+    device, precision, backend = (facts["running"][k] for k in ("device", "precision", "backend"))
+    return Message("{}, {} weights, {}", device, precision, backend)
 
 
 def headline(facts: dict[str, Any]) -> str:
@@ -25,32 +30,43 @@ def table(facts: dict[str, Any]) -> list[tuple[str, str]]:
     if "running" in facts:
         rows.append(("Running on", _running(facts)))
     if "layout" in facts:
-        memory = ", ".join(
-            f"{size(facts['memory'][name])} in {name}" for name in ("fp32", "fp16", "int8", "int4")
+        weights = facts["memory"]
+        memory = Message(
+            "{} in fp32, {} in fp16, {} in int8, {} in int4; up to {} more for each sample",
+            size(weights["fp32"]),
+            size(weights["fp16"]),
+            size(weights["int8"]),
+            size(weights["int4"]),
+            size(facts["cache_per_sample"]),
         )
         rows += [
             ("Layout", facts["layout"]),
             ("Layers", str(facts["layers"])),
             ("Width", str(facts["width"])),
-            ("Heads", f"{facts['heads'] or '-'} ({facts['heads_from']})"),
+            ("Heads", Message("{} ({})", facts["heads"] or "-", facts["heads_from"])),
             ("Context", str(facts["context"])),
             ("Embedding rows", str(facts["embedding_rows"])),
-            ("Parameters", f"{facts['parameters']:,}"),
-            ("Shards", f"{facts['tensor_shards']} tensor by {facts['pipeline_stages']} pipeline"),
+            ("Parameters", Message("{:,}", facts["parameters"])),
+            (
+                "Shards",
+                Message(
+                    "{} tensor by {} pipeline", facts["tensor_shards"], facts["pipeline_stages"]
+                ),
+            ),
             ("Precision", facts["precision"]),
-            ("Memory", f"{memory}; up to {size(facts['cache_per_sample'])} more for each sample"),
+            ("Memory", memory),
         ]
     if tokenizer := facts.get("tokenizer"):
-        ends = ", ".join(map(str, tokenizer["end_ids"])) or "none"
-        about = f"{tokenizer['name']}; {tokenizer['size']} tokens; end: {ends}"
-        rows.append(("Tokenizer", f"{about}\n{tokenizer['path']}"))
+        ends = ", ".join(map(str, tokenizer["end_ids"])) or Message("none")
+        name, count, path = (tokenizer[key] for key in ("name", "size", "path"))
+        rows.append(("Tokenizer", Message("{}; {} tokens; end: {}\n{}", name, count, ends, path)))
     imports = (
         f"{i['name']}{' (foreign, ignored)' if i['ignored'] else ''}" for i in facts["imports"]
     )
     rows += [
         ("Container", facts["container"]),
         ("Files", "\n".join(facts["files"])),
-        ("Pickle imports", "\n".join(imports) or "none"),
+        ("Pickle imports", "\n".join(imports) or Message("none")),
     ]
     rows += [("Note", note) for note in facts.get("notes", [])]
     return rows + [("Cannot run", problem) for problem in facts["problems"]]

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
 
 from model import ModelError
+from model.errors import reason_of
 from model.readers.encodings import decode
 from model.settings import MAX_PROMPT_CHARACTERS
+from mpu_compat.messages import Message
 
 if TYPE_CHECKING:
     from model.generation.request import Update
@@ -18,7 +20,9 @@ UpdateOrWait = TypeVar("UpdateOrWait", bound="Update | None")
 def within_limit(stream: IO[bytes], name: str) -> bytes:
     raw = stream.read(MAX_FILE_BYTES + 1)
     if len(raw) > MAX_FILE_BYTES:
-        raise ModelError(f"{name} is past the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
+        raise ModelError(
+            Message("{} is past the limit of {} MiB. Split it.", name, MAX_FILE_BYTES >> 20)
+        )
     return raw
 
 
@@ -31,7 +35,9 @@ def read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             return within_limit(file, path.name)
     except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise ModelError(
+            Message("Cannot read {}: {}. Check the path.", path, reason_of(error))
+        ) from None
 
 
 def read_file(path: Path, encoding: str | None = None) -> str:
@@ -42,11 +48,13 @@ def prompt_lines(text: str, name: str) -> list[str]:
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_PROMPT_CHARACTERS:
-            where = f"Line {number} of {name}"
-            raise ModelError(f"{where} is past {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+            where = Message("Line {} of {}", number, name)
+            raise ModelError(
+                Message("{} is past {:,} characters. Shorten it.", where, MAX_PROMPT_CHARACTERS)
+            )
     prompts = [line for line in lines if line.strip()]
     if not prompts:
-        raise ModelError(f"{name} holds no prompts. Write one on each line.")
+        raise ModelError(Message("{} holds no prompts. Write one on each line.", name))
     return prompts
 
 

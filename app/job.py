@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from model import ModelError, report
+from mpu_compat.messages import Message
 
 MAX_UNREAD = 1024  # results; past this the work pauses
 _log = logging.getLogger("solotron")
@@ -75,7 +76,7 @@ class Job:
             error.__traceback__ = error.__context__ = error.__cause__ = None
         elif error:
             _log.error("A job failed", exc_info=error)
-            error = Failed(f"Something went wrong ({type(error).__name__}: {error}).")
+            error = Failed(Message("Something went wrong ({}: {}).", type(error).__name__, error))
         self._begun, self.error = None, error
         self.done.set()
         self.signal()

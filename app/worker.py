@@ -17,6 +17,7 @@ from app.facts import headline
 from app.job import Job
 from model import ModelError, report
 from model.machine import vram, windows
+from mpu_compat.messages import Message
 
 if TYPE_CHECKING:
     from model.engine import Model
@@ -99,7 +100,9 @@ class Worker:
         def with_model(job: Job) -> Iterable[Any]:
             if self.model is None:
                 cause = f" {self.loading.error}" if self.loading and self.loading.error else ""
-                raise NoModel(f"No model is loaded.{cause} Load one on the page's Model tab.")
+                raise NoModel(
+                    Message("No model is loaded.{} Load one on the page's Model tab.", cause)
+                )
             return work(self.model, job)
 
         self.refuse_if_training()
@@ -121,13 +124,15 @@ class Worker:
 
     def refuse_if_training(self) -> None:
         if self.state == "training":
-            raise NoModel("A model is being trained. Wait for that, or stop it on the Train tab.")
+            raise NoModel(
+                Message("A model is being trained. Wait for that, or stop it on the Train tab.")
+            )
 
     def close(self) -> bool:
         """Whether the thread ended in time. A training run gets as long as its save takes."""
         self._closing, training = True, self.state == "training"
         if training:
-            console.tell("Saving the training run. Ctrl-C again quits without that.")
+            console.tell(Message("Saving the training run. Ctrl-C again quits without that."))
         with self._lock:
             for job in self._open:
                 job.cancelled.set()
@@ -140,7 +145,11 @@ class Worker:
     def _enqueue(self, job: Job) -> Job:
         with self._lock:
             if sum(not (j.cancelled.is_set() or j.done.is_set()) for j in self._open) >= MAX_QUEUE:
-                raise Busy(f"{MAX_QUEUE} requests are waiting already. Try again shortly.")
+                raise Busy(
+                    Message(
+                        "{:request is|requests are} waiting already. Try again shortly.", MAX_QUEUE
+                    )
+                )
             self._open.add(job)
         self._jobs.put(job)
         return job
@@ -263,11 +272,11 @@ class Worker:
                 self.model, self.choice = prepare(*astuple(previous))(), previous
 
     def _drop(self) -> None:
-        self._end_active(ModelChanged("The model was changed, so the work has stopped."))
+        self._end_active(ModelChanged(Message("The model was changed, so the work has stopped.")))
         self.model = self.choice = None
         vram.release_unused()
 
 
 def _need_torch() -> None:
     if fault := doctor.torch_import_fault():
-        raise ModelError(f"{fault.problem} To fix that, run: {fault.fix}")
+        raise ModelError(Message("{} To fix that, run: {}", fault.problem, fault.fix))

@@ -3,11 +3,18 @@
 import re
 from collections.abc import Mapping
 
-GIVE_A_WRITER = "Give a model that continues text, such as a GPT."
+from mpu_compat.messages import Message, as_message
+
+GIVE_A_WRITER = Message("Give a model that continues text, such as a GPT.")
+_GIVE_ANOTHER_VERSION = Message("If a Hugging Face version of the model exists, give that instead.")
 
 
 class ModelError(Exception):
     """Something is wrong with what was given. The message names the cause and the next step."""
+
+    def __init__(self, *args: object) -> None:
+        """`str(error)` is then a Message, which the page can translate."""
+        super().__init__(*(as_message(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class Unsupported(ModelError):
@@ -16,9 +23,13 @@ class Unsupported(ModelError):
     def __init__(
         self,
         feature: str,
-        step: str = "If a Hugging Face version of the model exists, give that instead.",
+        step: str = _GIVE_ANOTHER_VERSION,
     ) -> None:
-        super().__init__(f"This checkpoint uses {feature}, which is not supported. {step}")
+        super().__init__(
+            Message(
+                "This checkpoint uses {}, which is not supported. {}", as_message(feature), step
+            )
+        )
 
 
 class SettingError(ModelError):
@@ -48,6 +59,11 @@ class NotFinite(ModelError):
 
 class UnsuitableProcessor(ImportError):
     """The CPU kernels cannot run here, and no install would change that."""
+
+
+def reason_of(error: OSError) -> str:
+    """The system's own words, of which the page can translate the commonest."""
+    return as_message(error.strerror or str(error))
 
 
 def cause_of(error: BaseException) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
+from mpu_compat.messages import Message
+
 from .errors import ModelError
 
 MAX_TEXTS = 1_000_000
@@ -15,19 +17,29 @@ def as_list(given: Any) -> list[Any]:
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         return [given]
     if isinstance(given, Mapping) or hasattr(given, "columns"):  # these would give their keys
-        raise ModelError(f"Give one column of the {type(given).__name__}, as in table['prompt'].")
+        raise ModelError(
+            Message("Give one column of the {}, as in table['prompt'].", type(given).__name__)
+        )
     texts = list(given if isinstance(given, list | tuple) else islice(given, MAX_TEXTS + 1))
     if len(texts) > MAX_TEXTS and not isinstance(given, list | tuple):
-        raise ModelError(f"There are more than {MAX_TEXTS:,} texts. Give a part of them at a time.")
+        raise ModelError(
+            Message("There are more than {:,} texts. Give a part of them at a time.", MAX_TEXTS)
+        )
     return texts
 
 
 def as_text(text: object, limit: int) -> str:
     if not isinstance(text, str):
-        step = " Drop the empty cells first." if isinstance(text, float) and text != text else ""
-        raise ModelError(f"A prompt must be text, not {type(text).__name__}.{step}")
+        step = (
+            Message(" Drop the empty cells first.")
+            if isinstance(text, float) and text != text
+            else ""
+        )
+        raise ModelError(Message("A prompt must be text, not {}.{}", type(text).__name__, step))
     if len(text) > limit:
-        raise ModelError(f"The text is past the limit of {limit:,} characters. Give a part of it.")
+        raise ModelError(
+            Message("The text is past the limit of {:,} characters. Give a part of it.", limit)
+        )
     try:
         text.encode("utf-8")
     except UnicodeEncodeError:

@@ -7,19 +7,22 @@ from contextvars import ContextVar
 from enum import StrEnum
 from typing import Protocol
 
+from mpu_compat.messages import Message
 
-class Notice(str):
-    """A notice is its English text. One that code acts on has a type of its own."""
+
+class Notice(Message):
+    """A notice that code acts on is told apart by its type, never by its text."""
 
 
 class WindowSlid(Notice):
     context: int
 
-    @classmethod
-    def at(cls, context: int) -> "WindowSlid":
-        notice = cls(
-            f"The text is longer than the model's context of {context} tokens, "
-            "so it sees only the latest part."
+    @staticmethod
+    def at(context: int) -> "WindowSlid":
+        notice = WindowSlid(
+            "The text is longer than the model's context of {} tokens, so it sees only "
+            "the latest part.",
+            context,
         )
         notice.context = context
         return notice
@@ -30,18 +33,24 @@ class ReadAs(Notice):
 
     encoding: str
 
-    @classmethod
-    def of(cls, name: str, encoding: str, first_line: str) -> "ReadAs":
-        notice = cls(
-            f"Reading {name} as {encoding}, which gives “{first_line}”. "
-            "If that is wrong, give --encoding."
+    @staticmethod
+    def of(name: str, encoding: str, first_line: str) -> "ReadAs":
+        notice = ReadAs(
+            "Reading {} as {}, which gives “{}”. If that is wrong, give --encoding.",
+            name,
+            encoding,
+            first_line,
         )
         notice.encoding = encoding
         return notice
 
 
 class Logged(Notice):
-    """It puts in words what a training run's log holds too."""
+    """A notice that repeats in words what the log of a training run holds."""
+
+    @classmethod
+    def of(cls, message: Message) -> "Logged":
+        return cls(message.template, *message.arguments)
 
 
 class Stage(StrEnum):

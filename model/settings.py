@@ -5,8 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from mpu_compat.messages import Message
+
 from .errors import SettingError
 from .presets import PRESETS, STYLE
+from .validation import reason_for
 
 DEFAULT_MODEL = "openai-community/gpt2"
 BACKENDS = ("auto", "kernels", "torch")
@@ -17,9 +20,9 @@ _Text = Annotated[str, Field(min_length=1, max_length=1000)]
 _Bias = tuple[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 _IN_TRANSFORMERS = {"num_return_sequences": "num_samples", "stop_strings": "stop"}
 _NEAREST = {  # to those of transformers' settings that mean something else
-    "max_length": "max_new_tokens, which does not count the prompt",
-    "min_length": "min_new_tokens, which does not count the prompt",
-    "bad_words_ids": "ban, which takes the words themselves",
+    "max_length": Message("Use max_new_tokens, which does not count the prompt."),
+    "min_length": Message("Use min_new_tokens, which does not count the prompt."),
+    "bad_words_ids": Message("Use ban, which takes the words themselves."),
 }
 
 
@@ -134,7 +137,12 @@ class Settings(BaseModel):
         name = name.strip().lower()
         if name not in PRESETS:
             raise _Conflict(
-                f"There is no preset {name[:60]!r}. The presets are: {', '.join(PRESETS)}", "preset"
+                Message(
+                    "There is no preset {}. The presets are: {}",
+                    repr(name[:60]),
+                    ", ".join(PRESETS),
+                ),
+                "preset",
             )
         return PRESETS[name] | values | {"preset": name}
 
@@ -153,13 +161,19 @@ class Settings(BaseModel):
     def _they_agree(self) -> "Settings":
         if self.min_new_tokens > self.max_new_tokens:
             raise _Conflict(
-                f"min_new_tokens is above max_new_tokens ({self.max_new_tokens}); raise the latter",
+                Message(
+                    "min_new_tokens is above max_new_tokens ({}); raise the latter.",
+                    self.max_new_tokens,
+                ),
                 "max_new_tokens",
             )
         if 1 < self.num_beams < self.num_samples:
             raise _Conflict(
-                f"num_samples is above num_beams ({self.num_beams}), and each result is a beam; "
-                "raise the latter",
+                Message(
+                    "num_samples is above num_beams ({}), and each result is a beam; "
+                    "raise the latter.",
+                    self.num_beams,
+                ),
                 "num_beams",
             )
         return self
@@ -196,14 +210,16 @@ def parse_settings(values: dict[str, Any], defaults: Mapping[str, Any] = {}) -> 
     except ValidationError as error:
         fault = error.errors()[0]
         if isinstance(conflict := fault.get("ctx", {}).get("error"), _Conflict):
-            raise SettingError(f"{conflict}.", conflict.args[1]) from None
+            raise SettingError(str(conflict), conflict.args[1]) from None
         name = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
-            known = f"The settings are: {', '.join(Settings.model_fields)}"
-            step = f"Use {_NEAREST[name]}" if name in _NEAREST else known
-            raise SettingError(f"There is no setting {name!r}. {step}.") from None
+            known = Message("The settings are: {}.", ", ".join(Settings.model_fields))
+            step = _NEAREST.get(name, known)
+            raise SettingError(Message("There is no setting {}. {}", repr(name), step)) from None
         given = repr(fault["input"])[:60]
-        raise SettingError(f"{name} cannot be {given}. {fault['msg']}.", name) from None
+        raise SettingError(
+            Message("{} cannot be {}. {}", name, given, reason_for(fault)), name
+        ) from None
 
 
 def _from_transformers(given: dict[str, Any]) -> dict[str, Any]:
@@ -216,7 +232,7 @@ def _from_transformers(given: dict[str, Any]) -> dict[str, Any]:
             name, value = "greedy", not value
         if name in values and values[name] != value:
             raise SettingError(
-                f"{name} is given twice, once by transformers' name. Give one.", name
+                Message("{} is given twice, once by transformers' name. Give one.", name), name
             )
         values[name] = value
     return values

@@ -4,16 +4,18 @@ import warnings
 
 import torch
 
+from mpu_compat.messages import Message
+
 
 def gpu_failure(device: torch.device) -> str | None:
     """Why torch cannot compute there. `is_available()` is true even on a build for other GPUs."""
     if torch.version.cuda is None:
-        return "this torch is a CPU build"
+        return Message("this torch is a CPU build")
     try:
         with warnings.catch_warnings(action="ignore"):
             ones = torch.ones(8, 8, device=device)
             if (ones @ ones).sum().item() != 512:
-                return "a test calculation gave a wrong result"
+                return Message("a test calculation gave a wrong result")
     except Exception as error:
         return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     return None

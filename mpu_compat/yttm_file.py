@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 WORD_START = "\u2581"
 SPECIAL_PIECES = ("<UNK>", "<PAD>", "<BOS>", "<EOS>")
 MAX_FILE_BYTES = 64 << 20
@@ -35,14 +37,14 @@ def looks_like_vocabulary(path: Path) -> bool:
 
 def read_vocabulary(path: Path) -> Vocabulary:
     if not path.is_file():
-        raise ValueError(f"There is no YouTokenToMe model at {path}.")
+        raise ValueError(Message("There is no YouTokenToMe model at {}.", path))
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         return _parse(path.read_bytes())
     except ValueError as error:
         raise ValueError(
-            f"{path} is not a usable YouTokenToMe model: {error}. Download it again."
+            Message("{} is not a usable YouTokenToMe model: {}. Download it again.", path, error)
         ) from None
 
 

@@ -1,80 +1,76 @@
 """The page's words and messages, held against the source that they come from."""
 
 import ast
+import json
+import pickle
 import re
-import tomllib
+import string
 
 import pytest
 
 from app.ui import controls, translations
+from app.ui.batch_records import About
 from app.ui.messages import catalogue
 from app.ui.routes import STATIC
 from app.ui.translations import RUSSIAN, Words
-from model.errors import SettingError
-from tests.support import ROOT
+from model.errors import ModelError, SettingError
+from model.readers import encodings
+from model.report import Stage
+from mpu_compat.messages import Message, with_template
+from tests import message_sources as sources
 
-ON_THE_PAGE = """app/batches/prompts.py app/files.py app/job.py app/worker.py app/ui model
-    mpu_compat/files mpu_compat/yttm_file.py"""
-# What only the commands and Python's callers can meet: whole files, then beginnings of sentences.
-NOT_ON_THE_PAGE = """app/ui/translations.py model/__init__.py model/loading/export.py
-    model/generation/scoring.py model/training/learners/new_models.py model/training/learners/new_tokenizers.py"""
-NOT_SHOWN = """Saving the training|Ctrl-C again|Give one column|There are more than {} texts
-Give a part of them|Drop the empty|Ids must|There is no preset|There is no setting|do_sample
-{} is given twice|Give one.|Give between|`stream`|Use `generate` for|Give one context
-The text is too short|Give one of|The tokenizer has no token for {} parts|They are scored
-The ids in logit_bias|Give the model as a path|This will take|{} exists already|Give a new folder
-Give --output|These are not the texts|Leave out --data|--eval-data|Training {}, on|Going on from
-The model has started to overfit|More text would|--block-size|Give {} at most|A new model has
-Leave out --method|{} holds an earlier|Add --resume|There is no run to resume in {}, so
-The model needs {}, which|Give another --output|This run began|Leave it out, or|There is no option
-The options are"""
-# These are listed in the forms that they take.
-COMPOSED = """{} has {} {}.|{} is {}.|{}, such as|{}, so the model will|{} is not a file or folder here
-{} is an adapter, and|It has no tokenizer"""
+TEMPLATES = {template: count for template, _, count in sources.templates()}
+OF_THE_SYSTEM = {
+    "No space left on device",
+    "Permission denied",
+    "Access is denied",
+    "No such file or directory",
+}
 
 
-def texts_in(node):
-    """The strings of some code but its docstrings, with {} for what varies."""
-    if isinstance(node, ast.Constant) and isinstance(node.value, str):
-        yield node.value
-    elif isinstance(node, ast.JoinedStr):
-        yield "".join(
-            getattr(part, "value", "") if isinstance(part, ast.Constant) else "{}"
-            for part in node.values
-        )
-    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
-        for child in ast.iter_child_nodes(node):
-            yield from texts_in(child)
-
-
-def sentences():
-    for top in map(ROOT.joinpath, ON_THE_PAGE.split()):
-        for path in top.rglob("*.py") if top.is_dir() else [top]:
-            if path.relative_to(ROOT).as_posix() not in NOT_ON_THE_PAGE.split():
-                for text in texts_in(ast.parse(path.read_bytes())):
-                    for part in re.split(r"(?<=\.)(?:\{\})?\s+", text):
-                        part = re.sub(r"^(\{\}|\s)+(?=[A-Z])", "", part)
-                        if re.search(r"[a-z]{2}.* .*\.$|^\w+ \w+\.$", part):
-                            yield part
-
-
-def test_every_sentence_has_its_russian_and_names_no_flag():
-    excused = tuple(re.split(r"[|\n]", f"{NOT_SHOWN}|{COMPOSED}"))
-    shown = {one for one in sentences() if not one.startswith(excused)}
-    shown = {
-        one for one in shown if one not in " ".join(RUSSIAN) and not re.match(",|is |it |the ", one)
-    }
-    assert len(shown) > 300 and not shown - catalogue("ru").keys()
-    for language in ("en", "ru"):
-        worded = (Words(language).message(key.replace("{}", "1")) for key in catalogue("ru"))
-        assert not [text for text in worded if re.search(r"(?<!\w)--[a-z]|_new_tokens", text)]
+def test_every_message_has_its_russian():
+    with_words = {template for template in TEMPLATES if re.search("[a-zA-Z]{2}", template)}
+    assert len(with_words) > 500 and not {*with_words, *Stage} - catalogue("ru").keys()
 
 
 @pytest.mark.parametrize("language", ["en", "ru"])
-def test_no_listed_sentence_has_left_the_source(language):
-    path = ROOT / f"app/ui/messages/{language}.toml"
-    listed = tomllib.loads(path.read_text(encoding="utf-8"))["sentences"]
-    assert not listed.keys() - set(sentences())
+def test_no_listed_message_has_left_the_source(language):
+    assert not catalogue(language).keys() - {*TEMPLATES, *Stage, *OF_THE_SYSTEM}
+
+
+def test_no_message_is_put_together_where_its_template_would_be_lost():
+    loose = []
+    for path, tree in sources.trees():
+        firsts = [first for _, first in sources.calls(tree)]
+        loose += [
+            (path, ast.unparse(n)) for n in firsts if isinstance(n, ast.JoinedStr | ast.BinOp)
+        ]
+        if not path.endswith(("ui/translations.py", "commands/doctor.py")):  # no page's messages
+            sentences = sources.loose_sentences(tree, allowed=set(firsts))
+            loose += [(path, text) for text in sentences if text not in RUSSIAN]
+    assert not loose
+
+
+def fields_of(wording):
+    """The place of each argument that it uses, with the format."""
+    fields = [
+        (name, spec) for _, name, spec, _ in string.Formatter().parse(wording) if name is not None
+    ]
+    return [(int(name or place), spec) for place, (name, spec) in enumerate(fields)]
+
+
+@pytest.mark.parametrize(("language", "forms"), [("en", 2), ("ru", 3)])
+def test_every_wording_takes_its_templates_arguments(language, forms):
+    for template, count in TEMPLATES.items():
+        if count:
+            fields = fields_of(catalogue(language).get(template, template))
+            assert len(fields_of(template)) == count, template
+            assert {place for place, _ in fields} == set(range(count)), template
+            assert all(spec.count("|") in (0, forms - 1) for _, spec in fields), template
+
+
+def test_the_russian_names_no_flag():
+    assert not [text for text in catalogue("ru").values() if re.search(r"(?<!\w)--[a-z]", text)]
 
 
 def test_every_word_of_the_scripts_has_its_russian():
@@ -102,11 +98,66 @@ def test_any_fault_in_a_setting_is_in_russian_and_names_its_field(value):
     assert faults
 
 
-def test_names_stay_as_they_are_and_parts_are_translated():
-    name = "Гл. 1. Split it. --model {0}.csv"
-    said = Words("ru").message(f"Line 3 of {name} has no prompt and is left out, as are 2 more.")
-    assert said == f"Строка 3 файла {name}: текста нет, строка пропущена (и ещё таких: 2)."
-    assert Words("ru").message("Unheard of. Split it.") == "Unheard of. Разделите его на части."
+@pytest.mark.parametrize(
+    "name", ["А. С. Пушкин. Том 1. Стихи.txt", "Split it. --model {0}.csv", "none"]
+)
+def test_names_stay_as_they_are_and_parts_are_translated(name):
+    where = Message("Line {} of {}", 3, name)
+    error = ModelError(Message("{} is past {:,} characters. Shorten it.", where, 100_000))
+    assert str(error) == f"Line 3 of {name} is past 100,000 characters. Shorten it."
+    said = f"Строка 3 файла {name}: больше 100\xa0000 символов. Сократите текст."
+    assert Words("ru").message(str(error)) == said
+    assert Words("ru").message(str(pickle.loads(pickle.dumps(error)))) == said
+
+
+def test_a_notice_about_a_file_with_full_stops_in_its_name_is_all_russian(tmp_path, notices):
+    path = tmp_path / "А. С. Пушкин. Том 1. Стихи.txt"
+    path.write_bytes(
+        "Мороз и солнце; день чудесный! Ещё ты дремлешь, друг прелестный.".encode("cp1251")
+    )
+    encodings.decode(path.read_bytes(), path.name)
+    said = Words("ru").message(notices[0])
+    assert said.startswith(f"Файл {path.name} прочитан") and "wrong" not in said
+
+
+def test_an_unlisted_message_stays_whole_in_english():
+    for text in ("Give up. Download it again.", "A {brace}."):
+        assert Words("ru").message(str(ModelError(text))) == text
+
+
+@pytest.mark.parametrize(
+    ("count", "english", "russian"),
+    [
+        (1, "1 day", "1 день"),
+        (3, "3 days", "3 дня"),
+        (5, "5 days", "5 дней"),
+        (12, "12 days", "12 дней"),
+        (111, "111 days", "111 дней"),
+        (1021, "1,021 days", "1\xa0021 день"),
+    ],
+)
+def test_nouns_agree_with_their_numbers(count, english, russian):
+    message = Message("about {:day|days}", count)
+    assert message == Words("en").message(message) == f"about {english}"
+    assert Words("ru").message(message) == f"примерно {russian}"
+
+
+def test_a_stored_message_can_still_be_translated():
+    message = Message("{} Close other programs.", Message("the GPU has {:.1f} GiB free", 1.5))
+    stored = json.loads(json.dumps(About(error=message, notices=[message]).model_dump(mode="json")))
+    about = About(**stored)
+    assert stored["error"] == message
+    for text in (about.error, *about.notices):
+        assert (
+            Words("ru").message(text) == "на видеокарте свободно 1,5 ГиБ Закройте другие программы."
+        )
+
+
+@pytest.mark.parametrize(
+    "stored", [None, [], 7, ["Other text."], ["{} {}", 1], [3, 4], ["{:d}", "x"]]
+)
+def test_stored_text_without_a_sound_template_stays_as_it_is(stored):
+    assert type(text := with_template("As it was.", stored)) is str and text == "As it was."
 
 
 def test_a_setting_with_no_translation_still_has_a_control(monkeypatch):

@@ -80,7 +80,7 @@ def test_a_gpu_that_torch_cannot_use_gives_the_cpu_and_the_fix(monkeypatch, noti
     )
     with pytest.raises(ModelError, match="cu126"):
         load_fixture("rugpt2-fp16", device="cuda")
-    with pytest.raises(ModelError, match="no cuda:1 among 1 GPUs"):
+    with pytest.raises(ModelError, match="no cuda:1 among 1 GPU,"):
         load_fixture("rugpt2-fp16", device="cuda:1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     with pytest.raises(ModelError, match="CUDA_VISIBLE_DEVICES hides"):

@@ -12,6 +12,7 @@ from model.readers.encodings import decode
 from model.readers.tables import delimited, json_lines
 from model.readers.tables.columns import Row, Wanted
 from model.settings import MAX_PROMPT_CHARACTERS
+from mpu_compat.messages import Message
 
 _USUAL = ("prompt", "text", "промпт", "промт", "текст", "запрос", "затравка", "подсказка")
 _NO_VALUES = (
@@ -44,7 +45,9 @@ def parse_prompts(raw: bytes, name: str, column: str | None, encoding: str | Non
     wanted = Wanted([column] if column else [], _USUAL, "--prompt-column")
     kind = Path(name).suffix.lower()
     if kind in (".xls", ".xlsb", ".ods", ".numbers"):
-        raise ModelError(f"{name} is in a format that is not read. Save it as .xlsx or .csv.")
+        raise ModelError(
+            Message("{} is in a format that is not read. Save it as .xlsx or .csv.", name)
+        )
     if kind in (".xlsx", ".xlsm"):
         from model.readers.tables import workbook  # openpyxl is slow to import
 
@@ -63,19 +66,27 @@ def _from_rows(rows: Iterable[Row], name: str, *no_values: str) -> Prompts:
     for number, (where, text, others) in enumerate(rows, 1):
         if text in (*_NO_VALUES, *no_values):
             raise ModelError(
-                f"{where} has {text} for its prompt: a formula without a result. Open the table "
-                "in Excel, mend the cell if need be, and save it."
+                Message(
+                    "{} has {} for its prompt: a formula without a result. Open the table in "
+                    "Excel, mend the cell if need be, and save it.",
+                    where,
+                    text,
+                )
             )
         if len(text) > MAX_PROMPT_CHARACTERS:
-            raise ModelError(f"{where} is past {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+            raise ModelError(
+                Message("{} is past {:,} characters. Shorten it.", where, MAX_PROMPT_CHARACTERS)
+            )
         if text:
             prompts.texts.append(text)
             prompts.rows.append({"row": number, "columns": others})
         else:
             empty.append(where)
     if not prompts.texts:
-        raise ModelError(f"{name} holds no prompts. Write one in each row, under the header.")
+        raise ModelError(
+            Message("{} holds no prompts. Write one in each row, under the header.", name)
+        )
     if empty:
-        more = f", as are {len(empty) - 1} more" if empty[1:] else ""
-        report.notice(f"{empty[0]} has no prompt and is left out{more}.")
+        more = Message(", as are {} more", len(empty) - 1) if empty[1:] else ""
+        report.notice(Message("{} has no prompt and is left out{}.", empty[0], more))
     return prompts

@@ -15,6 +15,7 @@ from app.facts import size
 from model.errors import UnsuitableProcessor
 from model.machine import gpus
 from mpu_compat.apex_kind import apex_kind
+from mpu_compat.messages import Message
 from mpu_compat.yttm import real_package
 
 FORMAT_VERSION = 1
@@ -47,9 +48,13 @@ def torch_import_fault() -> Fault | None:
     try:
         importlib.import_module("torch")
     except Exception as error:
-        cause = f"torch does not load ({type(error).__name__}: {str(error).strip()[:300]})."
+        cause = Message(
+            "torch does not load ({}: {}).", type(error).__name__, str(error).strip()[:300]
+        )
         if isinstance(error, OSError) or "DLL" in str(error):
-            problem = f"{cause} On Windows this means that the Visual C++ runtime is missing."
+            problem = Message(
+                "{} On Windows this means that the Visual C++ runtime is missing.", cause
+            )
             if sys.platform == "win32" or "dll" in str(error).lower():
                 return Fault(problem, "winget install Microsoft.VCRedist.2015+.x64")
             cause = problem

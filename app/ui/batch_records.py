@@ -7,10 +7,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel
+from pydantic import (
+    BaseModel,
+    ModelWrapValidatorHandler,
+    SerializerFunctionWrapHandler,
+    WrapValidator,
+    model_serializer,
+    model_validator,
+)
 
 from app.batches.forms import Columns, Record
 from app.batches.prompts import Prompts
@@ -20,9 +27,14 @@ from app.worker import ModelChoice
 from model import ModelError
 from model.files.faults import file_faults
 from model.files.whole_files import save_json
+from mpu_compat.messages import Message, with_template
 
 FORMAT = 1
 State = Literal["running", "finished", "stopped", "interrupted", "failed", "unknown"]
+
+
+# Pydantic would turn a Message into a plain string.
+Text = Annotated[str, WrapValidator(lambda t, check: t if isinstance(t, Message) else check(t))]
 
 
 class About(BaseModel):
@@ -34,8 +46,23 @@ class About(BaseModel):
     settings: dict[str, Any] = {}  # with the seed, so that it goes on as it would have
     total: int | None = None
     state: State = "unknown"
-    error: str = ""
-    notices: list[str] = []
+    error: Text = ""
+    notices: list[Text] = []
+
+    @model_serializer(mode="wrap")
+    def _store_templates(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The page may later show the messages in another language."""
+        messages = (text for text in (self.error, *self.notices) if isinstance(text, Message))
+        return {**dump(self), "templates": {text: text.to_json() for text in messages}}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _restore_templates(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        about = validate(given)
+        if isinstance(given, dict) and isinstance(stored := given.get("templates"), dict):
+            about.error = with_template(about.error, stored.get(about.error))
+            about.notices = [with_template(text, stored.get(text)) for text in about.notices]
+        return about
 
 
 def _folder() -> Path:

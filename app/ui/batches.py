@@ -18,14 +18,15 @@ from model import ModelError
 from model.files.faults import file_faults
 from model.files.whole_files import json_line
 from model.settings import Settings, parse_settings
+from mpu_compat.messages import Message
 
 if TYPE_CHECKING:
     from model.engine import Model
     from model.generation.request import Request, Update
 
 MAX_SAMPLES = 100_000
-_ONE_AT_A_TIME = "A batch is running. Stop it first."
-_MODEL_CHANGED = (
+_ONE_AT_A_TIME = Message("A batch is running. Stop it first.")
+_MODEL_CHANGED = Message(
     "The model has changed since this batch began, and one file must not mix two models. "
     "Put the earlier model back, or run a new batch."
 )
@@ -133,7 +134,7 @@ class Run:
     def _take(self, update: "Update", file: IO[bytes]) -> None:
         number, sample = self._numbers[update.index], update.sample
         if sample is None:
-            self.about.error = f"Sample {number + 1} failed. {update.error}"
+            self.about.error = Message("Sample {} failed. {}", number + 1, update.error)
         elif sample.finish_reason != "cancelled" and number not in self.done:
             carried = self._prompts.carried(number // self._settings.num_samples)
             file.write(json_line(record_of(sample, carried) | {"number": number}).encode())
@@ -173,11 +174,13 @@ class Batches:
 
     def start(self, file: str, prompts: Prompts, settings: Settings, notices: list[str]) -> Batch:
         if (total := len(prompts.texts) * settings.num_samples) > MAX_SAMPLES:
-            raise ModelError(f"A batch is limited to {MAX_SAMPLES:,} samples. Split the file.")
+            raise ModelError(
+                Message("A batch is limited to {:,} samples. Split the file.", MAX_SAMPLES)
+            )
         with self._starting:
             self._refuse_if_busy()
             if (model := self._next_model()) is None:
-                raise NoModel("No model is loaded. Load one on the page's Model tab.")
+                raise NoModel(Message("No model is loaded. Load one on the page's Model tab."))
             values = settings.model_dump(mode="json")
             if settings.seed is None:
                 values["seed"] = secrets.randbelow(2**31)
@@ -192,7 +195,7 @@ class Batches:
             self._refuse_if_busy()
             about = (batch := Batch.named(name)).about()
             if about.model is None:
-                raise ModelError(about.error or "That batch has no record to go on from.")
+                raise ModelError(about.error or Message("That batch has no record to go on from."))
             if not _same_model(self._next_model(), about.model):
                 self._worker.load(about.model)
             self._run = Run(self._worker, batch, about)
@@ -206,7 +209,7 @@ class Batches:
             run = self._run if self._run and self._run.batch.id == batch.id else None
             about = run.about if run else batch.about()
             yield {
-                **about.model_dump(include={"file", "total", "state", "error", "notices"}),
+                **{k: getattr(about, k) for k in ("file", "total", "state", "error", "notices")},
                 "id": batch.id,
                 "model": about.model and about.model.model,
                 "loaded": _same_model(self._next_model(), about.model),

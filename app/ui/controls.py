@@ -7,6 +7,7 @@ from app.ui.translations import Words
 from model import presets
 from model.errors import SettingError
 from model.settings import TEXT_LISTS, Settings, parse_settings
+from mpu_compat.messages import Message
 
 MAX_COMPARED = 8
 # Useful ranges, where those that `Settings` allows are too wide for a slider.
@@ -83,6 +84,8 @@ def settings_from(values: dict[str, Any]) -> Settings:
     # The page always sends the penalties' values, which would otherwise switch this off.
     settings = parse_settings({"spare_words": True} | given)
     if settings.max_new_tokens > MAX_TOKENS:
-        message = f"The page writes {MAX_TOKENS} tokens at a time at most. Lower max_new_tokens."
+        message = Message(
+            "The page writes {} tokens at a time at most. Lower max_new_tokens.", MAX_TOKENS
+        )
         raise SettingError(message, "max_new_tokens")
     return settings

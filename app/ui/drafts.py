@@ -18,8 +18,10 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from app.ui.storage import damaged, home, read_stored
 from model import ModelError
+from model.errors import reason_of
 from model.files.whole_files import put_in_place, save_json
 from model.machine.windows import as_in_explorer
+from mpu_compat.messages import Message
 
 FORMAT = 2  # format 1 lacks the caret, the passages and the places
 MAX_CHARACTERS = 5_000_000
@@ -29,7 +31,7 @@ _NEW_ID = re.compile(r"[\w-]{0,60}[0-9a-f]{10}")
 
 class Behind(ModelError):
     def __init__(self) -> None:
-        super().__init__("Another tab has changed this draft. Look at it, and try again.")
+        super().__init__(Message("Another tab has changed this draft. Look at it, and try again."))
 
 
 class Draft(BaseModel):
@@ -64,8 +66,10 @@ def _folder() -> Iterator[Path]:
         with FileLock(folder / ".lock", timeout=10):
             yield folder
     except OSError as error:
-        shown, cause = as_in_explorer(folder), error.strerror or error
-        raise ModelError(f"Cannot use {shown}: {cause}. Download the text to keep it.") from None
+        shown, cause = as_in_explorer(folder), reason_of(error)
+        raise ModelError(
+            Message("Cannot use {}: {}. Download the text to keep it.", shown, cause)
+        ) from None
 
 
 def _files(folder: Path) -> dict[str, Path]:
@@ -138,7 +142,9 @@ def load(draft_id: str) -> Draft:
 
 def check_length(text: str) -> None:
     if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
-        raise ModelError(f"A draft holds {MAX_CHARACTERS:,} characters at most. Split the text.")
+        raise ModelError(
+            Message("A draft holds {:,} characters at most. Split the text.", MAX_CHARACTERS)
+        )
 
 
 def save(draft: Draft) -> Draft:
@@ -193,7 +199,9 @@ def rename(draft_id: str, revision: int, name: str) -> Draft:
         draft = _as_seen(path := _existing(folder, draft_id), revision)
         if name != draft.name:
             if _free_name(folder, name) != name:
-                raise ModelError(f"There is a draft called {name!r} already. Choose another name.")
+                raise ModelError(
+                    Message("There is a draft called {} already. Choose another name.", repr(name))
+                )
             draft.name = name
             _write(path, draft)
         return draft

@@ -14,6 +14,7 @@ from model import ModelError
 from model.files.paths import lasting_name
 from model.files.whole_files import save_json
 from model.machine.windows import as_in_explorer
+from mpu_compat.messages import Message
 
 RECENT_FORMAT = 1
 _RECENT_KEPT = 10
@@ -27,7 +28,7 @@ def home() -> Path:
 
 def damaged(path: Path) -> ModelError:
     return ModelError(
-        f"{as_in_explorer(path)} is damaged. It is left as it is; open it in an editor."
+        Message("{} is damaged. It is left as it is; open it in an editor.", as_in_explorer(path))
     )
 
 
@@ -35,7 +36,9 @@ def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
     try:
         stored: dict[str, Any] = json.loads(path.read_bytes())
         if stored["format"] > newest_format:
-            raise ModelError(f"{path.name} was saved by a newer Solotron. Update to open it.")
+            raise ModelError(
+                Message("{} was saved by a newer Solotron. Update to open it.", path.name)
+            )
     except (ValueError, TypeError, KeyError, RecursionError):
         raise damaged(path) from None
     return stored

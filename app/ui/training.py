@@ -17,6 +17,7 @@ from model.machine.windows import as_in_explorer
 from model.report import Logged
 from model.training.options import Options, parse_options
 from model.training.storage import journal
+from mpu_compat.messages import Message
 
 _CURVE_POINTS, _SAMPLES_SHOWN = 300, 6
 
@@ -32,7 +33,7 @@ def _names() -> list[str]:
 
 def _path(name: str) -> Path:
     if name not in _names():
-        raise ModelError(f"There is no run called {name[:100]!r}.")
+        raise ModelError(Message("There is no run called {}.", repr(name[:100])))
     return _folder() / name
 
 

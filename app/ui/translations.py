@@ -1,6 +1,6 @@
 """The page's words. English is the key. Errors and notices of the other packages are in messages/."""
 
-from app.ui.messages import Messages
+from app.ui.messages import Translator
 from model.settings import Settings
 
 LANGUAGES = {"en": "English", "ru": "Русский"}
@@ -342,7 +342,7 @@ class Words:
         return RUSSIAN[english] if self.table else english
 
     def message(self, english: str) -> str:
-        return Messages(self.language, self._label_of).reworded(english)
+        return Translator(self.language, self._label_of).translate(english)
 
     def _label_of(self, name: str) -> str:
         """Of the field for a flag or a setting, in quotes."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mpu_compat.files import tensorflow
 from mpu_compat.files.containers import Container, open_container
+from mpu_compat.messages import Message
 
 from .. import report
 from ..errors import ModelError, Unsupported
@@ -39,7 +40,9 @@ def find(name: Name, vocabulary: bool = True, base: Name | None = None) -> Sourc
     source = locate(resolve(name, weights=True, vocabulary=vocabulary))
     if source.stages[0][0].path.name not in ADAPTER_FILES:
         if base is not None:
-            report.notice(f"{os.fspath(name)} is not a LoRA adapter, so --base is not used.")
+            report.notice(
+                Message("{} is not a LoRA adapter, so --base is not used.", os.fspath(name))
+            )
         if (source.folder / "adapter_config.json").is_file():
             report.notice(
                 "The adapter that adapter_config.json describes is not applied. For that, give "
@@ -85,7 +88,9 @@ def _read(source: Source, files: list[list[Container]], settings: Options) -> Ch
         sizes = read_json(described[0]) if described else {}
         return gpt2.read("TensorFlow", {}, sizes, gpt2.from_tensorflow(state.tensors_in(root)))
     if len({i for other in roots if type(i := other.get("iteration")) is int}) > 1:
-        raise ModelError(f"The shards beside {where} are of different iterations. Copy them again.")
+        raise ModelError(
+            Message("The shards beside {} are of different iterations. Copy them again.", where)
+        )
     stages = [[state.tensors_in(file.value) for file in stage] for stage in files]
     if source.split == "names":
         stages = [[{name: weight for part in stages[0] for name, weight in part.items()}]]
@@ -95,15 +100,21 @@ def _read(source: Source, files: list[list[Container]], settings: Options) -> Ch
     if source.split == "layers" or megatron.wrote(tensors, "model_type" in settings, root):
         return megatron.read(source, root, stages)
     if not tensors:
-        raise ModelError(f"{where} holds no model weights. Give the checkpoint's main file.")
+        raise ModelError(
+            Message("{} holds no model weights. Give the checkpoint's main file.", where)
+        )
     if any(".lora_" in name for name in tensors):
         raise Unsupported("LoRA weights that are not in an adapter's folder", adapters.MERGE_IT)
     notes: list[str] = []
     tensors = state.without_wrapper(state.without_side_heads(tensors, notes))
     if not (checkpoint := _by_names(root, settings, tensors)):
         raise ModelError(
-            f"{where} holds a network that is not supported, with weights named {some(tensors)}. "
-            "If it is a Hugging Face model, put its config.json beside it."
+            Message(
+                "{} holds a network that is not supported, with weights named {}. If it is a "
+                "Hugging Face model, put its config.json beside it.",
+                where,
+                some(tensors),
+            )
         )
     return replace(checkpoint, notes=notes + checkpoint.notes)
 

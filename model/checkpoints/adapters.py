@@ -10,11 +10,15 @@ import regex
 import torch
 from torch import Tensor
 
+from mpu_compat.messages import Message
+
 from ..errors import ModelError, Unsupported
 from .options import Options, as_options, number, shown, text_settings, with_text_settings
 from .record import StandardForm, Tensors, Weight, some
 
-MERGE_IT = "Merge it into its base with peft's merge_and_unload(), and give the saved model."
+MERGE_IT = Message(
+    "Merge it into its base with peft's merge_and_unload(), and give the saved model."
+)
 _HEADS = ("lm_head", "embed_out", "head")
 _HEAD = re.compile(rf"(language_model\.)?({'|'.join(_HEADS)})\.weight")
 _TABLE = re.compile(r"(.*\.)?(wte|embed_tokens|embed_in|word_embeddings|embeddings)\.weight")
@@ -49,15 +53,19 @@ def check_settings(config: Options) -> None:
     if not config:
         raise ModelError("The adapter lacks its adapter_config.json. Put that beside it.")
     if config.get("peft_type", "LORA") != "LORA":
-        raise Unsupported(f"a PEFT adapter of the type {shown(config['peft_type'])}", MERGE_IT)
+        raise Unsupported(
+            Message("a PEFT adapter of the type {}", shown(config["peft_type"])), MERGE_IT
+        )
     if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
         raise Unsupported(
-            f"a LoRA that began by changing its base (init_lora_weights is {shown(start)})",
+            Message(
+                "a LoRA that began by changing its base (init_lora_weights is {})", shown(start)
+            ),
             MERGE_IT,
         )
     for key, value in config.items():
         if value and _VARIANT.fullmatch(key) and key not in _HARMLESS:
-            raise Unsupported(f"the LoRA variant {key[:60]}", MERGE_IT)
+            raise Unsupported(Message("the LoRA variant {}", key[:60]), MERGE_IT)
 
 
 def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardForm:
@@ -132,7 +140,9 @@ def _modules(config: Options, adapter: Tensors) -> list[_Module]:
     parts: dict[str, Tensors] = defaultdict(dict)
     for name, weight in adapter.items():
         if not (found := _KEY.fullmatch(name)):
-            raise Unsupported(f"an adapter weight of an unknown kind ({name[:120]})", MERGE_IT)
+            raise Unsupported(
+                Message("an adapter weight of an unknown kind ({})", name[:120]), MERGE_IT
+            )
         parts[found["module"]][".".join(filter(None, found.group("part", "kind")))] = weight
     listed = config.get("modules_to_save")
     whole = tuple(str(name)[:200] for name in listed) if isinstance(listed, list) else ()
@@ -154,8 +164,11 @@ def _target(module: str, weights: Tensors, head: str) -> str:
 
 def misfit(name: str) -> NoReturn:
     raise ModelError(
-        f"The adapter's {name[:120]} does not fit its base model. "
-        "Give the model that it was trained on, using --base."
+        Message(
+            "The adapter's {} does not fit its base model. Give the model that it was trained "
+            "on, using --base.",
+            name[:120],
+        )
     )
 
 
@@ -184,11 +197,13 @@ def _add_lora(
         else ("lora_A.weight", "lora_B.weight")
     )
     if missing := [f"{module.name}.{key}" for key in keys if key not in parts]:
-        raise ModelError(f"The adapter lacks {some(missing)}. Give a complete one.")
+        raise ModelError(Message("The adapter lacks {}. Give a complete one.", some(missing)))
     down, up = (parts[key] for key in keys)  # [rank, in] and [out, rank]
     lengths = parts.get("lora_magnitude_vector") or parts.get("lora_magnitude_vector.weight")
     if bool(lengths) != bool(config.get("use_dora")):
-        raise ModelError(f"use_dora and the weights of {module.name} disagree. Mend the config.")
+        raise ModelError(
+            Message("use_dora and the weights of {} disagree. Mend the config.", module.name)
+        )
     flipped = transposed or embedding
     base = (
         weights[name].transposed() if flipped and len(weights[name].shape) == 2 else weights[name]
@@ -214,7 +229,8 @@ def _add_lora(
         bias = weights.get(f"{path}.bias")
         if bias is None or bias.shape != shift.shape or lengths:
             raise Unsupported(
-                f"lora_bias on {module.name}, which has no bias to take it", "Run it with peft."
+                Message("lora_bias on {}, which has no bias to take it", module.name),
+                Message("Run it with peft."),
             )
         weights[f"{path}.bias"] = bias.computed(lambda own: own + scale * shift.read().float())
 

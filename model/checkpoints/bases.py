@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..errors import ModelError
 from ..files.scratch import as_packed
@@ -17,7 +19,7 @@ from .trees import Disk
 
 OWN_BASE = "base"  # the folder in which fine-tuning leaves a base that peft could not load
 OWN_BASE_NAME = re.compile(rf"{OWN_BASE}(-[0-9]+)?")  # it has a number if the name was taken
-ANOTHER_BASE = (
+ANOTHER_BASE = Message(
     "This is not the base model that the adapter was trained on, so the text may be nonsense, or "
     "lack what an earlier fine-tune had learned. Give the right one as --base."
 )
@@ -36,7 +38,9 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
                 return folder / own[0]
     if path := _on_disk(name, adapter):
         return path
-    cause = "is not there" if name else "is not named in adapter_config.json"
+    cause = (
+        Message("{} is not there", name) if name else Message("is not named in adapter_config.json")
+    )
     if reference := hub.parse_id(name):
         revision = text_of(adapter.settings, "revision")
         if re.fullmatch(r"\w[\w-]*([./][\w-]+)*", revision):
@@ -44,10 +48,13 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
         try:
             return hub.fetch(reference, True, vocabulary, adapters=False)
         except ModelError as error:
-            cause = f"cannot be had ({str(error).removesuffix('.')})"
+            cause = Message("{} cannot be had ({})", name, error)
     raise ModelError(
-        f"{adapter.folder} is an adapter, and its base model {name + ' ' if name else ''}{cause}. "
-        "Give that model's path or hub id as --base."
+        Message(
+            "{} is an adapter, and its base model {}. Give that model's path or hub id as --base.",
+            adapter.folder,
+            cause,
+        )
     )
 
 
@@ -65,5 +72,5 @@ def _on_disk(name: str, adapter: Source) -> Path | None:
 
 
 def note(adapter: Source, base: Source) -> str:
-    where = "the weights beside it" if base.folder == adapter.folder else base.folder
-    return as_packed(f"Merging the LoRA adapter in {adapter.folder} into {where}.")
+    where = Message("the weights beside it") if base.folder == adapter.folder else base.folder
+    return as_packed(Message("Merging the LoRA adapter in {} into {}.", adapter.folder, where))

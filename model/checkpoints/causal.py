@@ -2,6 +2,8 @@
 
 import re
 
+from mpu_compat.messages import Message
+
 from ..errors import GIVE_A_WRITER, ModelError, Unsupported
 from ..networks.config import PLANNED_TOKENS, RECURRENT_CONTEXT, TransformersConfig
 from .options import Options, count, shown, text_settings
@@ -17,17 +19,19 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
     if not isinstance(kind, str) or not isinstance(classes, list):
         raise ModelError("config.json has a malformed model_type or architectures. Mend it.")
     if settings.get("is_encoder_decoder"):
-        raise Unsupported(f"an encoder and a decoder ({shown(kind)})", GIVE_A_WRITER)
+        raise Unsupported(Message("an encoder and a decoder ({})", shown(kind)), GIVE_A_WRITER)
     if "bert" in kind and not settings.get("is_decoder"):
-        raise Unsupported(f"a BERT encoder ({shown(kind)})", GIVE_A_WRITER)
+        raise Unsupported(Message("a BERT encoder ({})", shown(kind)), GIVE_A_WRITER)
     has_head = any(name.startswith(("lm_head.", "embed_out.")) for name in tensors)
     if has_head or settings.get("tie_word_embeddings") is not False:
         classes = [_WITH_SIDE_HEAD.sub("ForCausalLM", str(name)[:200]) for name in classes]
     if classes and not any(str(name)[:200].endswith(_WRITERS) for name in classes):
-        feature = f"a network that does not continue text ({shown(classes[0])})"
+        feature = Message("a network that does not continue text ({})", shown(classes[0]))
         raise Unsupported(feature, GIVE_A_WRITER)
     if settings.get("quantization_config"):
-        raise Unsupported("quantised weights", "Give the unquantised model, with --precision int8.")
+        raise Unsupported(
+            "quantised weights", Message("Give the unquantised model, with --precision int8.")
+        )
 
     text = text_settings(settings)
     layers = count(text, "num_hidden_layers", "n_layer", "num_layers", "n_layers")

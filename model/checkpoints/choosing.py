@@ -4,6 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import PurePath
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..errors import ModelError, Unsupported
 from ..files.scratch import as_packed
@@ -36,16 +38,23 @@ _MAX_DEPTH, _MAX_SEARCHED = 8, 100
 class NoWeights(ModelError):
     def __init__(self, folder: PurePath) -> None:
         super().__init__(
-            f"There are no weights in {folder}. Give the folder that holds model_optim_rng.pt, "
-            "model.safetensors or pytorch_model.bin, or the checkpoint file itself."
+            Message(
+                "There are no weights in {}. Give the folder that holds model_optim_rng.pt, "
+                "model.safetensors or pytorch_model.bin, or the checkpoint file itself.",
+                folder,
+            )
         )
 
 
 class SeveralCheckpoints(ModelError):
     def __init__(self, folder: PurePath, names: list[str]) -> None:
         super().__init__(
-            f"{folder} holds several checkpoints ({some(names, 40)}). "
-            f"Give one, as in {folder / max(names)}"
+            Message(
+                "{} holds several checkpoints ({}). Give one, as in {}",
+                folder,
+                some(names, 40),
+                folder / max(names),
+            )
         )
 
 
@@ -101,8 +110,10 @@ def _standard_file(folder: PurePath, files: list[str], adapters: bool) -> str | 
         return "metadata.json"  # of a distributed checkpoint in another format, or with no shards
     if any(re.fullmatch(r"(bf16_)?zero_.*_model_states\.pt", name) for name in files):
         raise Unsupported(
-            f"DeepSpeed ZeRO stage 3, whose weights are in its optimizer's shards ({folder})",
-            "Run the zero_to_fp32.py that was saved with it, and give what that writes.",
+            Message(
+                "DeepSpeed ZeRO stage 3, whose weights are in its optimizer's shards ({})", folder
+            ),
+            Message("Run the zero_to_fp32.py that was saved with it, and give what that writes."),
         )
     shards = [*filter(RANK_FILE.fullmatch, files), *filter(LAYER_FILE.fullmatch, files)]
     return shards[0] if shards else None
@@ -130,7 +141,7 @@ def _tensorflow_index(tree: Tree, folder: PurePath, files: list[str], indexes: l
     steps = {int(m[1]): m[0] for n in indexes if (m := re.fullmatch(r".*-(\d{1,18})\.index", n))}
     if len(steps) < len(indexes):
         raise SeveralCheckpoints(folder, indexes)
-    report.notice(f"Using {steps[max(steps)]}, the latest of {len(steps)} saved steps.")
+    report.notice(Message("Using {}, the latest of {} saved steps.", steps[max(steps)], len(steps)))
     return steps[max(steps)]
 
 
@@ -145,12 +156,17 @@ def _iteration(tree: Tree, folder: PurePath, files: list[str], folders: list[str
         wanted = saved.get(n) if (n := number(named.lower())) is not None else None
         if wanted is None and named not in folders:
             raise ModelError(
-                f"{tracker} names the iteration {named[:40]!r}, whose folder is missing. Copy it, "
-                f"or give another iteration's folder (here: {some(saved.values()) or 'none'})."
+                Message(
+                    "{} names the iteration {}, whose folder is missing. Copy it, or give "
+                    "another iteration's folder (here: {}).",
+                    tracker,
+                    repr(named[:40]),
+                    some(saved.values()) or "none",
+                )
             )
         return wanted or named
     if len(saved) > 1:
-        report.notice(f"No tracker file names an iteration; using {saved[max(saved)]}.")
+        report.notice(Message("No tracker file names an iteration; using {}.", saved[max(saved)]))
     return saved[max(saved)] if saved else None
 
 
@@ -161,8 +177,10 @@ def _trainer_step(tree: Tree, folder: PurePath, folders: list[str]) -> str | Non
     whole = [name for name in steps if "trainer_state.json" in tree.entries(folder / name)[0]]
     latest = next((name for name in whole or steps if _holds_weights(tree, folder / name)), None)
     if latest:
-        but = "" if latest == steps[0] else f" that is whole ({steps[0]} is not)"
-        report.notice(f"Using {latest}, the latest checkpoint in {as_packed(str(folder))}{but}.")
+        but = "" if latest == steps[0] else Message(" that is whole ({} is not)", steps[0])
+        report.notice(
+            Message("Using {}, the latest checkpoint in {}{}.", latest, as_packed(str(folder)), but)
+        )
     return latest
 
 

@@ -23,6 +23,7 @@ from mpu_compat.files.containers import (
 )
 from mpu_compat.files.stored import Region, StoredTensor, aligned_empty, is_count, missing_part
 from mpu_compat.files.unpickle import Unpickler
+from mpu_compat.messages import Message
 
 from ..errors import Unsupported
 from .choosing import DISTRIBUTED_INDEX
@@ -33,7 +34,7 @@ from .record import Tensors, Weight
 MAX_CHUNKS = 200_000
 _NOT_WEIGHTS = re.compile(r"(^|\.)optimizer\.|rng_state|rerun_state|_extra_state")
 _ALL_LAYERS = re.compile(r"(.*decoder\.layers\.)(\D.*)")  # stacked on the first axis
-_RESAVE = "Load it in its trainer and save it again in the torch_dist or the torch format."
+_RESAVE = Message("Load it in its trainer and save it again in the torch_dist or the torch format.")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ def open_distributed(source: Source) -> Container:
         with index.open() as file:
             if b"zarr" in file.read(1000):
                 raise Unsupported("Megatron's zarr format", _RESAVE)
-        raise missing_part(f"{DISTRIBUTED_INDEX} and the .distcp files, beside {index.name}")
+        raise missing_part(
+            Message("{} and the .distcp files, beside {}", DISTRIBUTED_INDEX, index.name)
+        )
     unpickler = Unpickler()
     with naming_damage(index):
         with index.part(0, min(index.size, MAX_INDEX_BYTES)).open() as file:
@@ -111,7 +114,7 @@ class _Places:
             raise ValueError("it names a file outside its folder")
         if file not in self._files:
             if (found := self._source.beside(file)) is None:
-                raise missing_part(f"{file}, beside {self._source.stages[0][0].name}")
+                raise missing_part(Message("{}, beside {}", file, self._source.stages[0][0].name))
             self._files[file] = found
         region = self._files[file].part(start, size)
         self._claimed[file] += size

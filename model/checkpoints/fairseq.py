@@ -4,6 +4,8 @@ import math
 import re
 from typing import Any
 
+from mpu_compat.messages import Message
+
 from ..errors import ModelError, Unsupported
 from ..networks.config import RECURRENT_CONTEXT, ConvConfig, Shapes, with_biases
 from .options import Options, as_options, count, shown
@@ -21,11 +23,13 @@ from .record import (
 )
 
 _FEATURES = {
-    r"^encoder\.": "an encoder: it is a translation model",
-    r"self_attn|convolutions\.": "a fairseq architecture other than lightconv_lm",
-    r"embed_tokens\.embeddings\.": "adaptive input embeddings (adaptive_input)",
-    r"char_embeddings": "character embeddings",
-    r"project_(in|out)_dim": "input or output projections (project_in_dim, project_out_dim)",
+    r"^encoder\.": Message("an encoder: it is a translation model"),
+    r"self_attn|convolutions\.": Message("a fairseq architecture other than lightconv_lm"),
+    r"embed_tokens\.embeddings\.": Message("adaptive input embeddings (adaptive_input)"),
+    r"char_embeddings": Message("character embeddings"),
+    r"project_(in|out)_dim": Message(
+        "input or output projections (project_in_dim, project_out_dim)"
+    ),
 }
 _NOT_WEIGHTS = re.compile(r"(version|_float_tensor)$")
 
@@ -40,11 +44,11 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
     options = options or as_options(sections.get("task")) | as_options(sections.get("model"))
     for switch in ("adaptive_input", "tie_adaptive_weights", "character_embeddings"):
         if options.get(switch):
-            raise Unsupported(f"fairseq's option {switch}")
+            raise Unsupported(Message("fairseq's option {}", switch))
     refuse_features(tensors, _FEATURES)
     weights = _stored_weights(tensors, options)
     if not any(".conv." in name for name in weights):
-        raise Unsupported(f"the fairseq architecture {shown(options.get('arch'))}")
+        raise Unsupported(Message("the fairseq architecture {}", shown(options.get("arch"))))
     heads = count(options, "decoder_attention_heads")
     vocab, width = matrix_shape(weights, "embed_tokens.weight")
     if not heads or width % heads:

@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mpu_compat.messages import Message
+
 from ..errors import ModelError
 from .options import Options, as_options, read_json, text_of, whole_number
 from .record import Checkpoint, TextHints
@@ -38,7 +40,7 @@ def with_generation_settings(
         try:
             stored = read_json(file)
         except ModelError as error:
-            notes.append(f"Any end tokens in {FILE} are not used. {error}")
+            notes.append(Message("Any end tokens in {} are not used. {}", FILE, error))
 
     in_config = _ids(config) or _ids(as_options(config.get("text_config")))
     claimed = tuple(dict.fromkeys(in_config + _ids(stored)))
@@ -57,7 +59,7 @@ def with_generation_settings(
         settings.pop("suppress_tokens", None)
     if unused := [key[:60] for key, value in settings.items() if _matters(key, value)]:
         where, listed = FILE if file else "config.json", ", ".join(unused[:40])
-        notes.append(f"{where} sets {listed}: not used. Solotron's own settings apply.")
+        notes.append(Message("{} sets {}: not used. Solotron's own settings apply.", where, listed))
     return replace(checkpoint, text=text, notes=notes)
 
 

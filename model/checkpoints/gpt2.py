@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+from mpu_compat.messages import Message
+
 from ..errors import Unsupported
 from ..networks.config import Activation, GPTConfig
 from .families import standard_form
@@ -67,9 +69,9 @@ def from_tensorflow(tensors: Tensors) -> Tensors:
 def unusual_setting(options: Options) -> str | None:
     activation = options.get("activation_function", "gelu_new")
     if not isinstance(activation, str) or ACTIVATIONS.get(activation) not in ("gelu", "gelu_tanh"):
-        return f"the activation {shown(activation)}"
+        return Message("the activation {}", shown(activation))
     changed = (key for key, usual in _SWITCHES.items() if options.get(key, usual) != usual)
-    return next((f"the setting {key}" for key in changed), None)
+    return next((Message("the setting {}", key) for key in changed), None)
 
 
 def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Checkpoint:
@@ -166,7 +168,11 @@ def _trainer(
     first = any(name.endswith("tok_emb.weight") for name in tensors)
     layout, exact = ("nanoGPT", True) if tied and not first else ("minGPT", first)
     notes.append(
-        f"The checkpoint does not say which GELU it used; taking {layout}'s, the "
-        f"{'exact' if exact else 'tanh'} form. The other would move logits only slightly."
+        Message(
+            "The checkpoint does not say which GELU it used; taking {}'s, the {} form. The "
+            "other would move logits only slightly.",
+            layout,
+            "exact" if exact else "tanh",
+        )
     )
     return layout, "gelu" if exact else "gelu_tanh"

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..errors import ModelError, cause_of
 from ..files.hub_cache import cached_folder, repository_folder, unnamed_snapshots
@@ -64,8 +66,11 @@ def _from_address(text: str) -> Reference:
         if found.type == "model" and ".." not in (found.revision or ""):
             return Reference(found.id, found.revision, found.path_in_repo)
     raise ModelError(
-        f"{text} is not the address of a model on the Hugging Face hub. "
-        "Download the model, and give its path."
+        Message(
+            "{} is not the address of a model on the Hugging Face hub. Download the model, "
+            "and give its path.",
+            text,
+        )
     )
 
 
@@ -87,7 +92,9 @@ def fetch(
         for snapshot in [folder] if folder else others:
             if found := _from_cache(reference, snapshot, wanted, sure=False):
                 if not folder:
-                    report.notice(f"The hub gave no answer; using cached commit {snapshot.name}.")
+                    report.notice(
+                        Message("The hub gave no answer; using cached commit {}.", snapshot.name)
+                    )
                 return found
         raise ModelError(_explained(reference, error)) from None
 
@@ -97,22 +104,28 @@ def _explained(reference: Reference, error: Exception) -> str:
 
     name = reference.repository
     if isinstance(error, GatedRepoError):
-        return (
-            f"{name} is gated. Accept its licence on its Hugging Face page, and put an access "
-            "token of that account in the environment variable HF_TOKEN."
+        return Message(
+            "{} is gated. Accept its licence on its Hugging Face page, and put an access "
+            "token of that account in the environment variable HF_TOKEN.",
+            name,
         )
     if isinstance(error, RevisionNotFoundError):
-        return f"{name} has no revision {reference.revision}. Its page lists branches and tags."
-    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-        cause = (
-            "the Hugging Face hub has no such public model. "
-            "Check the spelling, set HF_TOKEN if it is private"
+        return Message(
+            "{} has no revision {}. Its page lists branches and tags.", name, reference.revision
         )
-    else:
-        detail = cause_of(error)[:200]
-        cause = f"it could not be downloaded ({detail}). Check the connection and try again"
     spelled = PurePosixPath(name, reference.path)
-    return f"{spelled} is not a file or folder here, and {cause}, or give a path."
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+        return Message(
+            "{} is not a file or folder here, and the Hugging Face hub has no such public model. "
+            "Check the spelling, set HF_TOKEN if it is private, or give a path.",
+            spelled,
+        )
+    return Message(
+        "{} is not a file or folder here, and it could not be downloaded ({}). "
+        "Check the connection and try again, or give a path.",
+        spelled,
+        cause_of(error)[:200],
+    )
 
 
 def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str, list[str]]:
@@ -124,10 +137,14 @@ def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str,
     try:
         main = main_file_at(listing, reference.path, wanted.adapters)
     except NoWeights:
-        raise ModelError(f"{start} holds no weights that Solotron reads. Give another.") from None
+        raise ModelError(
+            Message("{} holds no weights that Solotron reads. Give another.", start)
+        ) from None
     except SeveralCheckpoints as error:
         if wanted.vocabulary and not _has_vocabulary(listing.names):
-            error.args = (f"{error}\nIt has no tokenizer, so add --tokenizer{_tip(reference)}.",)
+            error.args = (
+                Message("{}\nIt has no tokenizer, so add --tokenizer{}.", error, _tip(reference)),
+            )
         raise
     standard = main != start and main.name in (*WEIGHT_FILES, *ADAPTER_FILES)
     needed = parts.small_files(listing, main.parent) + parts.weight_files(listing, main)
@@ -137,7 +154,9 @@ def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str,
 def _tip(reference: Reference) -> str:
     if "rwkv" not in reference.repository.lower():
         return ""
-    return ": EleutherAI/gpt-neox-20b for Pile and Raven, rwkv_vocab_v20230424.txt for World"
+    return Message(
+        ": EleutherAI/gpt-neox-20b for Pile and Raven, rwkv_vocab_v20230424.txt for World"
+    )
 
 
 def _has_vocabulary(names: list[str]) -> bool:
@@ -196,7 +215,7 @@ def _download(reference: Reference, wanted: _Wanted) -> Path:
 
     target, needed = _plan(reference, Listing(repository, names, get), wanted)
     if not needed:
-        raise ModelError(f"{repository} holds no tokenizer. Give another.")
+        raise ModelError(Message("{} holds no tokenizer. Give another.", repository))
     snapshots = [get(name).parents[name.count("/")] for name in needed]
     with suppress(OSError):  # a commit's files never change, so the hub need not be asked again
         listing = {"format": LISTING_FORMAT, "files": names}
@@ -225,7 +244,7 @@ def _progress_class(name: str) -> Any:
             done = min(int(max(self.n, self._received)) >> 20, total)
             if listener and total > 4 and done > self._shown:
                 self._shown = done
-                listener.progress(f"Downloading {name}, MiB", done, total)
+                listener.progress(Message("Downloading {}, MiB", name), done, total)
 
         def update_transfer(self, n: int) -> None:
             self._received += n

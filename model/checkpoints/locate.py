@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from mpu_compat.files.stored import Region, missing_part
+from mpu_compat.messages import Message
 
 from ..errors import ModelError
 from ..files.paths import as_path, unquoted
@@ -79,7 +80,7 @@ def resolve(
         return Path(os.path.abspath(path))
     if isinstance(text, str) and (reference := hub.parse(unquoted(text).replace(os.sep, "/"))):
         return hub.fetch(reference, weights, vocabulary, adapters)
-    raise ModelError(f"There is no file or folder {path}. Check the path.")
+    raise ModelError(Message("There is no file or folder {}. Check the path.", path))
 
 
 def locate(path: Path, adapters: bool = True) -> Source:
@@ -105,7 +106,7 @@ def _main_file(path: Path, adapters: bool) -> Path:
             path = existing(path.with_name(f"{found[1]}.index"))
     file = path if path.is_file() else Path(main_file(Disk(), path, adapters))
     if file.name == DISTRIBUTED_INDEX and not file.is_file():
-        raise missing_part(f"{file}, a hidden file that copying often leaves behind")
+        raise missing_part(Message("{}, a hidden file that copying often leaves behind", file))
     return file
 
 
@@ -163,10 +164,13 @@ def missing_shard(present: Region, rank: int, stage: int) -> ModelError:
     pattern = r"([mt]p_rank_|-model_)\d\d(?:((?:_pp_rank)?_)\d{3})?(?!.*[mt]p_rank_\d)"
     name = re.sub(pattern, renumber, present.name)
     if name == present.name:
-        name = f"rank {rank} of stage {stage}, to go with {name}"
+        name = Message("rank {} of stage {}, to go with {}", rank, stage, name)
     return ModelError(
-        f"A shard is missing: {name}. The checkpoint was saved in several parts; "
-        "copy all of them, keeping their names and folders."
+        Message(
+            "A shard is missing: {}. The checkpoint was saved in several parts; copy all of "
+            "them, keeping their names and folders.",
+            name,
+        )
     )
 
 

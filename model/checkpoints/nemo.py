@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from mpu_compat.files.containers import MAX_COMPRESSION
 from mpu_compat.files.stored import Region
+from mpu_compat.messages import Message
 
 from ..errors import ModelError
 from ..files.scratch import Scratch
@@ -39,7 +40,7 @@ def with_nemo_parts(source: Source) -> Source:
         except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, ValueError) as error:
             raise _damaged(region, str(error)) from None
         except (RecursionError, OverflowError, IndexError):
-            raise _damaged(region, "its headers are malformed") from None
+            raise _damaged(region, Message("its headers are malformed")) from None
     elif config := next((p / CONFIG for p in source.nearby()[:2] if (p / CONFIG).is_file()), None):
         source.settings = _settings(read_text(config), str(config))
     elif (config := source.folder.parent / "context" / NEMO_2_CONFIG).is_file():
@@ -51,7 +52,7 @@ def with_nemo_parts(source: Source) -> Source:
 
 def _damaged(region: Region, cause: str) -> ModelError:
     return ModelError(
-        f"{region.name} is not a sound NeMo archive ({cause[:200]}). Download it again."
+        Message("{} is not a sound NeMo archive ({}). Download it again.", region.name, cause[:200])
     )
 
 
@@ -89,7 +90,11 @@ def _open_archive(source: Source, region: Region, scratch: Path) -> None:
     config = contents(CONFIG, MAX_YAML_BYTES) or contents(NEMO_2_CONFIG, MAX_YAML_BYTES)
     if config is None:
         raise ModelError(
-            f"{region.name} is a tar without NeMo's {CONFIG}. Unpack it, and give the folder."
+            Message(
+                "{} is a tar without NeMo's {}. Unpack it, and give the folder.",
+                region.name,
+                CONFIG,
+            )
         )
     source.settings = _settings(config.decode("utf-8-sig"), region.name)
     _find_weights(source, members)

@@ -8,6 +8,7 @@ from typing import Any
 
 from mpu_compat.files.containers import impostor
 from mpu_compat.files.unpickle import Foreign
+from mpu_compat.messages import Message
 
 from ..errors import ModelError
 
@@ -19,10 +20,12 @@ Options = dict[str, Any]
 
 def read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ModelError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB for such a file.")
+        raise ModelError(
+            Message("{} is past the limit of {} MiB for such a file.", path, MAX_TEXT_BYTES >> 20)
+        )
     raw = path.read_bytes()
-    if problem := impostor(raw[:512]):
-        raise ModelError(f"{path} {problem}.")
+    if problem := impostor(raw[:512], path):
+        raise ModelError(problem)
     return raw
 
 
@@ -32,7 +35,9 @@ def read_text(path: Path) -> str:
     try:
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
-        raise ModelError(f"{path} is not UTF-8. Save it as UTF-8, or download it again.") from None
+        raise ModelError(
+            Message("{} is not UTF-8. Save it as UTF-8, or download it again.", path)
+        ) from None
 
 
 def text_settings(config: Options) -> Options:
@@ -53,10 +58,10 @@ def read_json(path: Path) -> Options:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(
-            f"{path} is not valid JSON ({error}). Mend or download it again."
+            Message("{} is not valid JSON ({}). Mend or download it again.", path, error)
         ) from None
     if not isinstance(value, dict):
-        raise ModelError(f"{path} should hold a JSON object. Download it again.")
+        raise ModelError(Message("{} should hold a JSON object. Download it again.", path))
     return value
 
 
@@ -76,7 +81,9 @@ def parse_yaml(text: str, where: str) -> Options:
         return as_options(yaml.safe_load(text))
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         cause = " ".join(str(error).split())[:200]
-        raise ModelError(f"The config in {where} cannot be read: {cause}. Mend it.") from None
+        raise ModelError(
+            Message("The config in {} cannot be read: {}. Mend it.", where, cause)
+        ) from None
 
 
 def _unwrap(value: Any) -> Any:
@@ -117,7 +124,7 @@ def shown(value: Any) -> str:
     brief = isinstance(value, str | float | bool | None) or (
         isinstance(value, int) and value.bit_length() < 64
     )
-    return repr(value)[:60] if brief else "that value"
+    return repr(value)[:60] if brief else Message("that value")
 
 
 def whole_number(value: Any) -> int | None:
@@ -148,7 +155,9 @@ def number(options: Options, *keys: str, default: float, below: float = 1e30) ->
             except (TypeError, ValueError, OverflowError):
                 found = math.nan
             if not 0 <= found < below:
-                raise ModelError(f"The setting {key} cannot be {shown(value)}. Mend the config.")
+                raise ModelError(
+                    Message("The setting {} cannot be {}. Mend the config.", key, shown(value))
+                )
             return found
     return default
 

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path, PurePath, PurePosixPath
 
+from mpu_compat.messages import Message
+
 from ..errors import ModelError
 from .choosing import (
     ADAPTER_FILES,
@@ -45,7 +47,7 @@ def shard_names(index: Path) -> list[str]:
     names = list(files.values()) if isinstance(files, dict) else []
     if not names or not all(isinstance(n, str) and re.fullmatch(r"[^/\\:\0]+", n) for n in names):
         raise ModelError(
-            f"{index} does not list weight files of its own folder. Download it again."
+            Message("{} does not list weight files of its own folder. Download it again.", index)
         )
     return sorted(set(names))
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpu_compat.messages import Message
+
 from ..errors import Unsupported
 from . import adapters
 from .options import Options
@@ -61,7 +63,7 @@ def as_stored(
             [stored, *others] = in_files(name, parameter)
             if others:
                 raise Unsupported(
-                    f"a LoRA on {module}, which is stored in parts", adapters.MERGE_IT
+                    Message("a LoRA on {}, which is stored in parts", module), adapters.MERGE_IT
                 )
             if stored in weights:
                 key = key.replace(module, stored.removesuffix(".weight"), 1)

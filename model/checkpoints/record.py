@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import accumulate
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mpu_compat.files.stored import StoredTensor, aligned_empty
+from mpu_compat.messages import Message
 
 from ..errors import ModelError, Unsupported
 from ..networks.config import Config, ConvConfig, GPTConfig, Shapes
@@ -88,7 +89,9 @@ class Weight:
         """The parts' rows, one after the other."""
         if any(not part.shape or part.shape[1:] != parts[0].shape[1:] for part in parts):
             shapes = " and ".join(str(list(part.shape)) for part in parts[:3])
-            raise ModelError(f"Parts of one weight have the shapes {shapes}: the file is damaged.")
+            raise ModelError(
+                Message("Parts of one weight have the shapes {}: the file is damaged.", shapes)
+            )
         rows = [part.shape[0] for part in parts]
         shape = (sum(rows), *parts[0].shape[1:])
         dtype = reduce(torch.promote_types, (part.dtype for part in parts))
@@ -108,8 +111,11 @@ StandardForm = tuple[dict[str, Any], Tensors]  # config.json, and transformers' 
 
 def no_standard_form(feature: str) -> NoReturn:
     raise ModelError(
-        f"transformers has no {feature}, so this model has no Hugging Face form. "
-        "Use it with `generate` or the server instead."
+        Message(
+            "transformers has no {}, so this model has no Hugging Face form. Use it with "
+            "`generate` or the server instead.",
+            feature,
+        )
     )
 
 
@@ -135,7 +141,7 @@ class Checkpoint:
     config: Config
     weights: dict[str, Weight]  # under the names of the network that `config` describes
     standard_form: Callable[["Checkpoint"], StandardForm]  # how transformers would have it
-    heads_from: str = "stored in the checkpoint"
+    heads_from: str = Message("stored in the checkpoint")
     heads_open: bool = False  # the count may be given or measured, until `with_heads`
     tensor_shards: int = 1
     pipeline_stages: int = 1
@@ -190,11 +196,11 @@ class Checkpoint:
 
 def some(names: Any, most: int = 3) -> str:
     ordered = sorted(names)
-    more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
-    return ", ".join(name[:120] for name in ordered[:most]) + more
+    listed = ", ".join(name[:120] for name in ordered[:most])
+    return Message("{} and {} more", listed, len(ordered) - most) if ordered[most:] else listed
 
 
-def refuse_features(names: Any, features: dict[str, str], *step: str) -> None:
+def refuse_features(names: Any, features: Mapping[str, str], *step: str) -> None:
     """`features` maps a pattern of weight names to what such a weight reveals."""
     for pattern, feature in features.items():
         if any(re.search(pattern, name) for name in names):
@@ -203,10 +209,12 @@ def refuse_features(names: Any, features: dict[str, str], *step: str) -> None:
 
 def matrix_shape(weights: Tensors, name: str) -> tuple[int, int]:
     if name not in weights:
-        raise ModelError(f"The checkpoint lacks the weight {name}. Give a complete one.")
+        raise ModelError(Message("The checkpoint lacks the weight {}. Give a complete one.", name))
     shape = weights[name].shape
     if len(shape) != 2 or 0 in shape:
-        raise ModelError(f"The weight {name} has the shape {list(shape)}: the file is damaged.")
+        raise ModelError(
+            Message("The weight {} has the shape {}: the file is damaged.", name, list(shape))
+        )
     return shape[0], shape[1]
 
 
@@ -216,8 +224,8 @@ def count_layers(names: Any, pattern: str) -> int:
 
 def unknown_weights(names: Any) -> Unsupported:
     return Unsupported(
-        f"weights that this kind of network does not have ({some(names)})",
-        "If they play no part in writing, save the language model without them.",
+        Message("weights that this kind of network does not have ({})", some(names)),
+        Message("If they play no part in writing, save the language model without them."),
     )
 
 
@@ -227,10 +235,14 @@ def check_weights(weights: dict[str, Weight], shapes: Shapes) -> None:
         raise unknown_weights(extra)
     if missing := shapes.keys() - weights.keys():
         if all(name.endswith(".bias") for name in missing) and len(missing) > 1:
-            raise Unsupported(f"layers without biases (it lacks {some(missing)})")
-        raise ModelError(f"The checkpoint lacks the weights {some(missing)}. Give a complete one.")
+            raise Unsupported(Message("layers without biases (it lacks {})", some(missing)))
+        raise ModelError(
+            Message("The checkpoint lacks the weights {}. Give a complete one.", some(missing))
+        )
     for name, weight in weights.items():
         if weight.shape != shapes[name]:
-            raise Unsupported(f"a {name} of shape {list(weight.shape)}, not {list(shapes[name])}")
+            raise Unsupported(
+                Message("a {} of shape {}, not {}", name, list(weight.shape), list(shapes[name]))
+            )
         if not weight.dtype.is_floating_point or weight.dtype.itemsize == 1:
-            raise Unsupported(f"quantised weights ({name} is {weight.dtype})")
+            raise Unsupported(Message("quantised weights ({} is {})", name, weight.dtype))

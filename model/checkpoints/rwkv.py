@@ -2,6 +2,8 @@
 
 import re
 
+from mpu_compat.messages import Message
+
 from ..networks.config import RWKVConfig, Shapes, with_biases
 from .record import (
     HEAD,
@@ -20,11 +22,11 @@ _FEATURES = {
     r"att\.(x_r|k_k|r_k)$": "RWKV-7",
     r"time_maa": "RWKV-6",
     r"ln_x|time_faaaa|att\.gate": "RWKV-5",
-    r"ffnPre": "RWKV's ffnPre variant",
-    r"head_q": "RWKV's head_qk variant",
-    r"tiny_": "RWKV's tiny attention",
-    r"pos_emb": "RWKV's position embeddings",
-    r"att\.qq|ffn\.aa": "an experimental RWKV variant",
+    r"ffnPre": Message("RWKV's ffnPre variant"),
+    r"head_q": Message("RWKV's head_qk variant"),
+    r"tiny_": Message("RWKV's tiny attention"),
+    r"pos_emb": Message("RWKV's position embeddings"),
+    r"att\.qq|ffn\.aa": Message("an experimental RWKV variant"),
 }
 _IN_TRANSFORMERS = {
     "emb": "embeddings",
@@ -73,7 +75,7 @@ def read(tensors: Tensors) -> Checkpoint:
     stored[HEAD] = stored.pop("head.weight")
     config = RWKVConfig(layers, width, attention, inner, vocab)
     text = TextHints(model_type="rwkv")
-    return Checkpoint("RWKV-4", config, stored, _standard_form, "it has none", text=text)
+    return Checkpoint("RWKV-4", config, stored, _standard_form, Message("it has none"), text=text)
 
 
 def _standard_form(checkpoint: Checkpoint) -> StandardForm:

@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 from ..errors import ModelError, Unsupported
 from ..networks.config import GPTConfig, Sparsity
 from .locate import Source
@@ -50,30 +52,36 @@ def find_sparsity(
         origin, section = next(iter(found.items()))
         if any(other != section for other in found.values()):
             raise ModelError(
-                f"The DeepSpeed configs in {origin.parent} disagree on sparse attention. "
-                "Leave only the one that the model was trained with."
+                Message(
+                    "The DeepSpeed configs in {} disagree on sparse attention. Leave only the "
+                    "one that the model was trained with.",
+                    origin.parent,
+                )
             )
-        reason = f"as {origin.name} says"
+        reason = Message("as {} says", origin.name)
     elif section := as_options(as_options(root.get("ds_config")).get("sparse_attention")):
-        reason = "as the checkpoint's DeepSpeed config says"
+        reason = Message("as the checkpoint's DeepSpeed config says")
     elif (
         "module" in root
         and (config.layers, config.width, config.context, config.vocab) == _RUGPT3_XL
     ):
         section = _RUGPT3_XL_SPARSITY
-        reason = "as published for ruGPT-3 XL, since no DeepSpeed config lies beside it"
+        reason = Message("as published for ruGPT-3 XL, since no DeepSpeed config lies beside it")
     else:
         section = {}
     if not section or section.get("mode") == "dense":
         if markers:
             raise ModelError(
-                "This checkpoint was trained with sparse attention. "
-                f"Put its DeepSpeed config (deepspeed_config.json) in {source.folder}."
+                Message(
+                    "This checkpoint was trained with sparse attention. Put its DeepSpeed "
+                    "config (deepspeed_config.json) in {}.",
+                    source.folder,
+                )
             )
         return config
 
     if section.get("mode", "fixed") != "fixed":
-        raise Unsupported(f"sparse attention in the mode {shown(section['mode'])}")
+        raise Unsupported(Message("sparse attention in the mode {}", shown(section["mode"])))
     if section.get("horizontal_global_attention"):
         raise Unsupported("sparse attention with horizontal global blocks")
     block = count(section, "block") or 16
@@ -88,9 +96,11 @@ def find_sparsity(
     modes = {"alternating": every[::2], "all": every, "top_bottom": every[: config.layers // 2]}
     mode = section.get("sparse_mode", "alternating")  # a launch option, so it is rarely stored
     if not isinstance(mode, str) or mode not in modes:
-        raise ModelError(f"sparse_mode cannot be {shown(mode)}. Use one of {', '.join(modes)}.")
+        raise ModelError(
+            Message("sparse_mode cannot be {}. Use one of {}.", shown(mode), ", ".join(modes))
+        )
     marked = {int(layer[1]) for name in markers if (layer := re.search(r"\.(\d+)\.", name))}
     layers = frozenset(marked or modes[mode])
-    which = "the marked layers" if marked else f"layers: {mode}"
-    notes.append(f"Using block-sparse attention ({which}), {reason}.")
+    which = Message("the marked layers") if marked else Message("layers: {}", mode)
+    notes.append(Message("Using block-sparse attention ({}), {}.", which, reason))
     return replace(config, sparsity=Sparsity(window, stripe, patterns, layers))

@@ -9,6 +9,7 @@ from typing import Any
 
 from mpu_compat.files.stored import StoredTensor
 from mpu_compat.files.unpickle import Foreign
+from mpu_compat.messages import Message
 
 from ..errors import ModelError
 from .options import CLASS_KEY, Options, as_options, text_of
@@ -54,7 +55,9 @@ def _walk(state: Any) -> Iterator[tuple[str, Any]]:
     pending = [("", state)]
     for path, node in pending:
         if len(pending) > MAX_ENTRIES or len(path) > 1000:
-            raise ModelError(f"The checkpoint is past the limit of {MAX_ENTRIES:,} entries.")
+            raise ModelError(
+                Message("The checkpoint is past the limit of {:,} entries.", MAX_ENTRIES)
+            )
         yield path, node
         children = _children(as_options(node)).items()
         pending += [(f"{path}{k[:1000]}.", v) for k, v in children if "_extra_state" not in k]
@@ -123,7 +126,9 @@ def without_side_heads(tensors: Tensors, notes: list[str], base: Tensors | None 
             heads[name] = head
     kept = {head for name, head in heads.items() if tensors[name].shape[:1] in tables}
     if ignored := sorted(set(heads.values()) - kept):
-        notes.append(f"Ignoring {', '.join(ignored)}: a head that plays no part in writing.")
+        notes.append(
+            Message("Ignoring {}: a head that plays no part in writing.", ", ".join(ignored))
+        )
     return {name: weight for name, weight in tensors.items() if heads.get(name) not in ignored}
 
 

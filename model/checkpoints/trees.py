@@ -6,6 +6,7 @@ from typing import Protocol
 
 from mpu_compat.files.containers import holds_tensors
 from mpu_compat.files.stored import Region
+from mpu_compat.messages import Message
 
 from ..errors import ModelError
 from .options import read_text
@@ -49,7 +50,9 @@ class Listing:
         """Of a file or folder that someone named."""
         if name not in self.names and self.root / name not in self._folders:
             there = some([*self.entries(self.root)[0], *self.entries(self.root)[1]], 10)
-            raise ModelError(f"{self.root} has no {name}. At its top it has {there or 'nothing'}.")
+            raise ModelError(
+                Message("{} has no {}. At its top it has {}.", self.root, name, there or "nothing")
+            )
         return self.root / name
 
     def name_of(self, file: PurePath) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from mpu_compat.files.containers import MAX_COMPRESSION, holds_tensors
 from mpu_compat.files.stored import Region
+from mpu_compat.messages import Message
 
 from .. import report
 from ..errors import ModelError
@@ -59,12 +60,17 @@ def unpack(file: Path, inside: str, target: Path, adapters: bool) -> Path:
             return target / main
     except (RuntimeError, NotImplementedError):
         raise ModelError(
-            f"{file} has a password, or is packed in a way that Python cannot read. "
-            "Unpack it yourself, and give the folder."
+            Message(
+                "{} has a password, or is packed in a way that Python cannot read. Unpack it "
+                "yourself, and give the folder.",
+                file,
+            )
         ) from None
     except _FAULTS as error:
         raise ModelError(
-            f"{file} is not a sound zip archive ({str(error)[:200]}). Download it again."
+            Message(
+                "{} is not a sound zip archive ({}). Download it again.", file, str(error)[:200]
+            )
         ) from None
 
 
@@ -113,6 +119,10 @@ def _check_room(file: Path, size: int, target: Path) -> None:
     target.mkdir(exist_ok=True)
     if size > shutil.disk_usage(target).free:
         raise ModelError(
-            f"Unpacking {file} takes {size / 2**30:.1f} GiB, which the disk with the temporary "
-            "folder lacks. Unpack it yourself, and give the folder."
+            Message(
+                "Unpacking {} takes {:.1f} GiB, which the disk with the temporary folder "
+                "lacks. Unpack it yourself, and give the folder.",
+                file,
+                size / 2**30,
+            )
         )

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import ModelError
+from mpu_compat.messages import Message
+
+from ..errors import ModelError, reason_of
 from .scratch import as_packed
 
 
@@ -21,11 +23,11 @@ def file_faults() -> Iterator[None]:
     except CheckpointError as error:
         raise ModelError(as_packed(str(error))) from None
     except OSError as error:
-        name = error.filename or "a file"
-        step = "Check the path, its permissions and the free space on its disk."
+        name = error.filename or Message("a file")
+        step = Message("Check the path, its permissions and the free space on its disk.")
         if may_be_held(error):
-            step = "Close any program that has it open, or check its permissions."
-        raise ModelError(f"Cannot use {name}: {error.strerror or error}. {step}") from None
+            step = Message("Close any program that has it open, or check its permissions.")
+        raise ModelError(Message("Cannot use {}: {}. {}", name, reason_of(error), step)) from None
 
 
 def may_be_held(error: OSError) -> bool:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 _PREFIX, _LOCK = "solotron-unpacked-", ".lock"
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -41,5 +43,11 @@ def as_packed(text: str) -> str:
     """Paths in a scratch folder lose that part, which means nothing to the user."""
     if _PREFIX not in text:
         return text
+    if isinstance(text, Message) and text.arguments:
+        return Message(text.template, *map(_argument_as_packed, text.arguments))
     start = re.escape(os.path.join(tempfile.gettempdir(), _PREFIX))
     return re.sub(rf"{start}\w+[\\/]", "", text)
+
+
+def _argument_as_packed(argument: object) -> object:
+    return as_packed(str(argument)) if _PREFIX in str(argument) else argument

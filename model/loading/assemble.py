@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mpu_compat.files.containers import Container
+from mpu_compat.messages import Message
 
 from .. import checkpoints, report
 from ..backends import Backend, is_out_of_memory
@@ -92,5 +93,5 @@ def _place(
     except GpuLost as error:
         if device != "auto" or backend != "auto":
             raise
-        report.notice(f"Running on the CPU. {error}")
+        report.notice(Message("Running on the CPU. {}", error))
     return make_backend(checkpoint, None, precision, backend)

@@ -5,6 +5,8 @@ import threading
 from contextlib import suppress
 from types import ModuleType
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..backends import Backend
 from ..backends.eager import Eager
@@ -56,7 +58,7 @@ def _in_transformers(
         return transformers_model.load(checkpoint, plan, layers), plan
     if backend == "kernels":
         raise _no_kernels()
-    report.notice(f"This kind of model keeps its weights in {plan.arithmetic}.")
+    report.notice(Message("This kind of model keeps its weights in {}.", plan.arithmetic))
     vram.release_unused()
     on_gpu = gpu if plan.device.type == "cuda" else None
     plan = placement.plan(checkpoint, on_gpu, FLOAT_FORMATS[plan.arithmetic].name)
@@ -102,8 +104,8 @@ def _cpu_layers(backend: str) -> ModuleType | None:
     try:
         return importlib.import_module(_CPU_LAYERS, __package__)
     except Exception as error:
-        problem = f"The fast CPU path cannot load ({cause_of(error)})."
+        problem = Message("The fast CPU path cannot load ({}).", cause_of(error))
     if backend == "kernels":
-        raise ModelError(f"{problem} Set --backend to auto or torch.")
-    report.notice(f"{problem} Using plain torch, slower.")
+        raise ModelError(Message("{} Set --backend to auto or torch.", problem))
+    report.notice(Message("{} Using plain torch, slower.", problem))
     return None

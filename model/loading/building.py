@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..checkpoints.record import HEAD, Checkpoint
 from ..networks.config import ConvConfig, GPTConfig, RWKVConfig
@@ -31,7 +33,9 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
     if quantised and isinstance(network, LightConv):
         quantised = False
         report.notice(
-            f"This kind of model has no {plan.format.name} form; its weights take 16 bits."
+            Message(
+                "This kind of model has no {} form; its weights take 16 bits.", plan.format.name
+            )
         )
     table = next(network.children())  # the word table comes first
     tied = getattr(network.head.linear, "weight", None) is table.weight

@@ -13,10 +13,12 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..checkpoints.own_form import FORMAT_VERSION
 from ..checkpoints.record import Checkpoint, StandardForm, Tensors
-from ..errors import ModelError
+from ..errors import ModelError, reason_of
 from ..files import whole_files
 from ..files.faults import file_faults
 from ..networks.formats import FORMATS, cast_if_safe
@@ -40,7 +42,7 @@ def convert(
     format = FORMATS.get(precision)  # None keeps the stored types
     if format and not format.dtype:
         raise ModelError(
-            f"A standard folder cannot hold {precision} weights. Use fp32, fp16 or bf16."
+            Message("A standard folder cannot hold {} weights. Use fp32, fp16 or bf16.", precision)
         )
     output = Path(os.path.abspath(output))
     partial = (output if output.is_dir() else output.parent) / f".{output.name}.partial"
@@ -52,14 +54,18 @@ def convert(
             try:
                 _write(opened, form, format.dtype if format else None, partial)
             except SafetensorError as error:
-                raise ModelError(f"Cannot write {output}: {error}. Check the free space.") from None
+                raise ModelError(
+                    Message("Cannot write {}: {}. Check the free space.", output, error)
+                ) from None
     return opened.checkpoint
 
 
 def _check_free(output: Path, partial: Path) -> None:
     ours = {partial.name, f"{partial.name}.lock", "lost+found"}  # the last is on any new disk
     if os.path.lexists(output) and (not output.is_dir() or set(os.listdir(output)) - ours):
-        raise ModelError(f"{output} exists already, and is never overwritten. Give a new folder.")
+        raise ModelError(
+            Message("{} exists already, and is never overwritten. Give a new folder.", output)
+        )
 
 
 @contextmanager
@@ -73,7 +79,7 @@ def _staging(partial: Path, output: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise ModelError(f"Another run is writing {output}. Wait for it.") from None
+        raise ModelError(Message("Another run is writing {}. Wait for it.", output)) from None
     try:
         _check_free(output, partial)  # another run may have finished since
         with suppress(FileNotFoundError):
@@ -106,9 +112,14 @@ def _deliver(partial: Path, output: Path) -> None:
         whole_files.retry_while_held(move, whole_files.LAST_WAIT_SECONDS)
     except OSError as error:
         raise ModelError(
-            f"The model is converted, but it cannot be moved into place ({error.strerror}). "
-            "OneDrive or a virus scanner may be holding one of its files. "
-            f"It is kept in {partial}: move the files from there to {output}."
+            Message(
+                "The model is converted, but it cannot be moved into place ({}). OneDrive or "
+                "a virus scanner may be holding one of its files. It is kept in {}: move the "
+                "files from there to {}.",
+                reason_of(error),
+                partial,
+                output,
+            )
         ) from None
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..backends import Backend, Limits, is_out_of_memory
 from ..backends.cuda import crashes
@@ -52,16 +54,24 @@ def build_on_gpu(checkpoint: Checkpoint, plan: Plan, backend: str = "auto") -> B
             return outcome
         if backend == "kernels":
             raise ModelError(
-                f"The CUDA kernels cannot be used ({outcome}). Set --backend to auto or torch."
+                Message(
+                    "The CUDA kernels cannot be used ({}). Set --backend to auto or torch.", outcome
+                )
             )
         if isinstance(outcome, Crashed):
             report.notice(
-                f"The CUDA kernels crashed on this GPU before ({outcome}). Using torch's "
-                "operations, slower. To try them again, set --backend to kernels."
+                Message(
+                    "The CUDA kernels crashed on this GPU before ({}). Using torch's "
+                    "operations, slower. To try them again, set --backend to kernels.",
+                    outcome,
+                )
             )
         else:
             report.notice(
-                f"The CUDA kernels cannot be used ({outcome}). Using torch's operations, slower."
+                Message(
+                    "The CUDA kernels cannot be used ({}). Using torch's operations, slower.",
+                    outcome,
+                )
             )
         vram.release_unused()
     network.compute_in(plan.arithmetic)

@@ -9,6 +9,8 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
@@ -38,21 +40,29 @@ def from_records(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
     """Settle the count without reading a weight, where that is possible; else it stays 0."""
     config = checkpoint.config
     if given is not None and config.heads not in (0, given):
-        outcome = "The text will be nonsense unless the stored count is wrong"
+        outcome = Message("The text will be nonsense unless the stored count is wrong.")
         if not checkpoint.heads_open:
-            outcome = "This network's shapes depend on it, so the flag is ignored"
-        warning = f"--num-attention-heads is {given}, but the checkpoint stores {config.heads}."
-        checkpoint = replace(checkpoint, notes=[*checkpoint.notes, f"{warning} {outcome}."])
+            outcome = Message("This network's shapes depend on it, so the flag is ignored.")
+        warning = Message(
+            "--num-attention-heads is {}, but the checkpoint stores {}. {}",
+            given,
+            config.heads,
+            outcome,
+        )
+        checkpoint = replace(checkpoint, notes=[*checkpoint.notes, warning])
     if not checkpoint.heads_open:
         return checkpoint
+    origin: str
     if given is not None:
-        heads, origin = given, "given by --num-attention-heads"
+        heads, origin = given, Message("given by --num-attention-heads")
         if config.heads and config.heads != given:
-            origin += f", although the checkpoint stores {config.heads}"
+            origin = Message("{}, although the checkpoint stores {}", origin, config.heads)
     elif config.heads:
         heads, origin = config.heads, checkpoint.heads_from
     elif heads := PUBLISHED.get((config.layers, config.width), 0):
-        origin = f"as in the published models of {config.layers} layers by {config.width}"
+        origin = Message(
+            "as in the published models of {} layers by {}", config.layers, config.width
+        )
     else:
         return checkpoint
     if (
@@ -62,8 +72,14 @@ def from_records(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
         or heads % checkpoint.tensor_shards
     ):
         raise ModelError(
-            f"{heads!r} attention heads ({origin}) do not fit a width of {config.width}. Give "
-            f"--num-attention-heads one of {', '.join(map(str, candidates(checkpoint)))}."
+            Message(
+                "{} attention heads ({}) do not fit a width of {}. Give --num-attention-heads "
+                "one of {}.",
+                repr(heads),
+                origin,
+                config.width,
+                ", ".join(map(str, candidates(checkpoint))),
+            )
         )
     return checkpoint.with_heads(heads, origin)
 
@@ -78,14 +94,17 @@ def settle(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
     )[:2]
     # The winner must really copy, far better than chance, and leave the others well behind.
     if best < math.log(checkpoint.config.vocab) / 4 and second > max(1.5 * best, best + 0.3):
-        origin = (
-            f"measured: loss {best:.2f} on repeated ids, against {second:.2f} for the next best"
+        origin = Message(
+            "measured: loss {:.2f} on repeated ids, against {:.2f} for the next best", best, second
         )
         return checkpoint.with_heads(heads, origin)
     raise ModelError(
-        "This checkpoint does not store its number of attention heads, and measuring it was not "
-        f"decisive. Give --num-attention-heads one of {', '.join(map(str, losses))}; "
-        "the script that trained the model has the number."
+        Message(
+            "This checkpoint does not store its number of attention heads, and measuring it "
+            "was not decisive. Give --num-attention-heads one of {}; the script that trained "
+            "the model has the number.",
+            ", ".join(map(str, losses)),
+        )
     )
 
 

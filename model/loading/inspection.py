@@ -7,6 +7,7 @@ import torch
 
 from mpu_compat.files.containers import Container
 from mpu_compat.files.unpickle import is_understood
+from mpu_compat.messages import Message
 
 from .. import checkpoints
 from ..checkpoints.locate import Source
@@ -46,7 +47,7 @@ def describe(
             "layers": config.layers,
             "width": config.width,
             "heads": config.heads or None,
-            "heads_from": f"not stored; loading measures it among {choices}"
+            "heads_from": Message("not stored; loading measures it among {}", choices)
             if unknown
             else checkpoint.heads_from,
             "context": config.context,

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from mpu_compat.gpu import gpu_failure
+from mpu_compat.messages import Message
 
 from .. import report
 from ..backends import Limits, is_gpu_lost
@@ -53,24 +54,27 @@ def find_gpu(device: str) -> Gpu | None:
         return Gpu(target, torch.cuda.get_device_capability(target), vram.measure(target))
 
     gpu, visible = gpus.best_gpu(), gpus.visible_gpus()
+    why: str
     if is_gpu_lost(failure):
-        why = f"The GPU has stopped working for this process ({failure}). Start Solotron again."
+        why = Message(
+            "The GPU has stopped working for this process ({}). Start Solotron again.", failure
+        )
     elif gpu is None:
-        why = f"No NVIDIA GPU can be used: {failure}, and nvidia-smi shows none."
+        why = Message("No NVIDIA GPU can be used: {}, and nvidia-smi shows none.", failure)
     elif target.index >= len(visible):
-        why = f"There is no {target} among {len(visible)} GPUs, numbered from 0."
+        why = Message("There is no {} among {:GPU|GPUs}, numbered from 0.", target, len(visible))
         if len(visible) < len(gpus.installed_gpus()):
-            why += " CUDA_VISIBLE_DEVICES hides the rest."
+            why = Message("{} CUDA_VISIBLE_DEVICES hides the rest.", why)
     else:
         gpu = visible[target.index]
         fix = gpus.pip_command("install", *gpus.pip_arguments(gpus.shared_build(gpu)))
         why = gpus.gpu_problem(gpu) or (
-            f"The {gpu.name} cannot be used: {failure}. To fix that, run:\n  {fix}\n"
+            Message("The {} cannot be used: {}. To fix that, run:\n  {}", gpu.name, failure, fix)
         )
     if device != "auto":
-        raise ModelError(f"{why} Use --device cpu to run without it.")
+        raise ModelError(Message("{}\nUse --device cpu to run without it.", why))
     if gpu or is_gpu_lost(failure):
-        report.notice(f"Running on the CPU. {why.rstrip()}")
+        report.notice(Message("Running on the CPU. {}", why))
     return None
 
 
@@ -149,37 +153,55 @@ def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: in
 
 def check_choices(device: str, precision: str, backend: str = "auto") -> None:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
-        raise ModelError(f"There is no device {device!r}. Use auto, cpu, cuda or cuda:N.")
+        raise ModelError(
+            Message("There is no device {}. Use auto, cpu, cuda or cuda:N.", repr(device))
+        )
     if precision not in PRECISIONS:
-        raise ModelError(f"There is no precision {precision!r}. Use {', '.join(PRECISIONS)}.")
+        raise ModelError(
+            Message("There is no precision {}. Use {}.", repr(precision), ", ".join(PRECISIONS))
+        )
     if backend not in BACKENDS:
-        raise ModelError(f"There is no backend {backend!r}. Use {', '.join(BACKENDS)}.")
+        raise ModelError(
+            Message("There is no backend {}. Use {}.", repr(backend), ", ".join(BACKENDS))
+        )
 
 
 def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool = True) -> Plan:
     """`kernels` says whether the CPU can use narrow weights at full speed."""
     free = gpu.free if gpu else free_memory()
     choices = _choices(checkpoint, gpu, kernels) if precision == "auto" else [FORMATS[precision]]
-    where = f"the {'GPU' if gpu else 'computer'} has {free / 2**30:.1f} GiB free"
+    where = Message("the computer has {:.1f} GiB free", free / 2**30)
+    if gpu:
+        where = Message("the GPU has {:.1f} GiB free", free / 2**30)
     for format in choices:
         if fitted := _fit(checkpoint, format, gpu, free):
             if format != choices[0]:
-                report.notice(f"Using {format.name} weights to fit the model: {where}.")
+                report.notice(Message("Using {} weights to fit the model: {}.", format.name, where))
             elif gpu and fitted.limits.rows < 4:
-                report.notice(f"Writing {fitted.limits.rows} samples at a time at most: {where}.")
+                report.notice(
+                    Message(
+                        "Writing {:sample|samples} at a time at most: {}.",
+                        fitted.limits.rows,
+                        where,
+                    )
+                )
             if (tokens := fitted.limits.tokens) < checkpoint.config.context:
-                report.notice(f"The model will see only the latest {tokens} tokens: {where}.")
+                report.notice(
+                    Message("The model will see only the latest {} tokens: {}.", tokens, where)
+                )
             return fitted
     arithmetic = arithmetic_for(choices[-1], gpu)
     need = weight_bytes(checkpoint, choices[-1], arithmetic) + checkpoint.config.cache_values * 4
-    problem = f"The model needs {need / 2**30:.1f} GiB in {choices[-1].name}, and {where}."
+    problem = Message(
+        "The model needs {:.1f} GiB in {}, and {}.", need / 2**30, choices[-1].name, where
+    )
     if gpu:
-        report.notice(f"{problem} Running on the CPU.")
+        report.notice(Message("{} Running on the CPU.", problem))
         return plan(checkpoint, None, precision, kernels)
     if swapping := _fit(checkpoint, choices[-1], None, _free_with_swap()):
-        report.notice(f"{problem} It will be slow until you close other programs.")
+        report.notice(Message("{} It will be slow until you close other programs.", problem))
         return swapping
-    narrower = {INT4: "", INT8: ", or use --precision int4"}.get(
-        choices[-1], ", or use --precision int8"
-    )
-    raise ModelError(f"{problem} Close other programs{narrower}.")
+    if choices[-1] == INT4:
+        raise ModelError(Message("{} Close other programs.", problem))
+    smaller = "int4" if choices[-1] == INT8 else "int8"
+    raise ModelError(Message("{} Close other programs, or use --precision {}.", problem, smaller))

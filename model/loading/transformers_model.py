@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import transformers
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..backends import is_out_of_memory
 from ..backends.transformers import Transformers
@@ -43,10 +45,14 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     settings, stored = checkpoint.standard_form(checkpoint)
     kind = settings["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
-        raise Unsupported(f"the model type {kind!r}, whose code is not part of transformers")
+        raise Unsupported(
+            Message("the model type {}, whose code is not part of transformers", repr(kind))
+        )
     config_class = transformers.CONFIG_MAPPING[kind]
     if config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise Unsupported(f"a network that does not continue text ({kind!r})", GIVE_A_WRITER)
+        raise Unsupported(
+            Message("a network that does not continue text ({})", repr(kind)), GIVE_A_WRITER
+        )
     if kind == "rwkv":  # it would fetch and compile a CUDA kernel wherever ninja is installed
         transformers.models.rwkv.modeling_rwkv.is_ninja_available = lambda: False
 
@@ -75,11 +81,14 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             raise
         cause = " ".join(str(error).split())[:300]
         raise ModelError(
-            f"transformers cannot build this model ({cause}). Check that config.json is its own."
+            Message(
+                "transformers cannot build this model ({}). Check that config.json is its own.",
+                cause,
+            )
         ) from None
     if faults["missing_keys"]:
         raise ModelError(
-            f"The checkpoint lacks {some(faults['missing_keys'])}. Give a complete one."
+            Message("The checkpoint lacks {}. Give a complete one.", some(faults["missing_keys"]))
         )
     if extra := [
         n for n in faults["unexpected_keys"] if not n.endswith(("attention.bias", "masked_bias"))

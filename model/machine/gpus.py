@@ -9,6 +9,8 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+from mpu_compat.messages import Message
+
 TORCH_VERSION = "2.13.0"
 BUILDS = ("cpu", "cu126", "cu130")
 
@@ -124,13 +126,16 @@ def gpu_problem(gpu: InstalledGpu) -> str | None:
     """What no torch build can mend."""
     build = build_for(gpu)
     if build == "cpu":
-        return f"The {gpu.name} is older than any GPU that torch supports."
+        return Message("The {} is older than any GPU that torch supports.", gpu.name)
     least = (580,) if build == "cu130" else (528, 33) if sys.platform == "win32" else (525, 60)
     if gpu.driver and gpu.driver < least:
         have, need = (".".join(map(str, version)) for version in (gpu.driver, least))
-        return (
-            f"The NVIDIA driver {have} is too old for the {gpu.name}. "
-            f"Install driver {need} or later from https://www.nvidia.com/drivers."
+        return Message(
+            "The NVIDIA driver {} is too old for the {}. Install driver {} or later from "
+            "https://www.nvidia.com/drivers.",
+            have,
+            gpu.name,
+            need,
         )
     return None
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..errors import ModelError
 
@@ -62,8 +64,11 @@ def _detect(raw: bytes, name: str) -> str:
     )
     if found["confidence"] < _LEAST_CONFIDENCE:
         raise ModelError(
-            f"{name} is not UTF-8 throughout, and its encoding is not clear. "
-            "Save it as UTF-8, or give --encoding."
+            Message(
+                "{} is not UTF-8 throughout, and its encoding is not clear. Save it as UTF-8, "
+                "or give --encoding.",
+                name,
+            )
         )
     # As UTF-8, a later part may go beyond ASCII, and what is not text fails with its line.
     return (found["encoding"] or "utf-8").replace("ascii", "utf-8")
@@ -86,7 +91,9 @@ def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> I
     blocks = iter(blocks)
     first = next(blocks, b"")
     if first.startswith(_NOT_TEXT):
-        raise ModelError(f"{name} is a document or an archive. Save it as plain text (.txt).")
+        raise ModelError(
+            Message("{} is a document or an archive. Save it as plain text (.txt).", name)
+        )
     chosen = encoding or _detect(first, name)
     texts = _decoded(chain([first], blocks), name, chosen)
     opening = next(texts)
@@ -99,7 +106,9 @@ def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]
     try:
         "".encode(encoding)  # unlike the look-up below, this refuses codecs that are not of text
     except LookupError:
-        raise ModelError(f"There is no encoding {encoding!r}. Try utf-8 or cp1251.") from None
+        raise ModelError(
+            Message("There is no encoding {}. Try utf-8 or cp1251.", repr(encoding))
+        ) from None
     decoder, lines, held = codecs.getincrementaldecoder(encoding)(), 1, ""
     for raw in chain(blocks, [b""]):
         try:
@@ -107,15 +116,20 @@ def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]
         except UnicodeError as error:
             line = lines + raw.count(b"\n", 0, getattr(error, "start", 0))
             raise ModelError(
-                f"Line {line} of {name} is not valid {encoding}. "
-                "Save the whole file as UTF-8, or give the right --encoding."
+                Message(
+                    "Line {} of {} is not valid {}. Save the whole file as UTF-8, or give the "
+                    "right --encoding.",
+                    line,
+                    name,
+                    encoding,
+                )
             ) from None
         lines += raw.count(b"\n")
         # What these characters mean at the end depends on what follows.
         settled = text.rstrip(f"{_PADDING}\r" if raw else _PADDING)
         if _CONTROL.search(settled):
             raise ModelError(
-                f"{name} does not look like text. Save it as UTF-8, or give --encoding."
+                Message("{} does not look like text. Save it as UTF-8, or give --encoding.", name)
             )
         held = text[len(settled) :]
         yield re.sub("\r+\n|\r", "\n", settled)

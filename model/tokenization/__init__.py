@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..checkpoints import hub, own_form
 from ..checkpoints.generation_settings import GPT2_END
@@ -18,13 +20,15 @@ from .chat_template import ChatTemplate
 from .kinds import Candidates, from_file, in_folder
 
 _PUBLISHED = {  # by embedding rows
-    30000: "CPM-1's is chinese_vocab.model, in TsinghuaAI/CPM-1-Generate on GitHub",
-    50048: "ruGPT2's is vocab_50000.bpe, a separate download",
-    50257: "for a fine-tune, that of its base model, such as --tokenizer openai-community/gpt2",
-    50264: "for ruGPT-3, try --tokenizer ai-forever/rugpt3small_based_on_gpt2",
-    50277: "for RWKV's Pile models, try --tokenizer EleutherAI/gpt-neox-20b",
-    50304: "for an English Megatron model, try --tokenizer openai-community/gpt2",
-    65536: "RWKV World's is rwkv_vocab_v20230424.txt, in BlinkDL/ChatRWKV on GitHub",
+    30000: Message("CPM-1's is chinese_vocab.model, in TsinghuaAI/CPM-1-Generate on GitHub"),
+    50048: Message("ruGPT2's is vocab_50000.bpe, a separate download"),
+    50257: Message(
+        "for a fine-tune, that of its base model, such as --tokenizer openai-community/gpt2"
+    ),
+    50264: Message("for ruGPT-3, try --tokenizer ai-forever/rugpt3small_based_on_gpt2"),
+    50277: Message("for RWKV's Pile models, try --tokenizer EleutherAI/gpt-neox-20b"),
+    50304: Message("for an English Megatron model, try --tokenizer openai-community/gpt2"),
+    65536: Message("RWKV World's is rwkv_vocab_v20230424.txt, in BlinkDL/ChatRWKV on GitHub"),
 }
 
 
@@ -37,7 +41,7 @@ class Found:
         try:
             return ChatTemplate.beside(self.path)
         except (ModelError, OSError) as error:  # the model can still continue text
-            report.notice(f"Going on without a chat template. {error}")
+            report.notice(Message("Going on without a chat template. {}", error))
             return None
 
 
@@ -51,10 +55,15 @@ def find_tokenizer(
     if found is None:
         hint = _PUBLISHED.get(checkpoint.config.vocab)
         if origin := checkpoint.text.hub_id or checkpoint.text.tuned_from:
-            hint = f"its settings point to {origin[:200]}"
+            hint = Message("its settings point to {}", origin[:200])
         raise ModelError(
-            f"There is no tokenizer in {(source.adapter or source).folder} or above it. Put "
-            f"{_wanted(checkpoint)} there, or give --tokenizer PATH{f' ({hint})' if hint else ''}."
+            Message(
+                "There is no tokenizer in {} or above it. Put {} there, or give --tokenizer "
+                "PATH{}.",
+                (source.adapter or source).folder,
+                _wanted(checkpoint),
+                Message(" ({})", hint) if hint else "",
+            )
         )
     _add_end_ids(found.tokenizer, checkpoint)
     return found
@@ -66,7 +75,9 @@ def open_tokenizer(path: Path, hints: TextHints) -> Found:
     candidates = _candidates(path, roomy)
     if len(candidates) > 1:
         names = ", ".join(file.name for file in candidates)
-        raise ModelError(f"{path} holds several tokenizers ({names}). Give one as --tokenizer.")
+        raise ModelError(
+            Message("{} holds several tokenizers ({}). Give one as --tokenizer.", path, names)
+        )
     [(file, load)] = candidates.items()
     return Found(load(), file)
 
@@ -74,7 +85,9 @@ def open_tokenizer(path: Path, hints: TextHints) -> Found:
 def _candidates(path: Path, checkpoint: Checkpoint) -> Candidates:
     candidates = in_folder(path, checkpoint) if path.is_dir() else from_file(path, checkpoint)
     if not candidates:
-        raise ModelError(f"There is no tokenizer in {path}. Give {_wanted(checkpoint)}.")
+        raise ModelError(
+            Message("There is no tokenizer in {}. Give {}.", path, _wanted(checkpoint))
+        )
     return candidates
 
 
@@ -98,9 +111,14 @@ def _nearest(source: Source, checkpoint: Checkpoint) -> Found | None:
             size, rows = found.tokenizer.size, checkpoint.config.vocab
             if folder not in beside and not _explains_rows(size, checkpoint):
                 report.notice(
-                    f"The tokenizer {as_packed(str(found.path))} is not beside the weights, and "
-                    f"its {size} tokens do not explain the model's {rows} rows. If the text is "
-                    "nonsense, it is another model's: give the right one as --tokenizer."
+                    Message(
+                        "The tokenizer {} is not beside the weights, and its {} tokens do not "
+                        "explain the model's {} rows. If the text is nonsense, it is another "
+                        "model's: give the right one as --tokenizer.",
+                        as_packed(str(found.path)),
+                        size,
+                        rows,
+                    )
                 )
             return found
     return None
@@ -119,19 +137,23 @@ def _from_the_hub(checkpoint: Checkpoint) -> Found | None:
     with suppress(ModelError):
         if name and (reference := hub.parse_id(name)):
             found = _in_path(hub.fetch(reference, weights=False), checkpoint)
-            report.notice(f"No tokenizer lies beside the model; using its trainer's, {name}.")
+            report.notice(
+                Message("No tokenizer lies beside the model; using its trainer's, {}.", name)
+            )
             return found
     return None
 
 
 def _wanted(checkpoint: Checkpoint) -> str:
     if checkpoint.text.dictionary_start is not None:
-        return "the model's dict.txt"
+        return Message("the model's dict.txt")
     if checkpoint.text.from_training_text:
-        return "the text that it was trained on, as input.txt, or the model's tokenizer.json"
+        return Message(
+            "the text that it was trained on, as input.txt, or the model's tokenizer.json"
+        )
     if checkpoint.text.file:
-        return f"nanoGPT's {checkpoint.text.file}, or the model's tokenizer.json"
-    return (
+        return Message("nanoGPT's {}, or the model's tokenizer.json", checkpoint.text.file)
+    return Message(
         "the model's .bpe vocabulary, its tokenizer.json, its vocab.json and merges.txt, "
         "its vocab.txt or its SentencePiece .model"
     )
@@ -146,13 +168,19 @@ def _choose(candidates: Candidates, checkpoint: Checkpoint) -> Found:
     fitting = [found for found in loaded if rows - padding <= found.tokenizer.size <= rows]
     if not fitting:
         raise ModelError(
-            f"The tokenizer {loaded[0].path} has {loaded[0].tokenizer.size} tokens, and the "
-            f"model's embedding has {rows} rows. Give the tokenizer that the model was trained "
-            "with, using --tokenizer."
+            Message(
+                "The tokenizer {} has {} tokens, and the model's embedding has {} rows. Give "
+                "the tokenizer that the model was trained with, using --tokenizer.",
+                loaded[0].path,
+                loaded[0].tokenizer.size,
+                rows,
+            )
         )
     if len(fitting) > 1 and len({found.path.read_bytes() for found in fitting}) > 1:
         names = ", ".join(found.path.name for found in fitting)
-        raise ModelError(f"Several tokenizers fit this model ({names}). Choose with --tokenizer.")
+        raise ModelError(
+            Message("Several tokenizers fit this model ({}). Choose with --tokenizer.", names)
+        )
     return fitting[0]
 
 

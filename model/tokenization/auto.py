@@ -12,6 +12,8 @@ from typing import Any
 
 from tokenizers import models
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..checkpoints.record import TextHints
 from ..errors import ModelError
@@ -72,7 +74,7 @@ def _build_pair(
 ) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether transformers is sure to build the same one."""
     if merges is None:
-        raise ModelError(f"{vocab} needs its merges.txt beside it. Download that too.")
+        raise ModelError(Message("{} needs its merges.txt beside it. Download that too.", vocab))
     core, sure = cores.from_pair(vocab, merges), not declared.class_name
     byte_level = core.normalizer is None
     if byte_level and (declared.exist or declared.model_type):
@@ -118,8 +120,12 @@ def _by_transformers(
     except in_transformers.CannotBuild as error:
         tokenizer = ours()
         report.notice(
-            f"transformers cannot build this tokenizer ({error}), so {path.name} is used as it "
-            "is. Any further rules of its class are left out."
+            Message(
+                "transformers cannot build this tokenizer ({}), so {} is used as it is. Any "
+                "further rules of its class are left out.",
+                error,
+                path.name,
+            )
         )
         return tokenizer
 

@@ -8,6 +8,8 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from mpu_compat.messages import Message
+
 from ..checkpoints.options import Options, read_json, read_text
 from ..errors import ModelError
 
@@ -23,9 +25,11 @@ def from_description(path: Path) -> Any:
     except Exception as error:  # the library raises plain Exception
         if "model" in read_json(path):
             raise ModelError(
-                f"{path} is not a usable tokenizer ({error}). Download it again."
+                Message("{} is not a usable tokenizer ({}). Download it again.", path, error)
             ) from None
-    raise ModelError(f"{path} does not describe a tokenizer. Give the model's tokenizer.json.")
+    raise ModelError(
+        Message("{} does not describe a tokenizer. Give the model's tokenizer.json.", path)
+    )
 
 
 def within_rows(core: Any, rows: int) -> Any:
@@ -50,9 +54,13 @@ def from_pair(vocab: Path, merges: Path) -> Any:
     lines = [line for line in read_text(merges).split("\n") if not line.startswith("#version")]
     pairs: Any = [tuple(line.strip("\r \t").split(" ")) for line in lines if line.strip()]
     if not all(type(i) is int for i in ids.values()) or sorted(ids.values()) != [*range(len(ids))]:
-        raise ModelError(f"{vocab} does not number its pieces from 0 on. Download it again.")
+        raise ModelError(
+            Message("{} does not number its pieces from 0 on. Download it again.", vocab)
+        )
     if not all(len(pair) == 2 and {*pair, "".join(pair)} <= ids.keys() for pair in pairs):
-        raise ModelError(f"{merges} does not go with {vocab.name}. Download both again.")
+        raise ModelError(
+            Message("{} does not go with {}. Download both again.", merges, vocab.name)
+        )
     unknown = "<unk>" if "<unk>" in ids else None
     if sum(piece.endswith(_WORD_END) for piece in ids) > 1:
         model = models.BPE(ids, pairs, unk_token=unknown, end_of_word_suffix=_WORD_END)
@@ -70,8 +78,11 @@ def from_pair(vocab: Path, merges: Path) -> Any:
         return as_byte_level(core, add_prefix_space=False)
     else:
         raise ModelError(
-            f"{vocab} has no piece that marks a space, so it does not show how text was cut. "
-            "Give the tokenizer.json that goes with it."
+            Message(
+                "{} has no piece that marks a space, so it does not show how text was cut. "
+                "Give the tokenizer.json that goes with it.",
+                vocab,
+            )
         )
     core.add_special_tokens([unknown] if unknown else [])
     return core
@@ -97,8 +108,11 @@ def from_word_pieces(path: Path, settings: Options) -> Any:
     pieces = [line.rstrip("\r \t") for line in read_text(path).rstrip("\r\n \t").split("\n")]
     if "[UNK]" not in pieces:
         raise ModelError(
-            f"{path} is not a BERT vocabulary, since it has no [UNK], nor another kind that "
-            "Solotron reads. Give the model's own tokenizer, using --tokenizer."
+            Message(
+                "{} is not a BERT vocabulary, since it has no [UNK], nor another kind that "
+                "Solotron reads. Give the model's own tokenizer, using --tokenizer.",
+                path,
+            )
         )
     ids = {piece: token for token, piece in enumerate(pieces)}
     # Of a piece that occurs twice the later id counts. The earlier one keeps its place.

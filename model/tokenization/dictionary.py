@@ -4,6 +4,8 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..checkpoints.options import read_text
 from ..checkpoints.parts import BPE_CODES
@@ -34,8 +36,12 @@ class Dictionary(Tokenizer):
             symbol, _, number = line.removesuffix(" #fairseq:overwrite").rpartition(" ")
             if not symbol or not number.isdecimal():
                 raise ModelError(
-                    f"{path} should hold a symbol and a count on each line, not {line[:40]!r}. "
-                    "Give the dict.txt that the model was trained with."
+                    Message(
+                        "{} should hold a symbol and a count on each line, not {}. Give the "
+                        "dict.txt that the model was trained with.",
+                        path,
+                        repr(line[:40]),
+                    )
                 )
             self._symbols.append(symbol)
             if number == "0":
@@ -55,8 +61,11 @@ class Dictionary(Tokenizer):
         codes = next((file for file in files if BPE_CODES.fullmatch(file.name)), None)
         if codes is None:
             report.notice(
-                f"The dictionary has subwords, but there is no bpecodes file in {folder}. "
-                "Until you put it there, words that are not in the dictionary become <unk>."
+                Message(
+                    "The dictionary has subwords, but there is no bpecodes file in {}. Until "
+                    "you put it there, words that are not in the dictionary become <unk>.",
+                    folder,
+                )
             )
             return
         lines, self._files["bpecodes"] = _lines(codes), codes

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..checkpoints.record import TextHints, some
 from ..errors import ModelError, cause_of
@@ -30,7 +32,11 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> Tok
     except ImportError as error:
         cause = " ".join(str(error).split())[:300]
         raise ModelError(
-            f"The tokenizer in {path.parent} needs another package. Install it with pip: {cause}"
+            Message(
+                "The tokenizer in {} needs another package. Install it with pip: {}",
+                path.parent,
+                cause,
+            )
         ) from None
     except Exception as error:  # the library's errors have no common base
         raise CannotBuild(" ".join(str(error).split())[:150]) from None
@@ -44,8 +50,11 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> Tok
     ]
     if moved:
         report.notice(
-            f"transformers numbers the added tokens {some(moved)} in another way than the files in "
-            "the tokenizer's folder do. Keep them out of your prompts."
+            Message(
+                "transformers numbers the added tokens {} in another way than the files in "
+                "the tokenizer's folder do. Keep them out of your prompts.",
+                some(moved),
+            )
         )
     if hasattr(theirs, "backend_tokenizer"):
         try:
@@ -72,7 +81,7 @@ class PythonTokenizer(Tokenizer):
         ids = self._theirs.encode(text, add_special_tokens=False, verbose=False)
         if past := [i for i in ids if i >= self.size]:
             piece = self._theirs.convert_ids_to_tokens(past[0])
-            raise ModelError(f"The model has no row for the token {piece}. Leave it out.")
+            raise ModelError(Message("The model has no row for the token {}. Leave it out.", piece))
         return [*self._prefix, *ids]
 
     def decode(self, ids: list[int]) -> str:

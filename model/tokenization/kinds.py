@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from mpu_compat.files.containers import impostor
+from mpu_compat.messages import Message
 from mpu_compat.yttm_file import looks_like_vocabulary
 
 from ..checkpoints.record import Checkpoint
@@ -26,7 +27,7 @@ _BY_PRECEDENCE = (  # after those with rules of their own, the first of these th
     ("meta.pkl",),
     ("bpe_3w_new/*.model",),  # where CPM-1's repository has it
 )
-_KNOWN = (
+_KNOWN = Message(
     "tokenizer.json, vocab.json with merges.txt, BERT's vocab.txt, a SentencePiece or "
     "YouTokenToMe model, RWKV's vocabulary or nanoGPT's meta.pkl"
 )
@@ -80,8 +81,8 @@ def _merges_for(vocab: Path) -> Path | None:
 
 def from_file(path: Path, checkpoint: Checkpoint) -> Candidates:
     rows, hints, head = checkpoint.config.vocab, checkpoint.text, _head(path)
-    if problem := impostor(head):
-        raise ModelError(f"{path} {problem}.")
+    if problem := impostor(head, path):
+        raise ModelError(problem)
     if hints.dictionary_start is not None:
         return {path: partial(Dictionary, path, hints.dictionary_start)}
     if path.suffix == ".json":
@@ -101,12 +102,17 @@ def from_file(path: Path, checkpoint: Checkpoint) -> Candidates:
         return {path: partial(tables.from_training_text, path, rows)}
     if re.match(rb"([A-Za-z0-9+/]+=* \d+\r?\n){3}", head):
         raise ModelError(
-            f"{path} is a tiktoken vocabulary, which does not say how text is cut. "
-            "Give the model's tokenizer.json, or its hub id, as --tokenizer."
+            Message(
+                "{} is a tiktoken vocabulary, which does not say how text is cut. Give the "
+                "model's tokenizer.json, or its hub id, as --tokenizer.",
+                path,
+            )
         )
     if path.suffix == ".txt" and "merges" not in path.name:
         return {path: partial(auto.from_word_pieces, path, rows, hints)}
-    raise ModelError(f"{path} is not a kind of tokenizer that Solotron reads. Give {_KNOWN}.")
+    raise ModelError(
+        Message("{} is not a kind of tokenizer that Solotron reads. Give {}.", path, _KNOWN)
+    )
 
 
 def _from_json(path: Path, checkpoint: Checkpoint) -> Candidates:

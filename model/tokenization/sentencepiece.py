@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..checkpoints.options import read_bytes
 from ..checkpoints.record import TextHints
@@ -35,7 +37,9 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> "Se
         processor = SentencePieceProcessor(model_proto=read_bytes(path))
         processor.id_to_piece(list(range(len(processor))))  # a piece may not be UTF-8
     except (RuntimeError, ValueError):
-        raise ModelError(f"{path} is a damaged SentencePiece model. Download it again.") from None
+        raise ModelError(
+            Message("{} is a damaged SentencePiece model. Download it again.", path)
+        ) from None
     *spaces, end = processor.piece_to_id([_CPM_SPACE, _CPM_NEWLINE, _CPM_END])
     named = path.stem == "chinese_vocab" or declared.class_name == "CpmTokenizer"
     unknown = processor.unk_id()

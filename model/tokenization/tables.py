@@ -12,6 +12,7 @@ from tokenizers import Regex, decoders, models, pre_tokenizers
 from mpu_compat.files.containers import naming_damage
 from mpu_compat.files.stored import Region
 from mpu_compat.files.unpickle import Unpickler
+from mpu_compat.messages import Message
 
 from ..checkpoints.options import MAX_TEXT_BYTES, as_options, read_json, read_text
 from ..errors import ModelError
@@ -32,8 +33,11 @@ class Characters(Tokenizer):
         self._characters: list[Any] = [table.get(token) for token in range(len(table))]
         if not table or not all(isinstance(c, str) and len(c) == 1 for c in self._characters):
             raise ModelError(
-                f"{path} is not a table of single characters, numbered from 0 on. "
-                "Give the model's own tokenizer, using --tokenizer."
+                Message(
+                    "{} is not a table of single characters, numbered from 0 on. Give the "
+                    "model's own tokenizer, using --tokenizer.",
+                    path,
+                )
             )
         self._ids = {character: token for token, character in enumerate(self._characters)}
         self.name, self.size = f"characters, {path.name}", len(table)
@@ -92,8 +96,13 @@ def from_training_text(path: Path, rows: int) -> Characters:
     characters = sorted(set(re.sub("\r\n?", "\n", read_text(path))))
     if len(characters) != rows:
         raise ModelError(
-            f"{path} has {len(characters)} different characters, and the model knows {rows}. "
-            "Give the very text that it was trained on, or its tokenizer, as --tokenizer."
+            Message(
+                "{} has {} different characters, and the model knows {}. Give the very text "
+                "that it was trained on, or its tokenizer, as --tokenizer.",
+                path,
+                len(characters),
+                rows,
+            )
         )
     return Characters(path, dict(enumerate(characters)))
 
@@ -113,7 +122,7 @@ class World(Tokenizer):
         self._pieces = dict(_world_entry(line, path) for line in _lines(path))
         self._ids = {piece: token for token, piece in self._pieces.items()}
         if not all(bytes([byte]) in self._ids for byte in range(256)):
-            raise ModelError(f"{path} lacks some single bytes. Download it again.")
+            raise ModelError(Message("{} lacks some single bytes. Download it again.", path))
         self.name, self.size = f"RWKV World, {path.name}", max(self._pieces) + 1
         self.banned_ids = tuple(i for i in range(1, self.size) if i not in self._pieces)
         lengths = defaultdict(set)
@@ -180,4 +189,6 @@ def _world_entry(line: str, path: Path) -> tuple[int, bytes]:
                 return int(found[1]), piece
     except (SyntaxError, ValueError):
         pass
-    raise ModelError(f"{path} has a malformed line, {line[:40]!r}. Download it again.")
+    raise ModelError(
+        Message("{} has a malformed line, {}. Download it again.", path, repr(line[:40]))
+    )

@@ -8,6 +8,7 @@ import regex
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
+from mpu_compat.messages import Message
 from mpu_compat.yttm import BPE
 from mpu_compat.yttm_file import WORD_START
 
@@ -73,7 +74,7 @@ class YouTokenToMe(Tokenizer):
         plain_gpt2 = marked or (path.suffix == ".model" and not megatron)
         self._rules = rules = RU_TRANSFORMERS if plain_gpt2 else RUGPT2
         self._after = [(regex.compile(pattern), new) for pattern, new in rules.after]
-        self.name = f"YouTokenToMe with {rules.name}'s rules, {path.name}"
+        self.name = Message("YouTokenToMe with {}'s rules, {}", rules.name, path.name)
         # ruGPT2 ends a text with the first padding row, and never with <EOS>.
         self._has_end = rules is RUGPT2 and self.size < rows
         self.end_ids = (self.size,) if self._has_end else ()
@@ -109,8 +110,11 @@ class YouTokenToMe(Tokenizer):
         pieces = vocabulary.pieces + [_END] * self._has_end
         if vocabulary.characters[WORD_START] == 0 or len(set(pieces)) < len(pieces):
             raise ModelError(
-                f"{self._path.name} repeats a piece or gives id 0 to the word marker, and a "
-                "Hugging Face tokenizer cannot do the same. Use this model with `generate` instead."
+                Message(
+                    "{} repeats a piece or gives id 0 to the word marker, and a Hugging Face "
+                    "tokenizer cannot do the same. Use this model with `generate` instead.",
+                    self._path.name,
+                )
             )
         merges = [(pieces[left], pieces[right]) for left, right, _ in vocabulary.rules]
         ids = {piece: token for token, piece in enumerate(pieces)}

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from mpu_compat.messages import Message, as_message
+
 from .. import report
 from ..errors import ModelError, NotFinite, OutOfMemory
 from . import wording
@@ -73,7 +75,9 @@ class Loop:
         except (NotFinite, OutOfMemory, OSError) as error:
             failure = wording.failure(error, self._saver.folder.path, self._saver.latest)
             with suppress(OSError):
-                journal.add("end", self.progress.step, ending="failed", error=str(failure))
+                said = as_message(str(failure))
+                details = {"error": said, "error_template": said.to_json()}
+                journal.add("end", self.progress.step, ending="failed", **details)
             raise failure from None
         result, first = self._saver.record.result, self.progress.evaluations[:1]
         outcome = Outcome(
@@ -125,7 +129,7 @@ class Loop:
         left = (recipe.steps - progress.step) * (self._updating.value + sum(self._pauses.values()))
         sure = self._updating.count == 3 or self._updating.total >= _SURE_OF_SPEED_SECONDS
         if unannounced and sure and left:
-            report.notice(report.Logged(f"This will take {wording.duration(left)}."))
+            report.notice(report.Logged.of(Message("This will take {}.", wording.duration(left))))
         report.progress(report.Stage.TRAINING, progress.step, recipe.steps)
         if self._is_due(recipe.log_every) or progress.step == recipe.steps:
             self._journal.add(
@@ -188,7 +192,7 @@ class Loop:
             progress.warned = True
             learning = (latest.training_loss or 0) < (best.training_loss or 0)
             warning = wording.worsening(best.step, learning)
-            report.notice(report.Logged(warning) if learning else warning)
+            report.notice(report.Logged.of(warning) if learning else warning)
             self._journal.add(
                 "overfit" if learning else "diverging", latest.step, best_step=best.step
             )

@@ -14,7 +14,10 @@ from pydantic import (
     field_validator,
 )
 
+from mpu_compat.messages import Message
+
 from ..errors import SettingError
+from ..validation import reason_for
 
 _INTERVAL = re.compile(r"(?P<count>\d+(\.\d+)?)?\s*(?P<epochs>epochs?)|(?P<steps>\d+)\s*(steps?)?")
 _MOST = 10**9
@@ -158,7 +161,10 @@ def parse_options(values: dict[str, Any]) -> Options:
         name = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
             known = ", ".join(Options.model_fields)
-            raise SettingError(f"There is no option {name!r}. The options are: {known}.") from None
-        why = fault["msg"].removeprefix("Value error, ")
-        message = f"{flag(name)} cannot be {repr(fault['input'])[:60]}. {why}."
+            raise SettingError(
+                Message("There is no option {}. The options are: {}.", repr(name), known)
+            ) from None
+        message = Message(
+            "{} cannot be {}. {}", flag(name), repr(fault["input"])[:60], reason_for(fault)
+        )
         raise SettingError(message, name) from None

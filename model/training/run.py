@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..backends import is_out_of_memory
 from ..checkpoints import identity
@@ -195,7 +197,7 @@ class _Run:
         reader = documents.Reader(files, self._options, by_line=False)
         for path in files:
             if path.suffix.lower() == documents.TOKEN_IDS:
-                raise ModelError(f"{path.name} holds token ids. Give their --tokenizer.")
+                raise ModelError(Message("{} holds token ids. Give their --tokenizer.", path.name))
             for document in reader.documents(path):
                 self._check_stop()
                 yield from document
@@ -234,7 +236,7 @@ class _Run:
             step = loop.progress.step
             folder = self._folder
             with closing(Journal(folder.path, step, self._listener, folder.written)) as journal:
-                report.notice(report.Logged(wording.plan(start, step)))
+                report.notice(report.Logged.of(wording.plan(start, step)))
                 journal.add("start", step, **start)
                 outcome = loop.run(journal)
         if interrupted.is_set():
@@ -247,8 +249,11 @@ def _warn_of_lora_limits(origin: Origin, learner: Learner, corpus: Corpus) -> No
     if used := corpus.holds(frozen):
         tokens = some(origin.tokenizer.decode([token]) for token in used)
         report.notice(
-            f"The texts hold tokens that the model has never learned ({tokens}). "
-            "A LoRA trains them only if you give them as --special-tokens."
+            Message(
+                "The texts hold tokens that the model has never learned ({}). A LoRA trains "
+                "them only if you give them as --special-tokens.",
+                tokens,
+            )
         )
     if learner.writes_adapter and origin.opened and origin.opened.source.adapter:
         report.notice(

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from ..errors import ModelError, NotFinite, OutOfMemory
+from mpu_compat.messages import Message
+
+from ..errors import ModelError, NotFinite, OutOfMemory, reason_of
 from ..files.faults import may_be_held
 from .data.samples import targets_in
 from .learners.learner import Learner
@@ -14,11 +16,12 @@ from .storage.journal import Event
 
 def duration(seconds: float) -> str:
     if seconds < 60:
-        return "less than a minute"
-    for unit, length, most in (("minute", 60, 100), ("hour", 3600, 48)):
-        if (count := round(seconds / length)) <= most:
-            return f"about {count} {unit}{'s' * (count > 1)}"
-    return f"about {round(seconds / 86400)} days"
+        return Message("less than a minute")
+    if (minutes := round(seconds / 60)) <= 100:
+        return Message("about {:minute|minutes}", minutes)
+    if (hours := round(seconds / 3600)) <= 48:
+        return Message("about {:hour|hours}", hours)
+    return Message("about {:day|days}", round(seconds / 86400))
 
 
 def start_event(origin: Origin, planned: Plan, learner: Learner, options: Options) -> Event:
@@ -45,48 +48,71 @@ def start_event(origin: Origin, planned: Plan, learner: Learner, options: Option
     }
 
 
-def plan(start: Event, step: int) -> str:
-    method = f"all {start['trained_weights']:,} weights"
+def plan(start: Event, step: int) -> Message:
+    method = Message("all {:,} weights", start["trained_weights"])
     if start["method"] == "lora":
-        method = (
-            f"a LoRA of {start['trained_weights']:,} weights over frozen {start['precision']} ones"
+        method = Message(
+            "a LoRA of {:,} weights over frozen {} ones",
+            start["trained_weights"],
+            start["precision"],
         )
-    held = f"{start['held_out_tokens']:,} are held out to choose the best model"
+    held = Message("{:,} are held out to choose the best model", start["held_out_tokens"])
     if not start["held_out_tokens"]:
-        held = "none are held out, so the result is the last model"
-    savings = ", with checkpointing" if start["checkpointing"] else ""
-    return (
-        f"Training {method}, on {start['device']} in {start['arithmetic']}.\n"
-        f"  Data:   {start['tokens']:,} tokens in {start['samples']:,} samples of up to "
-        f"{start['block_size']}; {held}\n"
-        f"  Steps:  {start['steps']:,} with a batch of {start['batch_size']} "
-        f"({start['epochs']:.3g} epochs), at a learning rate of {start['peak_learning_rate']:g}\n"
-        f"  Memory: about {start['memory'] / 2**30:.1f} GiB, for {start['micro_batch_size']} "
-        f"at a time{savings}" + f"\n  Going on from step {step}." * (step > 0)
+        held = Message("none are held out, so the result is the last model")
+    savings = Message(", with checkpointing") if start["checkpointing"] else ""
+    return Message(
+        "Training {}, on {} in {}.\n  Data:   {:,} tokens in {:,} samples of up to {}; "
+        "{}\n  Steps:  {:,} with a batch of {} ({:.3g} epochs), at a learning rate of "
+        "{:g}\n  Memory: about {:.1f} GiB, for {} at a time{}{}",
+        method,
+        start["device"],
+        start["arithmetic"],
+        start["tokens"],
+        start["samples"],
+        start["block_size"],
+        held,
+        start["steps"],
+        start["batch_size"],
+        start["epochs"],
+        start["peak_learning_rate"],
+        start["memory"] / 2**30,
+        start["micro_batch_size"],
+        savings,
+        Message("\n  Going on from step {}.", step) if step else "",
     )
 
 
-def worsening(best_step: int, still_learning: bool) -> str:
+def worsening(best_step: int, still_learning: bool) -> Message:
     if still_learning:
-        return (
-            f"The model has started to overfit: since step {best_step} its training loss falls and "
-            "its held-out loss rises. The best model is kept. More text would help."
+        return Message(
+            "The model has started to overfit: since step {} its training loss falls and "
+            "its held-out loss rises. The best model is kept. More text would help.",
+            best_step,
         )
-    return (
-        f"Both losses have risen since step {best_step}. The best model is kept. "
-        "A lower --learning-rate would help."
+    return Message(
+        "Both losses have risen since step {}. The best model is kept. A lower "
+        "--learning-rate would help.",
+        best_step,
     )
 
 
 def failure(
     error: NotFinite | OutOfMemory | OSError, output: Path, saved: int | None
 ) -> ModelError:
-    left = f"The last good save is checkpoint-{saved}." if saved else "Nothing was saved yet."
+    left = (
+        Message("The last good save is checkpoint-{}.", saved)
+        if saved
+        else Message("Nothing was saved yet.")
+    )
     if isinstance(error, NotFinite):
-        return NotFinite(f"{error} {left} Go on with --resume and a lower --learning-rate.")
+        return NotFinite(
+            Message("{} {} Go on with --resume and a lower --learning-rate.", error, left)
+        )
     if isinstance(error, OutOfMemory):
-        return OutOfMemory(f"{error} {left} Go on with --resume.")
-    step = "Make room on its disk, and go on with --resume."
+        return OutOfMemory(Message("{} {} Go on with --resume.", error, left))
+    step = Message("Make room on its disk, and go on with --resume.")
     if may_be_held(error):
-        step = "Close any program that has its files open, and go on with --resume."
-    return ModelError(f"Cannot write to {output}: {error.strerror or error}. {left} {step}")
+        step = Message("Close any program that has its files open, and go on with --resume.")
+    return ModelError(
+        Message("Cannot write to {}: {}. {} {}", output, reason_of(error), left, step)
+    )

@@ -18,6 +18,7 @@ import torch
 from mpu_compat.files.safetensors_index import read_index
 from mpu_compat.files.stored import CheckpointError, Region, Storage, StoredTensor, is_count
 from mpu_compat.files.unpickle import STORAGE_TYPES, Foreign, Unpickler
+from mpu_compat.messages import Message
 
 MAX_INDEX_BYTES = 256 << 20
 MAX_COMPRESSION = 200  # weights barely compress; a zip bomb does, a thousandfold
@@ -49,15 +50,20 @@ class Container:
     imports: frozenset[str]
 
 
-def impostor(head: bytes) -> str | None:
-    """What a failed download left under the wanted name, judging by its first bytes."""
+def impostor(head: bytes, name: object) -> str | None:
+    """Says what a failed download left in place of the file, judging by its first bytes."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
-        return "is empty. Download it again"
+        return Message("{} is empty. Download it again.", name)
     if text.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository"
+        return Message(
+            "{} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.",
+            name,
+        )
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<body")):
-        return "is an HTML page, not the file itself. Download it again, in a browser"
+        return Message(
+            "{} is an HTML page, not the file itself. Download it again, in a browser.", name
+        )
     return None
 
 
@@ -90,24 +96,31 @@ def naming_damage(region: Region) -> Iterator[None]:
         raise
     except _DAMAGE as error:
         raise CheckpointError(
-            f"{region.name} is cut short or damaged ({str(error)[:200]}). "
-            "Download or copy it again."
+            Message(
+                "{} is cut short or damaged ({}). Download or copy it again.",
+                region.name,
+                str(error)[:200],
+            )
         ) from None
 
 
 def open_container(region: Region) -> Container:
     with region.open() as file:
         head = file.read(512)
-    if problem := impostor(head):
-        raise CheckpointError(f"{region.name} {problem}.")
+    if problem := impostor(head, region.name):
+        raise CheckpointError(problem)
     if found := _kind(head):
         readers = {"zip": _open_zip, "legacy": _open_legacy, "safetensors": _open_safetensors}
         with naming_damage(region):
             return readers[found](region)
-    kind = "a GGUF file, for llama.cpp" if head.startswith(b"GGUF") else "not a checkpoint"
+    kind = Message("{} is not a checkpoint.", region.name)
+    if head.startswith(b"GGUF"):
+        kind = Message("{} is a GGUF file, for llama.cpp.", region.name)
     raise CheckpointError(
-        f"{region.name} is {kind}. Give a file written by torch.save or safetensors; "
-        "unpack an archive first."
+        Message(
+            "{} Give a file written by torch.save or safetensors; unpack an archive first.",
+            kind,
+        )
     )
 
 
@@ -155,7 +168,7 @@ def _open_zip(region: Region) -> Container:
         top = next((n[:-8] for n in entries if n.rpartition("/")[2] == "data.pkl"), None)
         if top is None:
             raise CheckpointError(
-                f"{region.name} is a zip archive of other files. Unpack it first."
+                Message("{} is a zip archive of other files. Unpack it first.", region.name)
             )
         if sum(e.file_size for e in entries.values()) > MAX_COMPRESSION * region.size:
             raise ValueError(f"it claims to unpack to over {MAX_COMPRESSION} times its size")

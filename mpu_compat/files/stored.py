@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mpu_compat.files import read_ahead
+from mpu_compat.messages import Message, as_message
 
 _READ_AT_ONCE = 16 << 20
 
@@ -22,9 +23,14 @@ _READ_AT_ONCE = 16 << 20
 class CheckpointError(ValueError):
     """A file is damaged, or is not what it should be."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(as_message(message))
+
 
 def missing_part(name: object) -> CheckpointError:
-    return CheckpointError(f"A part of the checkpoint is missing: {name}. Download or copy it too.")
+    return CheckpointError(
+        Message("A part of the checkpoint is missing: {}. Download or copy it too.", name)
+    )
 
 
 class Window(io.RawIOBase):
@@ -86,8 +92,12 @@ class Region:
     def part(self, start: int, size: int) -> "Region":
         if start < 0 or size < 0 or start + size > self.size:
             raise CheckpointError(
-                f"{self.name} is cut short or damaged: it has {self.size:,} bytes, and "
-                "its contents go on past that. Download or copy it again."
+                Message(
+                    "{} is cut short or damaged: it has {:,} bytes, and its contents go on "
+                    "past that. Download or copy it again.",
+                    self.name,
+                    self.size,
+                )
             )
         return replace(self, start=self.start + start, size=size)
 
@@ -168,7 +178,9 @@ class StoredTensor:
         region, span = self.storage.region, self._span()
         assert region is not None
         if math.prod(self.shape) > max(span, 1 << 16):
-            raise CheckpointError(f"{region.name} has a tensor larger than the data behind it.")
+            raise CheckpointError(
+                Message("{} has a tensor larger than the data behind it.", region.name)
+            )
         return self._flat(region, span).as_strided(self.shape, self.stride, 0).contiguous()
 
     def _flat(self, region: Region, span: int) -> Tensor:
@@ -187,6 +199,6 @@ class StoredTensor:
                             raise EOFError("it ends too early")
             except (EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
                 raise CheckpointError(
-                    f"{region.name} is damaged ({error}). Download or copy it again."
+                    Message("{} is damaged ({}). Download or copy it again.", region.name, error)
                 ) from None
         return flat

@@ -11,6 +11,7 @@ from app.ui.translations import Words, preferred
 from model import ModelError
 from model.errors import SettingError
 from model.report import ReadAs
+from mpu_compat.messages import Message
 
 Form = TypeVar("Form", bound=BaseModel)
 
@@ -28,7 +29,9 @@ def checked(form: type[Form], body: Any) -> Form:
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-        raise ModelError(f"The request is malformed ({cause}). Reload the page.") from None
+        raise ModelError(
+            Message("The request is malformed ({}). Reload the page.", cause)
+        ) from None
 
 
 def reply(value: Any = None, status: int = 200) -> Response:

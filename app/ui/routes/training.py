@@ -9,6 +9,7 @@ from starlette.responses import Response
 from app.api.transport import Body
 from app.ui.routes.replies import Say, checked, reply
 from app.ui.training import Trainer
+from mpu_compat.messages import with_template
 
 
 class Run(BaseModel):
@@ -21,7 +22,9 @@ def routes(trainer: Trainer) -> APIRouter:
     @router.get("")
     def status(say: Say, name: str = "") -> Response:
         run = trainer.status(name)
-        run["error"] = say.message(run.get("error") or (run.get("end") or {}).get("error") or "")
+        end = run.get("end") or {}
+        logged = with_template(end.get("error") or "", end.get("error_template"))
+        run["error"] = say.message(run.get("error") or logged)
         run["notices"] = list(map(say.message, run.get("notices", [])))
         if stage := run.get("stage"):
             run["doing"] = say.message(stage[0])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mpu_compat.files.stored import zero_pages
+from mpu_compat.messages import Message
 
 from ...networks.config import Config, GPTConfig
 from ...networks.gpt import GPT
@@ -32,7 +33,7 @@ _OPTIONS = """
 
 
 class Kernels(Backend):
-    name = "CPU kernels"
+    name = Message("CPU kernels")
     repeats_exactly = True
 
     def __init__(self, network: GPT, limits: Limits) -> None:

@@ -6,6 +6,8 @@ left to transformers, which then also says what is wrong with it.
 
 from dataclasses import replace
 
+from mpu_compat.messages import Message
+
 from ...networks.config import GPTConfig, Sparsity
 from ..options import Options, as_options
 from ..record import HEAD, Checkpoint, StandardForm, Weight, no_standard_form
@@ -49,7 +51,7 @@ def standard_form(checkpoint: Checkpoint) -> StandardForm:
             }
             settings = family.write_config(fitted, tied=HEAD not in checkpoint.weights)
             return settings, family.write_weights(zeros | checkpoint.weights, fitted)
-    no_standard_form(f"family with just this block ({', '.join(_traits(config))})")
+    no_standard_form(Message("family with just this block ({})", ", ".join(_traits(config))))
 
 
 def _traits(config: GPTConfig) -> list[str]:

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+from mpu_compat.messages import Message
+
 from ...errors import GIVE_A_WRITER, ModelError, Unsupported
 from ...networks.config import BLOCK_BIASES, Biased, GPTConfig, SlidingWindow
 from ...networks.positions import Rotary
@@ -26,16 +28,16 @@ from .recipe import Recipe
 
 _FIRST = "transformer.layers.0."
 _NOT_WRITERS = {
-    r"tokentype_embeddings|pooler\.|binary_head|lm_head\.dense|bert\.": "a BERT encoder",
-    r"inter_attention|cross_attention|enc_dec_model": "an encoder and a decoder (T5)",
+    r"tokentype_embeddings|pooler\.|binary_head|lm_head\.dense|bert\.": Message("a BERT encoder"),
+    r"inter_attention|cross_attention|enc_dec_model": Message("an encoder and a decoder (T5)"),
 }
 _FEATURES = {
-    r"experts|router|_moe\.": "a mixture of experts",
-    r"\.mixer\.": "Mamba layers",
-    r"(^|\.)mtp\.": "multi-token prediction",
-    r"linear_kv_(up|down)_proj": "multi-latent attention",
-    r"attention\.key_value\.": "separate query and key_value matrices",
-    r"adapter_layer|\.adapter\.linear_": "a NeMo adapter",
+    r"experts|router|_moe\.": Message("a mixture of experts"),
+    r"\.mixer\.": Message("Mamba layers"),
+    r"(^|\.)mtp\.": Message("multi-token prediction"),
+    r"linear_kv_(up|down)_proj": Message("multi-latent attention"),
+    r"attention\.key_value\.": Message("separate query and key_value matrices"),
+    r"adapter_layer|\.adapter\.linear_": Message("a NeMo adapter"),
 }
 _BIASES: dict[Biased, str] = {
     "query_key_value": "attention.query_key_value",
@@ -135,14 +137,24 @@ def _check_whole(source: Source, recipe: Recipe, ranks: list[Tensors], stages: i
     shapes = [{name: (w.shape, w.dtype) for name, w in rank.items()} for rank in ranks]
     if any(other != shapes[0] for other in shapes):
         raise ModelError(
-            f"The shards beside {first_file.name} are of different models. Copy them again."
+            Message(
+                "The shards beside {} are of different models. Copy them again.", first_file.name
+            )
         )
     layers = count_layers(ranks[0], names.LAYER)
     if recipe.layers not in (0, layers):
-        step = "Copy every layer_ file." if source.split == "layers" else "Give a complete one."
+        step = (
+            Message("Copy every layer_ file.")
+            if source.split == "layers"
+            else Message("Give a complete one.")
+        )
         raise ModelError(
-            f"The checkpoint's settings give {recipe.layers} layers, and its weights {layers}. "
-            + step
+            Message(
+                "The checkpoint's settings give {} layers, and its weights {}. {}",
+                recipe.layers,
+                layers,
+                step,
+            )
         )
 
 
@@ -171,7 +183,7 @@ def _config(recipe: Recipe, shard: Tensors, ranks: int) -> GPTConfig:
         parallel_residual=recipe.parallel_residual,
     )
     if config.embedding_norm and recipe.positions == "learned":
-        raise Unsupported("a norm between the word table and the position table")
+        raise Unsupported("a norm between the token embedding and the position embedding")
     doubled = ranks * matrix_shape(shard, _FIRST + "mlp.dense_h_to_4h.weight")[0] > config.inner
     if doubled != recipe.gated:
         raise Unsupported("a gated MLP (SwiGLU or GeGLU) in only one of its weights and settings")
@@ -179,8 +191,11 @@ def _config(recipe: Recipe, shard: Tensors, ranks: int) -> GPTConfig:
         not recipe.heads or query_width % recipe.heads or recipe.heads % config.kv_heads
     ):
         raise ModelError(
-            f"The checkpoint's settings give {recipe.heads or 'no'} attention heads, which do not "
-            "fit its weights. Give it with the settings that it was saved with."
+            Message(
+                "The checkpoint's settings give {} attention heads, which do not fit its "
+                "weights. Give it with the settings that it was saved with.",
+                recipe.heads or "no",
+            )
         )
     if recipe.positions == "rotary":
         config = replace(config, positions=_rotary(recipe, config.head_size))
@@ -203,7 +218,7 @@ def _context(recipe: Recipe, shard: Tensors) -> int:
             raise Unsupported("no position table, and no setting for rotary or ALiBi positions")
         return matrix_shape(shard, table)[0]
     if table in shard:
-        raise Unsupported(f"{recipe.positions} positions together with a position table")
+        raise Unsupported(Message("{} positions together with a position table", recipe.positions))
     if not 0 < recipe.context < 1 << 31:
         raise ModelError("The checkpoint's settings give no sequence length. Give complete ones.")
     return recipe.context
@@ -213,6 +228,6 @@ def _rotary(recipe: Recipe, head_size: int) -> Rotary:
     channels = int(head_size * min(recipe.rotary_share, 1))
     if channels % 2 or not channels or recipe.rotary_base <= 1:
         raise Unsupported(
-            f"rotary positions on {channels} channels, to the base {recipe.rotary_base}"
+            Message("rotary positions on {} channels, to the base {}", channels, recipe.rotary_base)
         )
     return Rotary(channels, recipe.rotary_base, recipe.rotary_interleaved, recipe.rotary_scaling)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from mpu_compat.files.unpickle import Foreign
+from mpu_compat.messages import Message
 
 from ...errors import Unsupported
 from ...networks.config import Activation
@@ -17,11 +18,11 @@ Era = Literal["flat", "nested", "piped", "core"]
 Positions = Literal["learned", "rotary", "alibi"]
 
 _REFUSED: Refusals = {
-    "parallel_attn": ((False,), "attention in parallel with the MLP"),
-    "attention_head_type": (("multihead",), "BigCode's multi-query attention"),
-    "enable_mup": ((False,), "maximal update parametrisation"),
-    "num_experts_switch": ((0, 1), "a mixture of experts"),
-    "retro_add_retriever": ((False,), "Retro's retriever"),
+    "parallel_attn": ((False,), Message("attention in parallel with the MLP")),
+    "attention_head_type": (("multihead",), Message("BigCode's multi-query attention")),
+    "enable_mup": ((False,), Message("maximal update parametrisation")),
+    "num_experts_switch": ((0, 1), Message("a mixture of experts")),
+    "retro_add_retriever": ((False,), Message("Retro's retriever")),
 }
 _POSITIONS: dict[str, Positions] = {
     "learned_absolute": "learned",
@@ -110,8 +111,11 @@ def _with_activation(found: Recipe, args: Options, era: Era, later_names: bool) 
     if args:
         return found if args.get("bias_gelu_fusion") else replace(found, activation="gelu")
     note = (  # the fused form was the default by the time of the later names
-        "The checkpoint does not say which GELU it used; taking the default of its time, the "
-        f"{'tanh' if later_names else 'exact'} form. The other would move logits only slightly."
+        Message(
+            "The checkpoint does not say which GELU it used; taking the default of its time, "
+            "the {} form. The other would move logits only slightly.",
+            "tanh" if later_names else "exact",
+        )
     )
     return replace(found, activation="gelu_tanh" if later_names else "gelu", notes=(note,))
 
@@ -120,14 +124,19 @@ def _with_scaling(found: Recipe, args: Options, era: Era) -> Recipe:
     key = "rotary_seq_len_interpolation_factor"
     interpolation = number(args, key, default=1)
     if era == "core" and interpolation != 1 and not args.keys() & _SINCE_CORE_019:
-        note = f"{key} is not applied: before 0.19, Megatron Core's training ignored it too."
+        note = Message(
+            "{} is not applied: before 0.19, Megatron Core's training ignored it too.", key
+        )
         found, interpolation = replace(found, notes=(*found.notes, note)), 1
     if not args.get("use_rope_scaling"):
         return with_scaling(found, interpolation, None)
     if (factor := number(args, "rope_scaling_factor", default=8)) != 8:
         raise Unsupported(
-            f"a rope_scaling_factor of {factor:g}, where Megatron-LM trains with 8 whatever is "
-            "stored, so that either may be meant"
+            Message(
+                "a rope_scaling_factor of {:g}, where Megatron-LM trains with 8 whatever is "
+                "stored, so that either may be meant",
+                factor,
+            )
         )
     return with_scaling(found, interpolation, {})
 

@@ -2,35 +2,37 @@
 
 from dataclasses import replace
 
+from mpu_compat.messages import Message
+
 from ...errors import Unsupported
 from ...networks.positions import LinearScaling, Llama3Scaling
 from ..options import Options, number
 from .recipe import Recipe, Refusals, refuse
 
-_OFF, _EXPERTS = (False,), "a mixture of experts"
+_OFF, _EXPERTS = (False,), Message("a mixture of experts")
 _REFUSED: Refusals = {
     "num_experts": ((0, 1, [1]), _EXPERTS),
     "num_moe_experts": ((0, 1), _EXPERTS),
-    "mtp_num_layers": ((0,), "multi-token prediction"),
-    "multi_latent_attention": (_OFF, "multi-latent attention"),
-    "experimental_attention_variant": ((), "an experimental kind of attention"),
-    "is_hybrid_model": (_OFF, "Mamba layers"),
-    "hybrid_layer_pattern": ((), "Mamba layers"),
-    "hybrid_override_pattern": ((), "Mamba layers"),
-    "heterogeneous_layers_config_path": ((), "layers that differ from each other"),
-    "heterogeneous_layers_config_encoded_json": ((), "layers that differ from each other"),
-    "spec": ((), "a layer specification of its own"),
-    "apply_residual_connection_post_layernorm": (_OFF, "residuals taken after LayerNorm"),
-    "qk_l2_norm": (_OFF, "L2-normalised queries and keys"),
-    "attention_output_gate": (_OFF, "gated attention"),
-    "softmax_type": (("vanilla",), "a softmax with an offset"),
-    "softmax_scale": ((), "another scale of attention scores"),
-    "no_rope_freq": ((0,), "layers without positions"),
-    "rope_type": (("rope",), "another kind of rotary positions"),
-    "quick_geglu": (_OFF, "quick GeGLU"),
-    "glu_linear_offset": ((0,), "an offset in the gated MLP"),
-    "activation_func_clamp_value": ((), "a clamped activation"),
-    "use_mup": (_OFF, "maximal update parametrisation"),
+    "mtp_num_layers": ((0,), Message("multi-token prediction")),
+    "multi_latent_attention": (_OFF, Message("multi-latent attention")),
+    "experimental_attention_variant": ((), Message("an experimental kind of attention")),
+    "is_hybrid_model": (_OFF, Message("Mamba layers")),
+    "hybrid_layer_pattern": ((), Message("Mamba layers")),
+    "hybrid_override_pattern": ((), Message("Mamba layers")),
+    "heterogeneous_layers_config_path": ((), Message("layers that differ from each other")),
+    "heterogeneous_layers_config_encoded_json": ((), Message("layers that differ from each other")),
+    "spec": ((), Message("a layer specification of its own")),
+    "apply_residual_connection_post_layernorm": (_OFF, Message("residuals taken after LayerNorm")),
+    "qk_l2_norm": (_OFF, Message("L2-normalised queries and keys")),
+    "attention_output_gate": (_OFF, Message("gated attention")),
+    "softmax_type": (("vanilla",), Message("a softmax with an offset")),
+    "softmax_scale": ((), Message("another scale of attention scores")),
+    "no_rope_freq": ((0,), Message("layers without positions")),
+    "rope_type": (("rope",), Message("another kind of rotary positions")),
+    "quick_geglu": (_OFF, Message("quick GeGLU")),
+    "glu_linear_offset": ((0,), Message("an offset in the gated MLP")),
+    "activation_func_clamp_value": ((), Message("a clamped activation")),
+    "use_mup": (_OFF, Message("maximal update parametrisation")),
 }
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from mpu_compat.messages import Message
+
 from ...errors import ModelError, Unsupported
 from ...networks.config import Activation
 from ..locate import Source
@@ -10,15 +12,15 @@ from ..record import TextHints
 from .recipe import Recipe, Refusals, meaning, refuse
 
 _REFUSED: Refusals = {
-    "moe_num_experts": ((0, 1), "a mixture of experts"),
-    "num_experts": ((0, 1), "a mixture of experts"),
-    "use_mup": ((False,), "maximal update parametrisation"),
-    "mup_rp_embedding_mult": ((1,), "a scaled position table"),
-    "use_qk_layernorm": ((False,), "a norm across all heads' queries and keys"),
-    "sliding_window_width": ((), "a sliding window that depends on the attention kernel"),
-    "opt_pos_emb_offset": ((0,), "OPT's offset of positions"),
-    "num_unique_layers": ((), "layers that share weights"),
-    "soft_prompt_tuning": (({}, {"enabled": False}), "a soft prompt"),
+    "moe_num_experts": ((0, 1), Message("a mixture of experts")),
+    "num_experts": ((0, 1), Message("a mixture of experts")),
+    "use_mup": ((False,), Message("maximal update parametrisation")),
+    "mup_rp_embedding_mult": ((1,), Message("a scaled position table")),
+    "use_qk_layernorm": ((False,), Message("a norm across all heads' queries and keys")),
+    "sliding_window_width": ((), Message("a sliding window that depends on the attention kernel")),
+    "opt_pos_emb_offset": ((0,), Message("OPT's offset of positions")),
+    "num_unique_layers": ((), Message("layers that share weights")),
+    "soft_prompt_tuning": (({}, {"enabled": False}), Message("a soft prompt")),
 }
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "geglu": "gelu"}
 _ACTIVATIONS |= {"relu": "relu", "reglu": "relu", "silu": "silu", "swish": "silu", "swiglu": "silu"}
@@ -83,14 +85,21 @@ def _configs(source: Source) -> Options:
             for key, value in parse_yaml(read_text(path), str(path)).items():
                 if found.setdefault(key.replace("-", "_"), value) != value:
                     raise ModelError(
-                        f"The configs in {path.parent} disagree on {key[:60]}. "
-                        "Leave only those that the model was trained with."
+                        Message(
+                            "The configs in {} disagree on {}. Leave only those that the "
+                            "model was trained with.",
+                            path.parent,
+                            key[:60],
+                        )
                     )
         if "num_layers" in found:
             return found
     raise ModelError(
-        "GPT-NeoX keeps its positions, activation and norm out of its weights. Put the .yml "
-        f"files that it was trained with in {source.folder / 'configs'}."
+        Message(
+            "GPT-NeoX keeps its positions, activation and norm out of its weights. Put the "
+            ".yml files that it was trained with in {}.",
+            source.folder / "configs",
+        )
     )
 
 
@@ -100,4 +109,4 @@ def _check_attention(kinds: Any) -> None:
         for item in kinds:
             _check_attention(item)
     elif isinstance(kinds, str) and kinds not in ("global", "flash", "all"):
-        raise Unsupported(f"layers of the kind {shown(kinds)} (attention_config)")
+        raise Unsupported(Message("layers of the kind {} (attention_config)", shown(kinds)))

@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 
+from mpu_compat.messages import Message
+
 from ...errors import Unsupported
 from ..record import HEAD, Tensors, Weight, count_layers
 
@@ -49,7 +51,9 @@ def from_layers(layers: list[list[Tensors]]) -> list[Tensors]:
                 elif found := re.fullmatch(r"(?:norm\.)?(weight|bias|scale)", name):
                     name = f"transformer.final_layernorm.{found[1].replace('scale', 'weight')}"
                 if PIPED + name in rank and "_embeddings." not in name:  # a tied head's copy
-                    raise Unsupported(f"more than one network ({name[:120]} occurs twice)")
+                    raise Unsupported(
+                        Message("more than one network ({} occurs twice)", name[:120])
+                    )
                 rank.setdefault(PIPED + name, weight)
         blocks += is_block
     return ranks
@@ -77,7 +81,9 @@ def by_rank(stages: list[list[Tensors]]) -> list[Tensors]:
                 if plain not in rank:
                     rank[plain] = weight
                 elif plain != "word_embeddings.weight" or not position:  # the head's copy
-                    raise Unsupported(f"more than one network ({plain[:120]} occurs twice)")
+                    raise Unsupported(
+                        Message("more than one network ({} occurs twice)", plain[:120])
+                    )
     for rank in ranks:
         for name in [name for name in rank if _LINEAR_HALF in name]:
             if (whole := name.replace(_LINEAR_HALF, "mlp.dense_h_to_4h.")) in rank:

@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from typing import Literal
 
+from mpu_compat.messages import Message
+
 from ...errors import Unsupported
 from ...networks.config import Activation
 from ..options import Options, as_options, count, epsilon, number, text_of
@@ -12,15 +14,17 @@ from .core import with_core_settings, with_scaling
 from .recipe import Recipe, Refusals, meaning, refuse
 
 _REFUSED: Refusals = {
-    "transformer_block_type": (("pre_ln",), "another placing of LayerNorm"),
-    "attention_type": (("multihead",), "multi-query attention"),
-    "normalize_attention_scores": ((True,), "unscaled attention scores"),
-    "headscale": ((False,), "a learned scale for each head"),
-    "apply_embedding_scaling": ((False,), "a scaled word table"),
-    "parallel_attention": ((False,), "Falcon's block"),
-    "new_decoder_architecture": ((False,), "Falcon's block"),
+    "transformer_block_type": (("pre_ln",), Message("another placing of LayerNorm")),
+    "attention_type": (("multihead",), Message("multi-query attention")),
+    "normalize_attention_scores": ((True,), Message("unscaled attention scores")),
+    "headscale": ((False,), Message("a learned scale for each head")),
+    "apply_embedding_scaling": ((False,), Message("a scaled embedding")),
+    "parallel_attention": ((False,), Message("Falcon's block")),
+    "new_decoder_architecture": ((False,), Message("Falcon's block")),
 }
-_CORE_REFUSED: Refusals = {"name": (("", "megatron_gpt", "te_gpt", "modelopt"), "another block")}
+_CORE_REFUSED: Refusals = {
+    "name": (("", "megatron_gpt", "te_gpt", "modelopt"), Message("another block"))
+}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "openai-gelu": "gelu_tanh",
@@ -72,7 +76,7 @@ def second_recipe(model: Options) -> Recipe:
     config = as_options(model.get("config"))
     for name in (text_of(model, "_target_"), text_of(config, "_target_")):
         if not _PLAIN_CLASSES.fullmatch(name):
-            raise Unsupported(f"the NeMo class {name.rpartition('.')[2][:60]}")
+            raise Unsupported(Message("the NeMo class {}", name.rpartition(".")[2][:60]))
     function = text_of(as_options(config.get("activation_func")), "_target_").rpartition(".")[2]
     activation = meaning({"activation_func": function}, "activation_func", "not stored", _FUNCTIONS)
     found = replace(

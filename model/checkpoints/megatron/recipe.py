@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from mpu_compat.messages import Message
+
 from ...errors import Unsupported
 from ...networks.config import Activation
 from ...networks.positions import Scaling
@@ -62,12 +64,12 @@ def refuse(options: Options, refusals: Refusals) -> None:
     """A setting that is absent or None is harmless."""
     for key, (harmless, feature) in refusals.items():
         if options.get(key) is not None and options[key] not in harmless:
-            raise Unsupported(f"{feature} ({key} is {shown(options[key])})")
+            raise Unsupported(Message("{} ({} is {})", feature, key, shown(options[key])))
 
 
 def meaning(options: Options, key: str, default: str, known: dict[str, Meaning]) -> Meaning:
     """Of a setting that is one of a few words."""
     word = options.get(key) or default
     if not isinstance(word, str) or word.lower() not in known:
-        raise Unsupported(f"the {key} {shown(word)}")
+        raise Unsupported(Message("the {} {}", key, shown(word)))
     return known[word.lower()]

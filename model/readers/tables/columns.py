@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from mpu_compat.messages import Message
+
 from ...errors import ModelError
 
 MAX_ROW_CHARACTERS = 64 << 20
@@ -57,11 +59,20 @@ class Wanted:
         wanted = " and ".join(map(repr, self.given)) or repr(self.usual[0])
         found = [names[place] for place in self.named_in(names)]
         if len(set(found)) < len(found):
-            return ModelError(f"{table} has two columns {found[0]!r}: {listed}. Rename one.")
-        fault = "more than one column that could be" if found[1:] else "no column"
+            return ModelError(
+                Message("{} has two columns {}: {}. Rename one.", table, repr(found[0]), listed)
+            )
+        fault = Message("{} has no column {}.", table, wanted)
+        if found[1:]:
+            fault = Message("{} has more than one column that could be {}.", table, wanted)
         return UnclearColumn(
-            f"{table} has {fault} {wanted}. It has {listed}. Name the one with the text using "
-            f"{self.flag}, or add a header if there is none.",
+            Message(
+                "{} It has {}. Name the one with the text using {}, or add a "
+                "header if there is none.",
+                fault,
+                listed,
+                self.flag,
+            ),
             names,
         )
 
@@ -111,7 +122,8 @@ def check_headerless(rows: Sequence[Cells], wanted: Wanted, table: str) -> str:
     first, *rest = [len(cell.split()) for row in rows for cell in filled(row)] or [0]
     if wanted.given or len(filled(header)) > 1 or (first == 1 and max(rest, default=0) > 1):
         raise wanted.unclear(header, table)
-    return (
-        f"{table} has one column and no header {wanted.usual[0]!r}, so its first row counts as "
-        "text."
+    return Message(
+        "{} has one column and no header {}, so its first row counts as text.",
+        table,
+        repr(wanted.usual[0]),
     )

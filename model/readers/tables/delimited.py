@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from mpu_compat.messages import Message
+
 from ... import report
 from ...errors import ModelError
 from .columns import (
@@ -98,16 +100,19 @@ def read(lines: Iterable[str], name: str, wanted: Wanted) -> Iterator[Row]:
         strict=True,
     )
     done = blank + titles.line_num
-    where = f"Line {done + 1} of {name}"
+    where = Message("Line {} of {}", done + 1, name)
     try:
         for cells in rows:
             if filled(cells):
                 if filled(cells[len(names) :]) or len(cells) > longest:
                     raise csv.Error
                 yield header.row(where, cells)
-            where = f"Line {done + rows.line_num + 1} of {name}"
+            where = Message("Line {} of {}", done + rows.line_num + 1, name)
     except csv.Error:
         raise ModelError(
-            f"{where} has more cells than the header, or a stray quote. Put quotes around a text "
-            "that holds separators or quotes, and double the latter."
+            Message(
+                "{} has more cells than the header, or a stray quote. Put quotes around a "
+                "text that holds separators or quotes, and double the latter.",
+                where,
+            )
         ) from None

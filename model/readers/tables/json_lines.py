@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from mpu_compat.messages import Message
+
 from ...errors import ModelError
 from .columns import MAX_ROW_CHARACTERS, Row, Wanted, filled
 
@@ -26,18 +28,20 @@ def _values(lines: Iterable[str], name: str) -> Iterator[tuple[str, object]]:
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     for number, line in numbered:
         if not line.lstrip().startswith("["):
-            yield f"Line {number} of {name}", _parsed(line)
+            yield Message("Line {} of {}", number, name), _parsed(line)
             continue
         whole = io.StringIO()
         for _, part in chain([(number, line)], numbered):
             whole.write(part)
             if whole.tell() > MAX_ROW_CHARACTERS:
-                raise ModelError(f"{name} is too long for one JSON list. Save it as JSON lines.")
+                raise ModelError(
+                    Message("{} is too long for one JSON list. Save it as JSON lines.", name)
+                )
         rows = _parsed(whole.getvalue())
         if not isinstance(rows, list):
-            yield f"Line {number} of {name}", None
+            yield Message("Line {} of {}", number, name), None
         else:
-            yield from ((f"Item {n} of {name}", row) for n, row in enumerate(rows, 1))
+            yield from ((Message("Item {} of {}", n, name), row) for n, row in enumerate(rows, 1))
 
 
 def read(lines: Iterable[str], name: str, wanted: Wanted) -> Iterator[Row]:
@@ -54,15 +58,23 @@ def read(lines: Iterable[str], name: str, wanted: Wanted) -> Iterator[Row]:
             cells, others = [value], {}
         else:
             example = f'{{"{wanted.usual[0]}": "…"}}'
-            raise ModelError(f"{where} is not a JSON object. Write one {example} on each line.")
+            raise ModelError(
+                Message("{} is not a JSON object. Write one {} on each line.", where, example)
+            )
         if any(type(cell) not in (str, int, type(None)) for cell in cells):
             raise ModelError(
-                f"{where} has no plain text in that column. Give another as {wanted.flag}, or "
-                "write each example, such as a conversation, out as one text."
+                Message(
+                    "{} has no plain text in that column. Give another as {}, or write each "
+                    "example, such as a conversation, out as one text.",
+                    where,
+                    wanted.flag,
+                )
             )
         text = "\n".join(filled(str(cell) for cell in cells if cell is not None))
         try:
             json.dumps([text, others], ensure_ascii=False).encode("utf-8")
         except UnicodeEncodeError:
-            raise ModelError(f"{where} holds half of a character. Mend or remove it.") from None
+            raise ModelError(
+                Message("{} holds half of a character. Mend or remove it.", where)
+            ) from None
         yield Row(where, text.replace("\r\n", "\n"), others)

@@ -13,6 +13,8 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils.escape import unescape
 
+from mpu_compat.messages import Message
+
 from ... import report
 from ...errors import ModelError, cause_of
 from .columns import (
@@ -50,7 +52,7 @@ def sheets(raw: bytes, name: str) -> dict[str, list[Cells]]:
         with zipfile.ZipFile(io.BytesIO(raw)) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise ModelError(
-                    f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB. Split it."
+                    Message("{} unpacks to over {} MiB. Split it.", name, MAX_UNPACKED_BYTES >> 20)
                 )
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
             values, formulas = (
@@ -63,8 +65,12 @@ def sheets(raw: bytes, name: str) -> dict[str, list[Cells]]:
         raise
     except Exception as error:  # openpyxl passes on whatever its parsers raise
         raise ModelError(
-            f"{name} cannot be read as a workbook ({cause_of(error)}). Open it in Excel, and save "
-            "it as .xlsx without a password."
+            Message(
+                "{} cannot be read as a workbook ({}). Open it in Excel, and save it as .xlsx "
+                "without a password.",
+                name,
+                cause_of(error),
+            )
         ) from None
 
 
@@ -74,7 +80,7 @@ def _rows(values: Any, formulas: Any, name: str) -> list[Cells]:
     rows, count = [], 0
     for cells, sources in zip(values.iter_rows(), formulas.iter_rows(values_only=True)):
         if (count := count + 1 + len(cells)) > _MAX_CELLS:
-            raise ModelError(f"{name} has more than {_MAX_CELLS:,} cells. Split it.")
+            raise ModelError(Message("{} has more than {:,} cells. Split it.", name, _MAX_CELLS))
         results = (
             "" if cell.data_type == "str" and not cell.value else cell.value for cell in cells
         )
@@ -92,7 +98,12 @@ def read(raw: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
     rows, above = used[title], headers[title]
     if others := [other for other in used if other != title and headers[other]]:
         report.notice(
-            f"Reading the sheet {title!r} of {name}, and not {', '.join(map(repr, others))}."
+            Message(
+                "Reading the sheet {} of {}, and not {}.",
+                repr(title),
+                name,
+                ", ".join(map(repr, others)),
+            )
         )
     if not above:
         if len(used) > 1 or len({p for row in rows for p, c in enumerate(row) if c.strip()}) > 1:
@@ -105,7 +116,7 @@ def read(raw: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
     header = Header(rows[above - 1] if above else [wanted.usual[0]], wanted, name)
     for number, cells in enumerate(rows[above:], above + 1):
         if filled(cells):
-            yield header.row(f"Row {number} of {name}", cells)
+            yield header.row(Message("Row {} of {}", number, name), cells)
 
 
 def _header_number(rows: list[Cells], wanted: Wanted) -> int:
@@ -149,8 +160,13 @@ def write(rows: Iterable[Sequence[str | int]]) -> bytes:
         sheet.append(list(map(cell_of, row)))
     if cut:
         report.notice(
-            f"{cut} cells are cut to Excel's limit of {MAX_CELL:,} characters. "
-            "A .jsonl or .csv file holds such texts whole."
+            Message(
+                "{:cell is|cells are} cut to Excel's limit of {:,} characters. "
+                "A .jsonl or .csv file "
+                "holds such texts whole.",
+                cut,
+                MAX_CELL,
+            )
         )
     book.save(file := io.BytesIO())
     return file.getvalue()

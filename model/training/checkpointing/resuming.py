@@ -8,6 +8,7 @@ from typing import Any
 
 from mpu_compat.files.containers import open_container
 from mpu_compat.files.stored import Region
+from mpu_compat.messages import Message
 
 from ... import report
 from ...checkpoints import causal, identity, state
@@ -28,7 +29,7 @@ _FIXED = """
     batch_size block_size seed from_scratch layers width inner_width kernel_sizes vocab_size
 """.split()  # noqa: SIM905
 _NAMES = ("model", "base", "tokenizer")
-ANOTHER_MODEL = "This is not the model that the run began from. Give that as --model."
+ANOTHER_MODEL = Message("This is not the model that the run began from. Give that as --model.")
 
 
 def with_whole_paths(options: Options) -> Options:
@@ -47,29 +48,38 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
     record = folder.record()
     if record and (resume or not overwrite) and (held := folder.deliver(record)):
         raise ModelError(
-            f"A save of this run still waits for {held_path(held)}. "
-            "Close any program that has it open, or check its permissions."
+            Message(
+                "A save of this run still waits for {}. Close any program that has it open, "
+                "or check its permissions.",
+                held_path(held),
+            )
         )
     has_saves = record is not None and bool(record.result or folder.checkpoints())
     if not resume:
         if has_saves and not overwrite:
             raise ModelError(
-                f"{folder.path} holds an earlier run. Add --resume to go on with it, or "
-                "--overwrite to replace it, or give another --output."
+                Message(
+                    "{} holds an earlier run. Add --resume to go on with it, or --overwrite "
+                    "to replace it, or give another --output.",
+                    folder.path,
+                )
             )
         return None
     if record is None or not (has_saves or folder.data.is_dir()):
         if not given.data:
             raise ModelError(
-                f"There is no run to resume in {folder.path}. Give --data to begin one."
+                Message("There is no run to resume in {}. Give --data to begin one.", folder.path)
             )
-        report.notice(f"There is no run to resume in {folder.path}, so one begins.")
+        report.notice(Message("There is no run to resume in {}, so one begins.", folder.path))
         return None
     was_saved = any(event.get("event") == "save" for event in read_events(folder.path))
     if not folder.data.is_dir() or (was_saved and not folder.checkpoints()):
         raise ModelError(
-            f"{folder.path} lacks its checkpoints or its hidden folder .solotron, so the run "
-            "cannot go on. Copy them too, or begin a new run with this one as --model."
+            Message(
+                "{} lacks its checkpoints or its hidden folder .solotron, so the run cannot "
+                "go on. Copy them too, or begin a new run with this one as --model.",
+                folder.path,
+            )
         )
     _mend_result(folder, record)
     # The run's own result, given as --model, stands for the run.
@@ -84,7 +94,9 @@ def _mend_result(folder: RunFolder, record: Record) -> None:
     missing = [name for name in record.result_files if not (folder.path / name).is_file()]
     if not (record.result and missing):
         return
-    report.notice(f"The result in {folder.path} lacks {some(missing)}, so it is written again.")
+    report.notice(
+        Message("The result in {} lacks {}, so it is written again.", folder.path, some(missing))
+    )
     result, record.result = record.result, None
     if checkpoint := folder.checkpoints().get(result.step):
 
@@ -132,8 +144,11 @@ def reopen_origin(folder: RunFolder, record: Record, named_anew: bool) -> tuple[
         if not (full or has_its_weights(origin)):
             raise
         report.notice(
-            "The model that the run began from has changed or is gone. "
-            f"Going on with its copy in {copy}."
+            Message(
+                "The model that the run began from has changed or is gone. Going on with its "
+                "copy in {}.",
+                copy,
+            )
         )
         return origin, True
     for notice in notices:
@@ -175,8 +190,11 @@ def check_source_is_outside(folder: RunFolder, source: Source) -> None:
     for part in filter(None, (source, source.adapter)):
         if part.folder.resolve().is_relative_to(folder.path.resolve()):
             raise ModelError(
-                f"The model needs {part.folder}, which lies in {folder.path}. "
-                "Give another --output."
+                Message(
+                    "The model needs {}, which lies in {}. Give another --output.",
+                    part.folder,
+                    folder.path,
+                )
             )
 
 
@@ -186,8 +204,12 @@ def _merged(stored: Options, changes: dict[str, Any]) -> Options:
     for name in changes.keys() & _FIXED:
         if changes[name] != getattr(stored, name):
             raise SettingError(
-                f"This run began with {flag(name)} {getattr(stored, name)!r}, which cannot change. "
-                "Leave it out, or give another --output.",
+                Message(
+                    "This run began with {} {}, which cannot change. Leave it out, or give "
+                    "another --output.",
+                    flag(name),
+                    repr(getattr(stored, name)),
+                ),
                 name,
             )
     lengths = (

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from mpu_compat.files.containers import open_container
 from mpu_compat.files.stored import Region
+from mpu_compat.messages import Message
 
 from ... import report
 from ...backends import is_out_of_memory
@@ -104,8 +105,11 @@ class Saver:
         if held and not self._told_of_held_file:
             self._told_of_held_file = True
             report.notice(
-                f"Another program, such as OneDrive or a virus scanner, holds {held_path(held)}. "
-                "Training goes on, and tries again at the next save."
+                Message(
+                    "Another program, such as OneDrive or a virus scanner, holds {}. Training "
+                    "goes on, and tries again at the next save.",
+                    held_path(held),
+                )
             )
 
     def finish(self) -> None:
@@ -116,8 +120,12 @@ class Saver:
         if held:
             kept = self.folder.staging.path_of(self.folder.staging.saves[0])
             report.notice(
-                f"Another program still holds {held_path(held)}, so the latest save waits in "
-                f"{kept}. Close that program, and go on with --resume to put the save in place."
+                Message(
+                    "Another program still holds {}, so the latest save waits in {}. Close "
+                    "that program, and go on with --resume to put the save in place.",
+                    held_path(held),
+                    kept,
+                )
             )
 
     def keep_base(self) -> None:
@@ -219,7 +227,12 @@ def _name_for_peft(opened: Opened, given: str) -> str | None:
 def check_disk(folder: Path, need: int) -> None:
     if (free := shutil.disk_usage(folder).free) < need:
         raise ModelError(
-            f"The run's saves need about {need / 2**30:.1f} GiB, and the disk of {folder} has "
-            f"{free / 2**30:.1f} GiB free. Make room, or give another --output, fewer "
-            "--keep-checkpoints or --method lora."
+            Message(
+                "The run's saves need about {:.1f} GiB, and the disk of {} has {:.1f} GiB "
+                "free. Make room, or give another --output, fewer --keep-checkpoints or "
+                "--method lora.",
+                need / 2**30,
+                folder,
+                free / 2**30,
+            )
         )

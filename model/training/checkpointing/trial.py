@@ -4,6 +4,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 from ... import checkpoints, report
 from ...checkpoints.locate import locate
 from ...checkpoints.record import Checkpoint
@@ -42,8 +44,11 @@ def _open(origin: Origin, learner: Learner, folder: Path) -> None:
             _check_shapes(result)
     except ModelError as error:
         raise ModelError(
-            f"The result of this run would not open ({cause_of(error)}), so nothing is trained. "
-            "Try the other --method, or leave out any --special-tokens."
+            Message(
+                "The result of this run would not open ({}), so nothing is trained. Try the "
+                "other --method, or leave out any --special-tokens.",
+                cause_of(error),
+            )
         ) from None
 
 
@@ -55,4 +60,4 @@ def _check_shapes(result: Checkpoint) -> None:
     in_memory = network.state_dict()
     for name, tensor in (in_memory | as_in_files(network, in_memory)).items():
         if name in weights and weights[name].shape != tensor.shape:
-            raise ModelError(f"config.json gives another shape for {name}.")
+            raise ModelError(Message("config.json gives another shape for {}.", name))

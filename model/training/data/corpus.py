@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from mpu_compat.messages import Message
+
 from ... import report
 from ...errors import ModelError
 from ...files.whole_files import save_json
@@ -40,7 +42,7 @@ class Corpus:
         ends = np.fromfile(folder / "ends.bin", "<i8")
         corpus = cls(folder / "tokens.bin", ends, about.training_documents)
         if not len(ends) or corpus.file.stat().st_size != ends[-1] * _ID.itemsize:
-            raise ModelError(f"{corpus.file} is cut short. Copy the run's folder again.")
+            raise ModelError(Message("{} is cut short. Copy the run's folder again.", corpus.file))
         return corpus
 
     @property
@@ -126,13 +128,19 @@ class Encoder:
     def report_losses(self) -> None:
         share = self._unknown / max(1, self._tokens)
         examples = ", ".join(map(repr, sorted(self._dropped)[:10]))
-        problem = f"The model's vocabulary has no token for {share:.1%} of the data"
+        problem = Message("The model's vocabulary has no token for {:.1%} of the data", share)
         if share > _TOO_MANY_UNKNOWN:
-            raise ModelError(f"{problem}. Give a model of its language, or use --from-scratch.")
+            raise ModelError(
+                Message("{}. Give a model of its language, or use --from-scratch.", problem)
+            )
         if self._dropped:
-            report.notice(f"{problem}, such as {examples}. Those characters are left out.")
+            report.notice(
+                Message("{}, such as {}. Those characters are left out.", problem, examples)
+            )
         elif share > _MANY_UNKNOWN:
-            report.notice(f"{problem}, so the model will learn to write its mark for the unknown.")
+            report.notice(
+                Message("{}, so the model will learn to write its unknown token.", problem)
+            )
         if not self._tokenizer.end_ids:
             report.notice(
                 "This tokenizer has no end token, so the model cannot learn to stop. "
@@ -149,7 +157,11 @@ def _stored_ids(path: Path, rows: int) -> Iterator[list[int]]:
         sound = False
     if not sound:
         raise ModelError(
-            f"{path.name} should hold one row of token ids below {rows}. Give the texts instead."
+            Message(
+                "{} should hold one row of token ids below {}. Give the texts instead.",
+                path.name,
+                rows,
+            )
         )
     for start in range(0, len(ids), _IDS_AT_ONCE):
         yield ids[start : start + _IDS_AT_ONCE].tolist()
@@ -186,7 +198,7 @@ def write_corpus(
             counts.append(len(ends))
             if paths and written - before < 2:
                 encoder.report_losses()
-                raise ModelError(f"The files given as {flag} hold no text. Give others.")
+                raise ModelError(Message("The files given as {} hold no text. Give others.", flag))
     encoder.report_losses()
     (folder / "ends.bin").write_bytes(np.array(ends, "<i8").tobytes())
     save_json(folder / "corpus.json", _About(training_documents=counts[0]).model_dump())

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 from ... import report
 from ...checkpoints.record import some
 from ...errors import ModelError
@@ -28,7 +30,7 @@ def find_files(names: Iterable[str], output: Path) -> list[Path]:
     files: list[Path] = []
     for path in map(as_path, names):
         if not path.exists():
-            raise ModelError(f"There is no file or folder {path}. Check the path.")
+            raise ModelError(Message("There is no file or folder {}. Check the path.", path))
         files += _in_folder(path, output) if path.is_dir() else [path]
     return list(dict.fromkeys(Path(os.path.abspath(file)) for file in files))
 
@@ -51,11 +53,17 @@ def _in_folder(top: Path, output: Path) -> list[Path]:
     others = f" ({some(passed_over)})" if passed_over else ""
     if not found:
         raise ModelError(
-            f"{top} holds no .txt, .md, .jsonl, .csv or .tsv files. Save the texts{others} as one "
-            "of those, or give the files themselves as --data."
+            Message(
+                "{} holds no .txt, .md, .jsonl, .csv or .tsv files. Save the texts{} as one "
+                "of those, or give the files themselves as --data.",
+                top,
+                others,
+            )
         )
     if passed_over:
-        report.notice(f"Leaving out files in {top} that are not plain text or tables{others}.")
+        report.notice(
+            Message("Leaving out files in {} that are not plain text or tables{}.", top, others)
+        )
     return found
 
 
@@ -119,8 +127,11 @@ def _lines(parts: Iterable[str], path: Path) -> Iterator[str]:
         begun.append(rest)
         if len(begun) * _PART > columns.MAX_ROW_CHARACTERS:
             raise ModelError(
-                f"A line of {path.name} is past the limit of "
-                f"{columns.MAX_ROW_CHARACTERS:,} characters. Split it."
+                Message(
+                    "A line of {} is past the limit of {:,} characters. Split it.",
+                    path.name,
+                    columns.MAX_ROW_CHARACTERS,
+                )
             )
     yield "".join(begun)
 

@@ -9,6 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from mpu_compat.messages import Message
+
 from ...checkpoints import fairseq, rwkv
 from ...checkpoints.families import standard_form
 from ...checkpoints.record import HEAD, Checkpoint, Tensors, Weight
@@ -104,7 +106,9 @@ def _heads(options: Options, width: int, usual: int) -> int:
     heads = options.num_attention_heads or usual
     if width % heads:
         raise SettingError(
-            f"{heads} heads do not divide a width of {width}. Change --num-attention-heads.",
+            Message(
+                "{} heads do not divide a width of {}. Change --num-attention-heads.", heads, width
+            ),
             "num_attention_heads",
         )
     return heads

@@ -8,6 +8,8 @@ from pathlib import Path
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
+from mpu_compat.messages import Message
+
 from ...checkpoints.options import read_text
 from ...checkpoints.record import TextHints
 from ...errors import SettingError
@@ -65,12 +67,12 @@ def with_special_tokens(
 ) -> Tokenizer:
     """Every id stays as it was. `folder` is empty, and holds the new files afterwards."""
     if not all(mark.strip() and mark == mark.strip() for mark in marks):
-        raise _cannot("A special token cannot be empty, or begin or end with a space.")
+        raise _cannot(Message("A special token cannot be empty, or begin or end with a space."))
     tokenizer.save(folder)
     if isinstance(tokenizer, Dictionary):
         file = folder / "dict.txt"
         if any(len(mark.split()) > 1 for mark in marks):
-            raise _cannot("A fairseq dictionary cannot hold a token with a space in it.")
+            raise _cannot(Message("A fairseq dictionary cannot hold a token with a space in it."))
         lines = read_text(file).rstrip("\r\n").split("\n")
         known = {line.split(" ")[0] for line in lines} | {*SPECIAL_SYMBOLS}
         _write_lines(file, [*lines, *(f"{m} 0" for m in dict.fromkeys(marks) if m not in known)])
@@ -78,7 +80,7 @@ def with_special_tokens(
 
     file = folder / "tokenizer.json"
     if isinstance(tokenizer, Cpm) or not file.is_file():
-        raise _cannot(f"The tokenizer ({tokenizer.name}) cannot take new tokens.")
+        raise _cannot(Message("The tokenizer ({}) cannot take new tokens.", tokenizer.name))
     core = cores.from_description(file)
     core.add_tokens([f"<|unused {i}|>" for i in range(core.get_vocab_size(), tokenizer.rows)])
     # Where special tokens are read as ordinary text, only the other kind is cut out whole.
@@ -94,4 +96,4 @@ def with_special_tokens(
 
 
 def _cannot(problem: str) -> SettingError:
-    return SettingError(f"{problem} Change --special-tokens.", "special_tokens")
+    return SettingError(Message("{} Change --special-tokens.", problem), "special_tokens")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mpu_compat.messages import Message
+
 from ...checkpoints import state
 from ...checkpoints.locate import resolve
 from ...checkpoints.options import as_options
@@ -72,7 +74,7 @@ def open_origin(options: Options, folder: Path, texts: Callable[[], Iterator[str
         tokenizer = _with_marks(found.tokenizer, options, origin.checkpoint.text, scratch.path)
         origin = _with_tokenizer(origin, tokenizer, options)
     if not origin.fairseq:
-        _refuse(options, _CONVOLUTION_ONLY, "is for LightConv models")
+        _refuse(options, _CONVOLUTION_ONLY, Message("is for LightConv models"))
     if not resumed:
         folder.mkdir(parents=True)
         save_tokenizer(Found(origin.tokenizer, found.path), origin.rows, folder, origin.opened)
@@ -94,11 +96,13 @@ def open_copy(copy: Path, options: Options, folder: Path) -> Origin:
 def _refuse(options: Options, names: tuple[str, ...], why: str) -> None:
     for name in names:
         if getattr(options, name) != Options.model_fields[name].default:
-            raise SettingError(f"{flag(name)} {why}. Leave it out.", name)
+            raise SettingError(Message("{} {}. Leave it out.", flag(name), why), name)
 
 
 def _existing(options: Options) -> Origin:
-    _refuse(options, _SIZES, "goes with --from-scratch, since a trained model keeps its own")
+    _refuse(
+        options, _SIZES, Message("goes with --from-scratch, since a trained model keeps its own")
+    )
     opened = open_model(
         options.model or DEFAULT_MODEL, options.tokenizer, options.num_attention_heads, options.base
     )
@@ -133,11 +137,15 @@ def _with_tokenizer(origin: Origin, tokenizer: Tokenizer, options: Options) -> O
 def _new_tokenizer(
     options: Options, saved: Path | None, place: Path, texts: Callable[[], Iterator[str]]
 ) -> Found:
-    _refuse(options, ("model", "base"), "cannot go with --from-scratch")
+    _refuse(options, ("model", "base"), Message("cannot go with --from-scratch"))
     for_fairseq = options.from_scratch in ("lightconv", "dynamicconv")
     hints = TextHints(dictionary_start=2 if for_fairseq else None)
     if options.tokenizer:
-        _refuse(options, ("vocab_size",), "is for a tokenizer that is learned, and one is given")
+        _refuse(
+            options,
+            ("vocab_size",),
+            Message("is for a tokenizer that is learned, and one is given"),
+        )
         found = open_tokenizer(resolve(options.tokenizer, weights=False, vocabulary=True), hints)
     elif saved:  # learning it again might give other ids
         return open_tokenizer(saved, hints)

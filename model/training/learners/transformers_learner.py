@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from mpu_compat.messages import Message
+
 from ... import report
 from ...backends import Backend, is_out_of_memory
 from ...backends.transformers import Transformers
@@ -71,8 +73,11 @@ class TransformersLearner(Learner):
             if is_out_of_memory(error):
                 raise
             raise ModelError(
-                f"This kind of model cannot be trained in this way ({cause_of(error)}). "
-                "Try --precision fp32, or --method full."
+                Message(
+                    "This kind of model cannot be trained in this way ({}). Try --precision "
+                    "fp32, or --method full.",
+                    cause_of(error),
+                )
             ) from None
 
     def _add_loras(self, options: Options) -> Any:

@@ -7,6 +7,8 @@ from functools import cached_property
 import psutil
 import torch
 
+from mpu_compat.messages import Message
+
 from ...checkpoints.record import Checkpoint
 from ...errors import ModelError, SettingError
 from ...loading.placement import CPU, Gpu, arithmetic_for, free_memory
@@ -61,13 +63,19 @@ class Planner:
         if layout := self._first_that_fits():
             return layout
         least = min(map(self.need, self._layouts()))
-        what = {"full": "Tuning every weight", "lora": "A LoRA"}.get(
-            self.options.method, "This run"
+        what = {"full": Message("Tuning every weight"), "lora": Message("A LoRA")}.get(
+            self.options.method, Message("This run")
         )
-        where = "the GPU" if self.gpu else "the computer"
+        where = Message("the GPU") if self.gpu else Message("the computer")
         raise ModelError(
-            f"{what} needs about {least / 2**30:.1f} GiB, and {self.budget / 2**30:.1f} GiB of "
-            f"{where}'s memory can be used. {self._advice()}"
+            Message(
+                "{} needs about {:.1f} GiB, and {:.1f} GiB of {}'s memory can be used. {}",
+                what,
+                least / 2**30,
+                self.budget / 2**30,
+                where,
+                self._advice(),
+            )
         )
 
     def _first_that_fits(self) -> Layout | None:
@@ -91,11 +99,14 @@ class Planner:
                     f"{_as_flags(layout)} ({other.need(layout) / 2**30:.1f} GiB)"
                 )
         if offers:
-            return f"This would fit: {'; or '.join(offers.values())}."
+            return Message("This would fit: {}.", "; or ".join(offers.values()))
         on_cpu = replace(self, gpu=None)._first_that_fits() if self.gpu else None
-        return "Close other programs, or take a smaller model" + (
-            ", or give --device cpu, which is far slower." if on_cpu else "."
-        )
+        if on_cpu:
+            return Message(
+                "Close other programs, take a smaller model, or give --device cpu, "
+                "which is far slower."
+            )
+        return Message("Close other programs, or take a smaller model.")
 
     def _layouts(self) -> Iterator[Layout]:
         """Best first."""
@@ -114,7 +125,9 @@ class Planner:
         context, given = self.checkpoint.config.context, self.options.block_size
         if given and given > context:
             raise SettingError(
-                f"--block-size is {given}, past the model's context. Give {context} at most.",
+                Message(
+                    "--block-size is {}, past the model's context. Give {} at most.", given, context
+                ),
                 "block_size",
             )
         usual = _RECURRENT_BLOCK if context == RECURRENT_CONTEXT else context
@@ -132,8 +145,11 @@ class Planner:
         if options.from_scratch or options.method == "full":
             if quantised:
                 raise SettingError(
-                    f"Weights in {options.precision} cannot be trained themselves. "
-                    "Leave out --precision, or use --method lora on a trained model.",
+                    Message(
+                        "Weights in {} cannot be trained themselves. Leave out --precision, "
+                        "or use --method lora on a trained model.",
+                        options.precision,
+                    ),
                     "precision",
                 )
             return ["full"]

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from mpu_compat.messages import Message
+
 from ...checkpoints.record import Tensors, Weight
 from ...errors import ModelError
 from ..options import Options
@@ -78,7 +80,10 @@ class Optimiser:
         for name, tensor in self._tensors():
             if name not in state or state[name].shape != tensor.shape:
                 raise ModelError(
-                    f"The latest checkpoint's {name} does not fit this run. "
-                    "Remove that checkpoint to go on from the one before it."
+                    Message(
+                        "The latest checkpoint's {} does not fit this run. Remove that "
+                        "checkpoint to go on from the one before it.",
+                        name,
+                    )
                 )
             tensor.detach().copy_(state[name].read())

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from mpu_compat.messages import Message
+
 from ... import report
 from ...files import whole_files
 from ...files.whole_files import json_line, retry_while_held, save_bytes
@@ -77,4 +79,6 @@ class Journal:
             if self._unwritten:
                 retry_while_held(self._write, whole_files.LAST_WAIT_SECONDS)
         except PermissionError:
-            report.notice(f"Another program holds {self._path}, so it lacks its last lines.")
+            report.notice(
+                Message("Another program holds {}, so it lacks its last lines.", self._path)
+            )

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from mpu_compat.messages import Message
+
 from ...checkpoints.options import read_json
 from ...errors import ModelError
 from ..options import Options
@@ -32,7 +34,11 @@ def read_versioned(path: Path, form: type[Stored]) -> Stored:
     try:
         stored = read_json(path)
         if stored["format"] > FORMAT:
-            raise ModelError(f"{path} was saved by a newer Solotron. Update to go on with it.")
+            raise ModelError(
+                Message("{} was saved by a newer Solotron. Update to go on with it.", path)
+            )
         return form.model_validate(stored)
     except (ValidationError, KeyError, TypeError):
-        raise ModelError(f"{path} is damaged. Copy it again, or begin a new run.") from None
+        raise ModelError(
+            Message("{} is damaged. Copy it again, or begin a new run.", path)
+        ) from None

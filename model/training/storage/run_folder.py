@@ -21,6 +21,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from mpu_compat.messages import Message
+
 from ... import report
 from ...checkpoints.bases import OWN_BASE, OWN_BASE_NAME
 from ...checkpoints.options import read_json
@@ -52,8 +54,11 @@ class RunFolder:
         existed = self.path.exists()
         if existed and not self._record.is_file() and not self._is_empty():
             raise ModelError(
-                f"{self.path} exists already, and is no run of Solotron's, so it is never "
-                "overwritten. Give a new folder as --output."
+                Message(
+                    "{} exists already, and is no run of Solotron's, so it is never "
+                    "overwritten. Give a new folder as --output.",
+                    self.path,
+                )
             )
         self._hidden.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._hidden / "lock", timeout=0)
@@ -61,7 +66,7 @@ class RunFolder:
             lock.acquire()
         except Timeout:
             raise ModelError(
-                f"Another run is using {self.path}. Wait for it, or stop it."
+                Message("Another run is using {}. Wait for it, or stop it.", self.path)
             ) from None
         try:
             self._find_waiting_saves()
@@ -239,7 +244,9 @@ class RunFolder:
 def _move_aside(path: Path) -> None:
     names = (path.with_name(f"{path.name}.kept-{number}") for number in count(1))
     path.rename(kept := next(name for name in names if not name.exists()))
-    report.notice(f"The run needs the name {path}, so the file that had it is now {kept.name}.")
+    report.notice(
+        Message("The run needs the name {}, so the file that had it is now {}.", path, kept.name)
+    )
 
 
 def held_path(errors: Sequence[OSError]) -> str:
