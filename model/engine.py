@@ -228,9 +228,9 @@ class Model:
             sequences = (Writing(index, request, *parts) for index, request in enumerate(requests))
             yield from self.scheduler.follow(Task(sequences, cancelled, priority))
             return
-        index, told = 0, set[str]()
+        index, notified = 0, set[str]()
         while not cancelled() and (results := list(islice(requests, settings.num_samples))):
-            search = BeamSearch(results, self._vocabulary, self.scheduler, told)
+            search = BeamSearch(results, self._vocabulary, self.scheduler, notified)
             yield from search.updates(index, cancelled, priority)
             index += len(results)
 

@@ -42,25 +42,27 @@ def apply_edits(scores: Floats, edits: Edits) -> None:
 
 def passing(scores: Floats, settings: Settings) -> Places:
     """Returns the ids that pass the sampling filters, in ascending order."""
-    candidates, shares = _top_k_shares(scores.copy(), settings)
-    kept = _kept(shares, settings)
-    kept = np.flatnonzero(shares) if kept is None else kept
+    candidates, probabilities = _top_k_probabilities(scores.copy(), settings)
+    kept = _kept(probabilities, settings)
+    kept = np.flatnonzero(probabilities) if kept is None else kept
     return kept if candidates is None else candidates[kept]
 
 
 def _drawn(scores: Floats, settings: Settings, uniform: float) -> int:
-    candidates, shares = _top_k_shares(scores, settings)
-    if (kept := _kept(shares, settings)) is not None:
-        pick = _pick(shares, kept, uniform)[0]
+    candidates, probabilities = _top_k_probabilities(scores, settings)
+    if (kept := _kept(probabilities, settings)) is not None:
+        pick = _pick(probabilities, kept, uniform)[0]
     else:  # a cumulative sum over the whole vocabulary is slow, so pick a block first
-        sums = np.add.reduceat(shares, np.arange(0, len(shares), _BLOCK), dtype=np.float64)
+        sums = np.add.reduceat(
+            probabilities, np.arange(0, len(probabilities), _BLOCK), dtype=np.float64
+        )
         block, uniform = _pick(sums, np.flatnonzero(sums), uniform)
-        shares = shares[block * _BLOCK : (block + 1) * _BLOCK]
-        pick = block * _BLOCK + _pick(shares, np.flatnonzero(shares), uniform)[0]
+        probabilities = probabilities[block * _BLOCK : (block + 1) * _BLOCK]
+        pick = block * _BLOCK + _pick(probabilities, np.flatnonzero(probabilities), uniform)[0]
     return int(pick if candidates is None else candidates[pick])
 
 
-def _top_k_shares(scores: Floats, settings: Settings) -> tuple[Places | None, Floats]:
+def _top_k_probabilities(scores: Floats, settings: Settings) -> tuple[Places | None, Floats]:
     """Returns the ids that pass top-k (None for all) and their probabilities.
 
     `scores` may be overwritten.
@@ -74,44 +76,44 @@ def _top_k_shares(scores: Floats, settings: Settings) -> tuple[Places | None, Fl
     return candidates, np.exp(scores, out=scores)  # the likeliest has 1
 
 
-def _kept(shares: Floats, settings: Settings) -> Places | None:
+def _kept(probabilities: Floats, settings: Settings) -> Places | None:
     """Returns the indices that pass top-p, min-p and typical-p, or None if all three are off."""
     least = max(settings.min_p, _NEGLIGIBLE)
     typical = 0 < settings.typical_p < 1
     if 0 < settings.top_p < 1:
-        total = float(shares.sum())
+        total = float(probabilities.sum())
         # The tokens below this bound together have less mass than top-p cuts off.
-        bound = max(least, (1 - settings.top_p) * total / len(shares))
-        kept = np.flatnonzero(shares >= np.float32(bound))
-        ordered = np.sort(shares[kept])[::-1]
+        bound = max(least, (1 - settings.top_p) * total / len(probabilities))
+        kept = np.flatnonzero(probabilities >= np.float32(bound))
+        ordered = np.sort(probabilities[kept])[::-1]
         enough = np.searchsorted(np.cumsum(ordered, dtype=np.float64), settings.top_p * total)
-        kept = kept[shares[kept] >= ordered[min(int(enough), len(ordered) - 1)]]
+        kept = kept[probabilities[kept] >= ordered[min(int(enough), len(ordered) - 1)]]
     elif least > _NEGLIGIBLE or typical:
-        kept = np.flatnonzero(shares >= np.float32(least))
+        kept = np.flatnonzero(probabilities >= np.float32(least))
     else:
         return None
-    return kept[_typical(shares[kept], settings.typical_p)] if typical else kept
+    return kept[_typical(probabilities[kept], settings.typical_p)] if typical else kept
 
 
-def _typical(shares: Floats, p: float) -> NDArray[np.bool_]:
-    logs, total = np.log(shares), shares.sum(dtype=np.float64)
-    distances = np.abs(logs - np.float32((shares * logs).sum(dtype=np.float64) / total))
+def _typical(probabilities: Floats, p: float) -> NDArray[np.bool_]:
+    logs, total = np.log(probabilities), probabilities.sum(dtype=np.float64)
+    distances = np.abs(logs - np.float32((probabilities * logs).sum(dtype=np.float64) / total))
     for reach in (2, 4, 6, 8, 12, np.inf):  # avoids sorting the many distant tokens
         near = np.flatnonzero(distances <= reach)
-        if shares[near].sum(dtype=np.float64) >= p * total:
+        if probabilities[near].sum(dtype=np.float64) >= p * total:
             break
     near = near[distances[near].argsort()]
-    enough = np.searchsorted(np.cumsum(shares[near], dtype=np.float64), p * total)
+    enough = np.searchsorted(np.cumsum(probabilities[near], dtype=np.float64), p * total)
     kept: NDArray[np.bool_] = distances <= distances[near[min(int(enough), len(near) - 1)]]
     return kept
 
 
-def _pick(shares: NDArray[Any], kept: Places, uniform: float) -> tuple[int, float]:
+def _pick(probabilities: NDArray[Any], kept: Places, uniform: float) -> tuple[int, float]:
     """Returns the entry of `kept` that `uniform` selects, and how far into it, from 0 to 1."""
-    running = np.cumsum(shares[kept], dtype=np.float64)
+    running = np.cumsum(probabilities[kept], dtype=np.float64)
     target = uniform * running[-1]
     at = min(int(np.searchsorted(running, target, "right")), len(kept) - 1)
-    return int(kept[at]), float(1 - (running[at] - target) / shares[kept[at]])
+    return int(kept[at]), float(1 - (running[at] - target) / probabilities[kept[at]])
 
 
 def largest(scores: Floats, k: int) -> Places:

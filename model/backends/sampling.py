@@ -106,9 +106,9 @@ def choose_on_device(logits: Tensor, draws: list[Draw]) -> Tensor:
     if not all(draw.settings.takes_likeliest for draw in draws):
         # Greedy rows get infinity, which no cumulative sum exceeds, so they keep the argmax.
         uniforms = [np.inf if draw.settings.takes_likeliest else draw.uniform for draw in draws]
-        shares = scores.softmax(-1, dtype=torch.float64)
-        reached = shares.cumsum(-1) > _send(uniforms, logits, torch.float64)[:, None]
-        reached &= shares > 0
+        probabilities = scores.softmax(-1, dtype=torch.float64)
+        reached = probabilities.cumsum(-1) > _send(uniforms, logits, torch.float64)[:, None]
+        reached &= probabilities > 0
         first = reached.byte().argmax(-1, keepdim=True)
         tokens = torch.where(reached.any(-1, keepdim=True), first, tokens)
     columns = [logits.amax(-1, keepdim=True).isfinite(), tokens]

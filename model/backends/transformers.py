@@ -43,12 +43,12 @@ class Transformers(Backend):
         Some recurrent layers use their state only when they are given a single token.
         """
         tokens = [vocab // n for n in range(2, 6)]
-        cache = self._read(self._read(None, tokens[:2], 1)[1], tokens[2:3], 1)[1]
+        cache = self._run(self._run(None, tokens[:2], 1)[1], tokens[2:3], 1)[1]
         if all("Dynamic" in type(layer).__name__ for layer in getattr(cache, "layers", ())):
             return True
-        whole = self._read(None, tokens, 2)[0]
+        whole = self._run(None, tokens, 2)[0]
         try:
-            resumed = self._read(self._read(None, tokens[:2], 1)[1], tokens[2:], 2)[0]
+            resumed = self._run(self._run(None, tokens[:2], 1)[1], tokens[2:], 2)[0]
         except (RuntimeError, ValueError, AssertionError):
             return False
         return resumed.shape == whole.shape and torch.allclose(resumed, whole, rtol=0, atol=1e-4)
@@ -64,7 +64,7 @@ class Transformers(Backend):
         # Matrices keep their stored type, since the planned VRAM has no room for float32 copies.
         store_in_format(self.network, FP32, torch.float32)
         try:
-            self._read(None, [0], 1)
+            self._run(None, [0], 1)
         except (AttributeError, RuntimeError, TypeError):  # the model uses its weights directly
             self.network.float()
         return True
@@ -91,20 +91,20 @@ class Transformers(Backend):
     def forward(self, feeds: list[Feed]) -> Tensor:
         logits = []
         for slot, start, tokens, wanted in feeds:
-            rows, cache = self._read(self._slots[slot][0], tokens, wanted or 1)
+            rows, cache = self._run(self._slots[slot][0], tokens, wanted or 1)
             self._slots[slot] = cache, start + len(tokens)
             logits.append(rows[:wanted])
         with self._cores_for(1):
             return torch.cat(logits)
 
-    def _read(self, cache: Any, tokens: list[int], last: int) -> tuple[Tensor, Any]:
+    def _run(self, cache: Any, tokens: list[int], last: int) -> tuple[Tensor, Any]:
         """Returns logits [last, vocab], and the cache with `tokens` added."""
         key = self._cache_argument
         if key is None:  # the model has no KV cache, so keep the ids and run them all again
             text = (cache or []) + tokens
             return self._call(text, last).logits[0, -last:].float(), text
         if self._resumes_singly and cache is not None and len(tokens) > 1:
-            steps = [self._read(cache, [token], 1)[0] for token in tokens]
+            steps = [self._run(cache, [token], 1)[0] for token in tokens]
             return torch.cat(steps[-last:]), cache
         output = self._call(tokens, last, use_cache=True, **{key: cache})
         return output.logits[0, -last:].float(), output[key]

@@ -42,7 +42,7 @@ def _vocabulary(tokenizer: Tokenizer, in_word: bool, line_breaks: bool) -> tuple
 
 
 @lru_cache(2)
-def _second_halves(tokenizer: Tokenizer) -> list[int]:
+def _continuation_tokens(tokenizer: Tokenizer) -> list[int]:
     """Returns the tokens that begin with a UTF-8 continuation byte."""
     return [t for t in range(tokenizer.size) if b"\x80" <= tokenizer.piece(t)[:1] < b"\xc0"]
 
@@ -52,7 +52,7 @@ class State(NamedTuple):
 
     begun: str = ""  # the longest suffix of the normalised text that is a prefix of a ban
     in_word: bool = False
-    half: bytes = b""  # the bytes of an incomplete UTF-8 character
+    partial: bytes = b""  # the bytes of an incomplete UTF-8 character
 
 
 class Phrases:
@@ -88,16 +88,16 @@ class Phrases:
         return self._after(state, self._tokenizer.piece(token))
 
     def _after(self, state: State, piece: bytes) -> State:
-        text, used = codecs.utf_8_decode(state.half + piece, "replace")
+        text, used = codecs.utf_8_decode(state.partial + piece, "replace")
         plain = state.begun + _plain(text, state.in_word, self._line_breaks)
         ends = (plain[at:] for at in range(max(0, len(plain) - self._longest), len(plain)))
         begun = next((end for end in ends if end in self._rests), "")
         in_word = bool(_ENDS_IN_WORD.search(text[-1:])) if text else state.in_word
-        return State(begun, in_word, (state.half + piece)[used:])
+        return State(begun, in_word, (state.partial + piece)[used:])
 
     def banned(self, state: State) -> Ids:
         if state not in self._banned:
-            tokens = self._after_half(state) if state.half else self._after_whole(state)
+            tokens = self._after_partial(state) if state.partial else self._after_whole(state)
             self._banned[state] = np.unique(np.array(tokens, np.int64))
         return self._banned[state]
 
@@ -118,15 +118,15 @@ class Phrases:
             tokens(f"{_TOKEN_START}(?:{rests})") if rests else []
         )
 
-    def _after_half(self, state: State) -> list[int]:
+    def _after_partial(self, state: State) -> list[int]:
         """Returns the banned tokens after an incomplete UTF-8 character.
 
         A token that does not continue the character leaves it invalid, which ends the word.
         """
         rests = [*(f"^{rest}" for rest in self._open_rests(state.begun)), *self._rests[""]]
         completes, tokens = re.compile("|".join(rests) or "(?!)"), self.banned(State()).tolist()
-        for token in _second_halves(self._tokenizer):
-            text = (state.half + self._tokenizer.piece(token)).decode(errors="replace")
+        for token in _continuation_tokens(self._tokenizer):
+            text = (state.partial + self._tokenizer.piece(token)).decode(errors="replace")
             if completes.search(_plain(text, state.in_word, self._line_breaks)):
                 tokens.append(token)
         return list(tokens)

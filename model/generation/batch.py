@@ -17,22 +17,22 @@ class Batch:
         self.changed = False
         self._slots, self._limit = slots, limit
         self._tasks: list[Task] = []  # by priority, then age
-        self._being_read: list[Task] = []
+        self._unpaused: list[Task] = []
 
     def refresh(self) -> None:
         """Admits new tasks, ends cancelled ones, and pauses those with too much unread output."""
         while self.arrivals:
             self._tasks.append(self.arrivals.popleft())
             self._tasks.sort(key=lambda task: task.priority)
-        being_read = []
+        unpaused = []
         for task in self._tasks:
             if task.abandoned or task.cancelled():
                 task.cancel()
                 self.changed = True
             elif len(task.output) < task.max_unread:
-                being_read.append(task)
-        if self.changed or being_read != self._being_read:
-            self._being_read = being_read
+                unpaused.append(task)
+        if self.changed or unpaused != self._unpaused:
+            self._unpaused = unpaused
             self.rebuild()
 
     def rebuild(self) -> None:
@@ -42,13 +42,13 @@ class Batch:
         for sequence in self.running:
             if sequence.done:
                 self._leave(sequence)
-        chosen = dict(self._most_deserving())
+        chosen = dict(self._by_priority())
         for sequence in self.running.keys() - chosen.keys():
             self._leave(sequence)
         self.running = chosen
         self._tasks = [task for task in self._tasks if not task.ended]
         # A task that has just filled its output may still have sequences to start.
-        self.changed = any(task.is_full() for task in self._being_read)
+        self.changed = any(task.is_full() for task in self._unpaused)
         if not self._tasks:
             self._limit.restore()
 
@@ -57,17 +57,17 @@ class Batch:
             self._slots.release(sequence.slot, keep=sequence.keeps_cache or not sequence.done)
             sequence.slot = None
 
-    def _most_deserving(self) -> Iterator[tuple[Sequence, Task]]:
+    def _by_priority(self) -> Iterator[tuple[Sequence, Task]]:
         """Yields the sequences to run by priority, round-robin among tasks of equal priority."""
-        places = self._limit.rows
-        for _, equals in groupby(self._being_read, key=lambda task: task.priority):
+        free_rows = self._limit.rows
+        for _, equals in groupby(self._unpaused, key=lambda task: task.priority):
             tasks = list(equals)
             for rank in count():
                 for task in list(tasks):
-                    if not places:
+                    if not free_rows:
                         return
                     if sequence := task.sequence(rank):
-                        places -= 1
+                        free_rows -= 1
                         yield sequence, task
                     else:
                         tasks.remove(task)

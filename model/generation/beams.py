@@ -47,7 +47,7 @@ class Beam:
         return child
 
 
-class Reading(Scoring):
+class BeamRow(Scoring):
     """Gets the logits after a beam's last token."""
 
     logits: Floats
@@ -70,10 +70,14 @@ class Candidate(NamedTuple):
 
 class BeamSearch:
     def __init__(
-        self, requests: list[Request], vocabulary: Vocabulary, scheduler: Scheduler, told: set[str]
+        self,
+        requests: list[Request],
+        vocabulary: Vocabulary,
+        scheduler: Scheduler,
+        notified: set[str],
     ) -> None:
-        """Takes one request per result. `told` holds the notices already shown to the caller."""
-        self._told = told
+        """Takes one request per result. `notified` holds the notices already shown."""
+        self._notified = notified
         self._requests, self._vocabulary, self._scheduler = requests, vocabulary, scheduler
         self._request, self._settings = requests[0], requests[0].settings
         tokenizer, settings = vocabulary.tokenizer, self._settings
@@ -98,8 +102,10 @@ class BeamSearch:
             for index, request in enumerate(self._requests, first_index)
         ]
         try:
-            while self._running and (readings := (yield from self._read(cancelled, priority))):
-                self._advance(readings)
+            while self._running and (
+                rows := (yield from self._compute_logits(cancelled, priority))
+            ):
+                self._advance(rows)
         except ModelError as error:
             yield from (Update(first_index + i, "", error=error) for i in range(len(results)))
             return
@@ -112,40 +118,40 @@ class BeamSearch:
             result.output[-1].score = self._ranked_by(beam)
             for item in result.output:
                 if isinstance(item, report.Notice):
-                    self._tell(item)
+                    self._notify(item)
                 else:
                     yield item
 
-    def _tell(self, notice: str) -> None:
-        if notice not in self._told:
-            self._told.add(notice)
+    def _notify(self, notice: str) -> None:
+        if notice not in self._notified:
+            self._notified.add(notice)
             report.notice(notice)
 
     def _start(self, beam: Beam) -> int:
         return window_start(len(self._prompt) + len(beam.choices), self._scheduler.backend.context)
 
-    def _read(
+    def _compute_logits(
         self, cancelled: Callable[[], bool], priority: Priority
-    ) -> Generator[None, None, list[Reading]]:
+    ) -> Generator[None, None, list[BeamRow]]:
         """Computes each running beam's next-token logits. Returns an empty list if cancelled."""
         start, pinned = self._start(self._running[0]), self._request.pinned
         if start:
-            self._tell(report.WindowSlid.at(self._scheduler.backend.context))
-        readings = []
+            self._notify(report.WindowSlid.at(self._scheduler.backend.context))
+        rows = []
         for beam in self._running:
             ids = self._prompt + [choice.token for choice in beam.choices]
-            readings.append(Reading(ids[:pinned] + ids[start + pinned :]))
-        yield from self._scheduler.follow(Task(readings, cancelled, priority))
-        if error := next((reading.error for reading in readings if reading.error), None):
+            rows.append(BeamRow(ids[:pinned] + ids[start + pinned :]))
+        yield from self._scheduler.follow(Task(rows, cancelled, priority))
+        if error := next((row.error for row in rows if row.error), None):
             raise error
-        return readings if all(reading.used_slot for reading in readings) else []
+        return rows if all(row.used_slot for row in rows) else []
 
-    def _advance(self, readings: list[Reading]) -> None:
+    def _advance(self, rows: list[BeamRow]) -> None:
         beams, wanted = self._running, self._settings.num_beams
         candidates = [
             candidate
-            for number, reading in enumerate(readings)
-            for candidate in self._candidates(number, reading.logits)
+            for number, row in enumerate(rows)
+            for candidate in self._candidates(number, row.logits)
         ]
         candidates.sort(key=lambda candidate: -candidate.rank)
         chosen = sorted(candidates[: self._width], key=lambda candidate: -candidate.score)
@@ -153,11 +159,9 @@ class BeamSearch:
         for place, (_, score, number, token) in enumerate(chosen):
             if len(running) == wanted:
                 break
-            choice, reading = Choice(token), readings[number]
+            choice, row = Choice(token), rows[number]
             if self._request.alternatives is not None:
-                choice = host_sampling.with_logprobs(
-                    reading.logits, token, self._request.alternatives
-                )
+                choice = host_sampling.with_logprobs(row.logits, token, self._request.alternatives)
             child = beams[number].with_token(choice, score, number)
             if not self._has_ended(child):
                 running.append(child)
@@ -171,9 +175,9 @@ class BeamSearch:
         # Beams that share a parent go first, while the parent's KV cache is still there to copy.
         children = Counter(beam.parent for beam in running)
         self._running = sorted(running, key=lambda beam: (-children[beam.parent], beam.parent))
-        for number, reading in enumerate(readings):
-            if reading.used_slot:
-                reading.used_slot.disposable = not children[number]
+        for number, row in enumerate(rows):
+            if row.used_slot:
+                row.used_slot.disposable = not children[number]
 
     def _candidates(self, number: int, logits: Floats) -> Iterator[Candidate]:
         """Yields the best candidates for one beam's next token."""

@@ -27,9 +27,9 @@ class Ngrams:
         self._first = self._next = 0  # n-grams that start in [_first, _next) are indexed
 
     def fork(self) -> Self:
-        twin = copy(self)
-        twin._endings = dict(self._endings)
-        return twin
+        clone = copy(self)
+        clone._endings = dict(self._endings)
+        return clone
 
     def repeating(self, ids: "array[int]", start: int) -> tuple[int, ...] | None:
         """Returns the tokens that would repeat an n-gram of `ids[start:]`."""
@@ -83,10 +83,10 @@ class Penalties:
         )
 
     def fork(self) -> Self:
-        twin = copy(self)
-        twin._ids, twin._ngrams = self._ids[:], self._ngrams and self._ngrams.fork()
-        twin._words = self._words and self._words.fork(twin._ids)
-        return twin
+        clone = copy(self)
+        clone._ids, clone._ngrams = self._ids[:], self._ngrams and self._ngrams.fork()
+        clone._words = self._words and self._words.fork(clone._ids)
+        return clone
 
     def append(self, token: int) -> None:
         self._ids.append(token)

@@ -60,13 +60,13 @@ class StepPlan:
             if sequence.slot and sequence.slot.start != sequence.start:  # its window has slid
                 self._slots.release(sequence.slot, keep=False)
                 sequence.slot = None
-        readers = {sequence: sequence.slot for sequence in sequences if sequence.slot}
+        prefilling = {sequence: sequence.slot for sequence in sequences if sequence.slot}
         awaited = set()
         for sequence in sequences:
-            if sequence in readers:
+            if sequence in prefilling:
                 continue
             window = sequence.ids[sequence.start :]
-            if leader := _about_to_read(readers, window[: sequence.reusable()]):
+            if leader := _about_to_prefill(prefilling, window[: sequence.reusable()]):
                 if leader.ids[leader.start :] == window:
                     awaited.add(leader)
                 continue
@@ -75,28 +75,28 @@ class StepPlan:
             self.joining = None
             if sequence.slot is None:
                 break  # later sequences must not overtake one that waits for memory
-            readers[sequence] = sequence.slot
-        return readers, awaited
+            prefilling[sequence] = sequence.slot
+        return prefilling, awaited
 
-    def _add_prompts(self, readers: dict[Sequence, Slot], awaited: set[Sequence]) -> None:
-        def unread(sequence: Sequence) -> int:
-            return len(sequence.ids) - sequence.start - len(readers[sequence].tokens)
+    def _add_prompts(self, prefilling: dict[Sequence, Slot], awaited: set[Sequence]) -> None:
+        def pending(sequence: Sequence) -> int:
+            return len(sequence.ids) - sequence.start - len(prefilling[sequence].tokens)
 
         spent = 0
-        for sequence in sorted(readers, key=lambda s: (self._running[s].priority, unread(s))):
-            slot, count = readers[sequence], unread(sequence)
-            held, silent = len(slot.tokens), sequence.reusable() - len(slot.tokens)
+        for sequence in sorted(prefilling, key=lambda s: (self._running[s].priority, pending(s))):
+            slot, count = prefilling[sequence], pending(sequence)
+            held, without_logits = len(slot.tokens), sequence.reusable() - len(slot.tokens)
             if count > 1:
                 room = self._chunk_for(sequence, held) - spent
-                count = min(count, silent + self._backend.limits.logits, room)
+                count = min(count, without_logits + self._backend.limits.logits, room)
                 # Stop before the last token, so that duplicate prompts all decode it in one step.
-                if sequence in awaited and silent:
-                    count = min(count, silent)
+                if sequence in awaited and without_logits:
+                    count = min(count, without_logits)
                 if count < 1:
                     continue
                 spent += count
             tokens = sequence.ids[sequence.start + held : sequence.start + held + count]
-            self.feeds[sequence] = Feed(slot.number, held, tokens, max(0, count - silent))
+            self.feeds[sequence] = Feed(slot.number, held, tokens, max(0, count - without_logits))
 
     def _chunk_for(self, sequence: Sequence, position: int) -> int:
         own = self._running[sequence]
@@ -105,14 +105,14 @@ class StepPlan:
         return self._backend.chunk_at(position, shared)
 
 
-def _about_to_read(readers: dict[Sequence, Slot], wanted: list[int]) -> Sequence | None:
+def _about_to_prefill(prefilling: dict[Sequence, Slot], wanted: list[int]) -> Sequence | None:
     """Returns a sequence that is about to prefill all or much of `wanted`, if there is one.
 
     Waiting to copy its KV cache is cheaper than prefilling the same tokens again.
     """
-    for reader, slot in readers.items():
-        shared = shared_prefix(reader.ids[reader.start :], wanted)
+    for other, slot in prefilling.items():
+        shared = shared_prefix(other.ids[other.start :], wanted)
         to_come = shared - len(slot.tokens)
         if to_come > (0 if shared == len(wanted) else _WORTH_WAITING_FOR):
-            return reader
+            return other
     return None

@@ -45,7 +45,7 @@ class Scheduler:
 
         Closing the generator cancels the task. Each notice goes once to the consumer's listener.
         """
-        output, told = task.output, set()
+        output, notified = task.output, set()
         try:
             self._batch.arrivals.append(task)
             while True:
@@ -54,8 +54,8 @@ class Scheduler:
                     item = output.popleft()
                     if not isinstance(item, report.Notice):
                         yield item
-                    elif item not in told:
-                        told.add(item)
+                    elif item not in notified:
+                        notified.add(item)
                         report.notice(item)
                 if ended:
                     break

@@ -65,10 +65,10 @@ class Words:
         self._long_word = 0  # the latest result of `_find_long_word`
 
     def fork(self, ids: "array[int]") -> Self:
-        twin = copy(self)
-        twin._ids, twin._edges = ids, dict(self._edges)
-        twin._text, twin._offsets = self._text[:], self._offsets[:]
-        return twin
+        clone = copy(self)
+        clone._ids, clone._edges = ids, dict(self._edges)
+        clone._text, clone._offsets = self._text[:], self._offsets[:]
+        return clone
 
     def measure(self, runs: dict[int, Run], start: int) -> dict[int, int]:
         """Returns each repeat's length in words, omitting those whose next token is exempt.
@@ -92,7 +92,7 @@ class Words:
         self._catch_up()
         ids, long_word = self._ids, self._long_word
         spared = np.zeros(len(tokens), np.bool_)
-        for token in self._went_on(start):
+        for token in self._continuations(start):
             spared |= tokens == token
         ending = self._text[-8:].decode(errors="replace")
         if _WORD_IS_OPEN.match(ending, len(ending)):
@@ -102,7 +102,7 @@ class Words:
             spared |= letters
         return ~spared
 
-    def _went_on(self, start: int) -> set[int]:
+    def _continuations(self, start: int) -> set[int]:
         """Returns the tokens that continued or closed a word after past uses of the last token."""
         ids = self._ids
         window = np.frombuffer(ids[start : self._long_word], np.int64)

@@ -75,7 +75,7 @@ def bytes_in_format(
             if is_linear and format in _QUANTISED and layer is not head:
                 sizes[id(weight), "quantised"] = format.matrix_bytes(*weight.shape)
             elif is_linear or _is_embedding(layer):
-                sizes[id(weight), "narrow"] = weight.numel() * format.float_type(stored).itemsize
+                sizes[id(weight), "stored"] = weight.numel() * format.float_type(stored).itemsize
             else:
                 sizes[id(weight), "cast"] = weight.numel() * arithmetic.itemsize
     return sum(sizes.values()) + sum(buffer.nbytes for buffer in network.buffers())

@@ -100,8 +100,8 @@ class Head(nn.Module):
     def _product(self, hidden: Tensor) -> Tensor:
         """Returns float32 logits, since 16-bit rounding would tie or swap the likeliest tokens."""
         layer = self.linear
-        narrow = hidden.is_cuda and hidden.dtype != torch.float32 and not hidden.requires_grad
-        if narrow and isinstance(layer, Linear) and layer.weight.dtype == hidden.dtype:
+        is_16_bit = hidden.is_cuda and hidden.dtype != torch.float32 and not hidden.requires_grad
+        if is_16_bit and isinstance(layer, Linear) and layer.weight.dtype == hidden.dtype:
             rows = torch.mm(hidden.flatten(0, -2), layer.weight.T, torch.float32)
             rows = rows if layer.bias is None else rows.add_(layer.bias)
             return rows.view(*hidden.shape[:-1], -1)  # with no float32 copy of the weights

@@ -46,13 +46,13 @@ class Convolution(nn.Module):
         filters = self.drop(filters)
         if state is None:
             inputs = F.pad(x, (0, 0, length - 1, 0)).unflatten(2, (heads, -1))
-            mixed: Tensor = _TapByTap.apply(inputs, filters.to(x.dtype))  # type: ignore[no-untyped-call]
+            convolved: Tensor = _TapByTap.apply(inputs, filters.to(x.dtype))  # type: ignore[no-untyped-call]
         else:
             inputs = torch.cat([state[:, 1:].to(x.dtype), x], dim=1)
             state.copy_(inputs[:, -length:])
             taps = inputs.unfold(1, length, 1).unflatten(2, (heads, -1))  # [R, T, H, C / H, K]
-            mixed = taps @ filters.mT
-        return mixed.flatten(2)
+            convolved = taps @ filters.mT
+        return convolved.flatten(2)
 
 
 class _TapByTap(torch.autograd.Function):
@@ -65,10 +65,10 @@ class _TapByTap(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, filters: Tensor) -> Tensor:
         ctx.save_for_backward(inputs, filters)
         count = inputs.shape[1] - filters.shape[-1] + 1
-        mixed = torch.zeros_like(inputs[:, :count])
+        convolved = torch.zeros_like(inputs[:, :count])
         for tap, weight in enumerate(filters.unbind(-1)):
-            mixed.addcmul_(inputs[:, tap : tap + count], weight)
-        return mixed
+            convolved.addcmul_(inputs[:, tap : tap + count], weight)
+        return convolved
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,14 +106,16 @@ class AdaptiveSoftmax(nn.Module):
 
     def __init__(self, config: ConvConfig) -> None:
         super().__init__()
-        self.common = config.vocab - sum(words for words, _ in config.bands)
+        self.common = config.vocab - sum(size for size, _ in config.bands)
         self.head = Linear(config.width, self.common + len(config.bands), False)
         self.tail = nn.ModuleList(
             # fairseq has a dropout in the middle, which sets the weights' names.
             nn.Sequential(
-                Linear(config.width, narrow, False), nn.Identity(), Linear(narrow, words, False)
+                Linear(config.width, tail_width, False),
+                nn.Identity(),
+                Linear(tail_width, size, False),
             )
-            for words, narrow in config.bands
+            for size, tail_width in config.bands
         )
 
     def forward(self, x: Tensor) -> Tensor:

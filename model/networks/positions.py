@@ -14,7 +14,7 @@ class LinearScaling:
 
     factor: float
 
-    def slowed_share(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
+    def interpolation_weights(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
         return torch.ones_like(frequencies)
 
 
@@ -31,7 +31,7 @@ class Llama3Scaling:
     few_turns: float
     many_turns: float
 
-    def slowed_share(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
+    def interpolation_weights(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
         turns = self.trained_context * frequencies / math.tau
         return ((self.many_turns - turns) / (self.many_turns - self.few_turns)).clamp(0, 1)
 
@@ -46,7 +46,7 @@ class YarnScaling:
     many_turns: float
     whole_pairs: bool = True  # the limits are rounded outwards
 
-    def slowed_share(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
+    def interpolation_weights(self, rotary: "Rotary", frequencies: Tensor) -> Tensor:
         def pair_that_makes(turns: float) -> float:
             slowness = self.trained_context / (turns * math.tau)
             return rotary.channels / 2 * math.log(slowness, rotary.base)
@@ -78,17 +78,17 @@ class Rotary:
         plain: Tensor = 1 / self.base**exponents
         if self.scaling is None:
             return plain
-        slowed = self.scaling.slowed_share(self, plain)
-        return plain / self.scaling.factor * slowed + plain * (1 - slowed)
+        weights = self.scaling.interpolation_weights(self, plain)
+        return plain / self.scaling.factor * weights + plain * (1 - weights)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [..., head size]; `cos` and `sin` are [..., pairs], with the gain in them."""
         pair_axis, shape = (-1, (-1, 2)) if self.interleaved else (-2, (2, -1))
         a, b = x[..., : self.channels].unflatten(-1, shape).unbind(pair_axis)
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], pair_axis).flatten(-2)
+        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], pair_axis).flatten(-2)
         if self.channels == x.shape[-1]:
-            return turned
-        return torch.cat([turned, x[..., self.channels :]], dim=-1)
+            return rotated
+        return torch.cat([rotated, x[..., self.channels :]], dim=-1)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:

@@ -101,13 +101,17 @@ class Int4Linear(QuantisedLinear):
         self.groups = 2 * -(-self.input_size // PAIR)
         row_bytes = 16 * (self.groups + -(-self.groups // 4))
         self.register_buffer("weight", _zeros((len(weight), row_bytes), torch.uint8, device))
-        shares = self._grouped(torch.ones(1, self.input_size) if importance is None else importance)
-        shares = (shares / shares.sum(-1, keepdim=True)).to(device)
+        error_weights = self._grouped(
+            torch.ones(1, self.input_size) if importance is None else importance
+        )
+        error_weights = (error_weights / error_weights.sum(-1, keepdim=True)).to(device)
         for rows in self.bands(device):
-            levels, lines = _fit_levels(self._grouped(weight.detach()[rows].to(device)), shares)
-            packed, stored_lines = self.parts(rows)
+            levels, scale_min = _fit_levels(
+                self._grouped(weight.detach()[rows].to(device)), error_weights
+            )
+            packed, stored_scale_min = self.parts(rows)
             packed.copy_(torch.add(levels[..., 0::2], levels[..., 1::2], alpha=16).flatten(1))
-            stored_lines.copy_(lines)
+            stored_scale_min.copy_(scale_min)
 
     def _grouped(self, rows: Tensor) -> Tensor:
         """Returns float32 [rows, groups, GROUP]. The padding repeats the last column."""
@@ -119,36 +123,36 @@ class Int4Linear(QuantisedLinear):
     def parts(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Returns views of the packed levels, and of the scales and minimums [rows, groups, 2]."""
         stored, end = self.weight[rows], 16 * self.groups
-        lines = stored[:, end : end + 4 * self.groups].view(torch.bfloat16)
-        return stored[:, :end], lines.unflatten(1, (-1, 2))
+        scale_min = stored[:, end : end + 4 * self.groups].view(torch.bfloat16)
+        return stored[:, :end], scale_min.unflatten(1, (-1, 2))
 
     def expanded(self, rows: slice, dtype: torch.dtype) -> Tensor:
-        packed, lines = self.parts(rows)
+        packed, scale_min = self.parts(rows)
         levels = torch.stack([packed & 15, packed >> 4], dim=-1).view(len(packed), -1, GROUP)
-        step, lowest = lines.float().split(1, dim=-1)
-        return torch.addcmul(lowest, levels, step).flatten(1)[:, : self.input_size].to(dtype)
+        scale, minimum = scale_min.float().split(1, dim=-1)
+        return torch.addcmul(minimum, levels, scale).flatten(1)[:, : self.input_size].to(dtype)
 
 
-def _fit_levels(groups: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+def _fit_levels(groups: Tensor, error_weights: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each weight's level, and each group's scale and minimum.
 
     It alternates between rounding to levels and refitting the scale and minimum by least squares,
     weighted by `error_weights`.
     """
 
-    def rounded(step: Tensor, lowest: Tensor) -> Tensor:
-        return (groups - lowest).div_(step.clamp_min(1e-30)).round_().clamp_(0, 15)
+    def rounded(scale: Tensor, minimum: Tensor) -> Tensor:
+        return (groups - minimum).div_(scale.clamp_min(1e-30)).round_().clamp_(0, 15)
 
-    lowest = groups.amin(-1, keepdim=True)
-    step = (groups.amax(-1, keepdim=True) - lowest) / 15
-    mean = (groups * shares).sum(-1, keepdim=True)
-    deviations = (groups - mean).mul_(shares)
+    minimum = groups.amin(-1, keepdim=True)
+    scale = (groups.amax(-1, keepdim=True) - minimum) / 15
+    mean = (groups * error_weights).sum(-1, keepdim=True)
+    deviations = (groups - mean).mul_(error_weights)
     for _ in range(_REFITS):
-        levels = rounded(step, lowest)
-        mean_level = (levels * shares).sum(-1, keepdim=True)
+        levels = rounded(scale, minimum)
+        mean_level = (levels * error_weights).sum(-1, keepdim=True)
         covariance = (levels.sub_(mean_level) * deviations).sum(-1, keepdim=True)
-        variance = levels.square_().mul_(shares).sum(-1, keepdim=True)
-        step = torch.where(variance > 1e-6, covariance / variance, step)
-        lowest = mean - step * mean_level
-    lines = torch.cat([step, lowest], dim=-1).bfloat16()
-    return rounded(*lines.float().split(1, dim=-1)), lines
+        variance = levels.square_().mul_(error_weights).sum(-1, keepdim=True)
+        scale = torch.where(variance > 1e-6, covariance / variance, scale)
+        minimum = mean - scale * mean_level
+    scale_min = torch.cat([scale, minimum], dim=-1).bfloat16()
+    return rounded(*scale_min.float().split(1, dim=-1)), scale_min

@@ -27,10 +27,10 @@ def wkv(
     terms[1, :, :1] *= past[1]
     sums: Tensor = _Recurrence.apply(kept, terms)  # type: ignore[no-untyped-call]
 
-    own_share = (key + bonus - scales[:, :-1]).sigmoid()  # against a past weight of 1
-    past_share = (scales[:, :-1] - key - bonus).sigmoid()  # 1 - own_share would lose small values
-    numerator, denominator = sums[:, :, :-1] * past_share
-    mean = torch.addcmul(numerator, own_share, value) / (denominator + own_share)
+    own_weight = (key + bonus - scales[:, :-1]).sigmoid()  # against a past weight of 1
+    past_weight = (scales[:, :-1] - key - bonus).sigmoid()  # 1 - own_weight would lose small values
+    numerator, denominator = sums[:, :, :-1] * past_weight
+    mean = torch.addcmul(numerator, own_weight, value) / (denominator + own_weight)
     return mean, (sums[0, :, -1:], sums[1, :, -1:], scales[:, -1:])
 
 

@@ -86,7 +86,7 @@ class Step:
     def embedded(self, places: Tensor) -> tuple[Tensor, dict[Rotary | None, Tensor]]:
         """Returns the embeddings, and for each RoPE the cosines and sines of the tokens' angles."""
         network, config = self._network, self._network.config
-        words, positions = network.word_embeddings.weight, network.position_rows()
+        embedding, positions = network.word_embeddings.weight, network.position_rows()
         x, cos_sin = self._gpu.empty(len(places), config.width), dict[Rotary | None, Tensor]()
         ropes: list[tuple[Rotary | None, Tensor | None]] = [*network.rope_frequencies().items()]
         for number, (rotary, frequencies) in enumerate(ropes or [(None, None)]):
@@ -96,7 +96,7 @@ class Step:
             self._embed(
                 len(places),
                 _THREADS,
-                *(places, words, format_number(words.dtype)),
+                *(places, embedding, format_number(embedding.dtype)),
                 *(positions, 0 if positions is None else format_number(positions.dtype)),
                 *(float(config.embedding_scale), x, width),
                 *(frequencies, gain, cos_sin[rotary], pairs),

@@ -17,19 +17,19 @@ INLINE float value_in(const Run& run, int i) { return unpack(FORMAT, run.words[i
 
 // Online softmax over some of the tokens: the largest score, the sum of the weights and the
 // weighted sum of the values. Both sums are scaled by exp(-peak).
-struct Partial { float peak, total, mix[PADDED]; };
+struct Partial { float peak, total, weighted[PADDED]; };
 
 // Merges `count` partials. Returns channel i of the weighted sum, and sets `peak` and `total`.
 INLINE float joined(const volatile Partial* partials, int count, int i, float& peak, float& total) {
-  float mix = 0;
+  float weighted = 0;
   peak = NO_SCORE, total = 0;
   for (int p = 0; p < count; ++p) peak = fmaxf(peak, partials[p].peak);
   _Pragma("unroll 4") for (int p = 0; p < count; ++p) {
-    const float share = __expf(partials[p].peak - peak);
-    total += share * partials[p].total;
-    mix += share * partials[p].mix[i];
+    const float weight = __expf(partials[p].peak - peak);
+    total += weight * partials[p].total;
+    weighted += weight * partials[p].weighted[i];
   }
-  return mix;
+  return weighted;
 }
 
 // A warp copies one head's channels, with a norm if there is a `gain`.
@@ -102,7 +102,7 @@ KERNEL(32 * MOST_WARPS) attend(
   const int run = threadIdx.x % LANES, team = threadIdx.x / LANES, teams = blockDim.x / LANES;
   const bool has_run = 8 * run < SIZE;
   const float slope = slopes ? slopes[head] : 0;
-  float query[8] = {}, mix[8] = {}, peak = NO_SCORE, total = 0;
+  float query[8] = {}, weighted[8] = {}, peak = NO_SCORE, total = 0;
   if (has_run) EACH(i, 8) query[i] = rotated(fresh[0], 8 * run + i, cos_sin, pairs, interleaved) * scale;
   __syncthreads();  // the new key and value can be read
 
@@ -127,9 +127,9 @@ KERNEL(32 * MOST_WARPS) attend(
       // A key that overflowed must give NaN, and not be capped or passed over as unlikely.
       if (cap) score = cap * tanhf(score / cap) + 0 * score;
       score = score == -ENDLESS ? ENDLESS : score + slope * (base + a * teams + team - position);
-      const float higher = fmaxf(peak, score), fade = __expf(peak - higher), share = __expf(score - higher);
-      EACH(i, 8) mix[i] = mix[i] * fade + share * value_in(value[a], i);
-      total = total * fade + share;
+      const float higher = fmaxf(peak, score), fade = __expf(peak - higher), weight = __expf(score - higher);
+      EACH(i, 8) weighted[i] = weighted[i] * fade + weight * value_in(value[a], i);
+      total = total * fade + weight;
       peak = higher;
     }
   }
@@ -139,12 +139,12 @@ KERNEL(32 * MOST_WARPS) attend(
   EACH(level, 5) if (1 << level >= LANES) highest = fmaxf(highest, from_lane(highest, 1 << level));
   const float fade = __expf(peak - highest);
   total *= fade;
-  EACH(i, 8) mix[i] *= fade;
+  EACH(i, 8) weighted[i] *= fade;
   EACH(level, 5) if (1 << level >= LANES) {
     total += from_lane(total, 1 << level);
-    EACH(i, 8) mix[i] += from_lane(mix[i], 1 << level);
+    EACH(i, 8) weighted[i] += from_lane(weighted[i], 1 << level);
   }
-  if (threadIdx.x % 32 < LANES && has_run) EACH(i, 8) of_warp[warp].mix[8 * run + i] = mix[i];
+  if (threadIdx.x % 32 < LANES && has_run) EACH(i, 8) of_warp[warp].weighted[8 * run + i] = weighted[i];
   if (threadIdx.x % 32 == 0) of_warp[warp].peak = highest, of_warp[warp].total = total;
   __syncthreads();
 
@@ -153,7 +153,7 @@ KERNEL(32 * MOST_WARPS) attend(
   for (int i = threadIdx.x; i < SIZE; i += blockDim.x) {
     const float y = joined(of_warp, blockDim.x / 32, i, peak, total);
     if (used == 1) out[i] = y / total;
-    else of_split[split].mix[i] = y;
+    else of_split[split].weighted[i] = y;
     if (used > 1 && i == 0) of_split[split].peak = peak, of_split[split].total = total;
   }
   if (used == 1) return;

@@ -11,21 +11,21 @@
 #define SUMS (OUTS * ROWS)  // at most 32
 #define MOST_WARPS 16
 
-struct Chunks { Words4 weights[OUTS]; u32 lines[OUTS]; };
+struct Chunks { Words4 weights[OUTS]; u32 scale_mins[OUTS]; };
 
 INLINE Chunks fetch(const Words4* matrix, int stride, int first, int outputs, int chunk, int inputs) {
   Chunks fetched = {};
   if (4 * QUADS * chunk < inputs) EACH(o, OUTS) {
     const Words4* row = matrix + (i64)min(first + o, outputs - 1) * stride;
     fetched.weights[o] = read_once(row + chunk);
-    if (FORMAT == INT4) fetched.lines[o] = ((const u32*)(row + groups_in(inputs)))[chunk];
+    if (FORMAT == INT4) fetched.scale_mins[o] = ((const u32*)(row + groups_in(inputs)))[chunk];
   }
   return fetched;
 }
 
 // Returns weight `i` of a chunk. An integer is converted by placing it in a float's mantissa,
 // because the conversion instruction is slow.
-INLINE float weight_in(const Words4& chunk, u32 line, int i) {
+INLINE float weight_in(const Words4& chunk, u32 scale_min, int i) {
   if (FORMAT == INT8) {
     const u32 from_zero = chunk.w[i / 4] ^ 0x80808080u;
     return __uint_as_float(__byte_perm(from_zero, 0x4b000000u, 0x7440 + i % 4)) - (8388608.f + 128);
@@ -33,8 +33,8 @@ INLINE float weight_in(const Words4& chunk, u32 line, int i) {
   if (FORMAT == INT4) {
     const u32 levels = chunk.w[i / 8] >> (i % 2 * 4) & 0x0f0f0f0fu;
     const float raised = __uint_as_float(__byte_perm(levels, 0x43000000u, 0x7044 + (i % 8 / 2 << 8)));
-    const float step = from_bfloat(line), lowest = from_bfloat(line >> 16);
-    return fmaf(raised, step, fmaf(-128.f, step, lowest));  // `raised` is 128 + the level
+    const float scale = from_bfloat(scale_min), minimum = from_bfloat(scale_min >> 16);
+    return fmaf(raised, scale, fmaf(-128.f, scale, minimum));  // `raised` is 128 + the level
   }
   return unpack(FORMAT, chunk, i);
 }
@@ -113,7 +113,7 @@ KERNEL(32 * MOST_WARPS) product(
     const Floats4* mine = staged + spaced(member * QUADS);
     EACH(quad, QUADS) {
       float w[OUTS][4];
-      EACH(o, OUTS) EACH(i, 4) w[o][i] = weight_in(now.weights[o], now.lines[o], 4 * quad + i);
+      EACH(o, OUTS) EACH(i, 4) w[o][i] = weight_in(now.weights[o], now.scale_mins[o], 4 * quad + i);
       EACH(r, ROWS) {
         const Floats4 in = mine[r * spaced(tile_quads) + quad];
         EACH(o, OUTS) EACH(i, 4) sums[o * ROWS + r] += w[o][i] * in.f[i];

@@ -4,12 +4,12 @@
 
 // Embeds one token per block. `cos_sin` gets the cosines and then the sines of its RoPE angles.
 KERNEL(THREADS) embed(
-    const Place* places, const void* words, int words_format, const void* positions, int positions_format,
+    const Place* places, const void* embedding, int embedding_format, const void* positions, int positions_format,
     float scale, float* x, int width, const float* frequencies, float rope_gain, float* cos_sin, int pairs) {
   const Place place = places[blockIdx.x];
   _Pragma("unroll 4") for (int i = threadIdx.x; i < width; i += THREADS) {
     const float position = positions ? read(positions_format, positions, place.position * width + i) : 0;
-    x[(i64)blockIdx.x * width + i] = read(words_format, words, place.token * width + i) * scale + position;
+    x[(i64)blockIdx.x * width + i] = read(embedding_format, embedding, place.token * width + i) * scale + position;
   }
   for (int i = threadIdx.x; i < pairs; i += THREADS) {
     const float angle = place.position * frequencies[i];
@@ -49,9 +49,9 @@ KERNEL(1024) prepare(
 INLINE float stored_weight(int format, const Words4* row, int inputs, int column) {
   if (format == INT8) return ((const signed char*)row)[column];  // its scale is left to `finish`
   if (format != INT4) return read(format, row, column);
-  const u32 line = ((const u32*)(row + groups_in(inputs)))[column / 32];
+  const u32 scale_min = ((const u32*)(row + groups_in(inputs)))[column / 32];
   const int level = ((const u8*)row)[column / 2] >> (column % 2 * 4) & 15;
-  return level * from_bfloat(line) + from_bfloat(line >> 16);
+  return level * from_bfloat(scale_min) + from_bfloat(scale_min >> 16);
 }
 
 template <int FROM, int TO> INLINE void expand_row(const Words4* row, int inputs, Words4* out) {

@@ -22,8 +22,8 @@ struct Candidates { Candidate* items; int count; };
 #define FOR_OWN(i, list) _Pragma("unroll 8") for (int i = threadIdx.x % 32; i < (list).count; i += 32)
 
 INLINE Candidates whole_vocabulary(const float* __restrict__ logits, Candidate* __restrict__ all, int vocab) {
-  const int share = (vocab + THREADS - 1) / THREADS * 32, first = min(vocab, (int)threadIdx.x / 32 * share);
-  const Candidates list = {all + first, min(share, vocab - first)};
+  const int per_warp = (vocab + THREADS - 1) / THREADS * 32, first = min(vocab, (int)threadIdx.x / 32 * per_warp);
+  const Candidates list = {all + first, min(per_warp, vocab - first)};
   FOR_OWN(i, list) list.items[i] = {logits[first + i], first + i};
   __syncthreads();
   return list;
@@ -85,24 +85,24 @@ INLINE void keep_top_k(Candidates& list, int k) {
 }
 
 // In the functions below, scores are unnormalised probabilities: the likeliest token has 1.
-template <class T> INLINE T own_shares(const Candidates& list, float least) {
+template <class T> INLINE T own_mass(const Candidates& list, float least) {
   T sum = 0;
   FOR_OWN(i, list) sum += list.items[i].score >= least ? list.items[i].score : 0;
   return sum;
 }
 
 INLINE void keep_top_p(Candidates& list, float p, int vocab) {
-  const float total = over_block<Sum>(own_shares<float>(list, 0));
+  const float total = over_block<Sum>(own_mass<float>(list, 0));
   drop_below(list, (1 - p) * total / vocab);  // these together have less mass than top-p cuts off
   drop_below(list, threshold(32, [&](float least) {
-    return over_block<Sum>(own_shares<float>(list, least)) >= p * total;
+    return over_block<Sum>(own_mass<float>(list, least)) >= p * total;
   }));
 }
 
 // Typical sampling: keeps the tokens whose surprisal is closest to the entropy. No probability may
 // be 0.
 INLINE void keep_typical(Candidates& list, float p) {
-  const double total = over_block<Sum>(own_shares<double>(list, 0));
+  const double total = over_block<Sum>(own_mass<double>(list, 0));
   double own = 0;
   FOR_OWN(i, list) own += list.items[i].score * logf(list.items[i].score);
   const float expected = over_block<Sum>(own) / total;
@@ -131,7 +131,7 @@ INLINE double running_sum(double value) {
 INLINE int pick(const Candidates& list, double uniform) {
   __shared__ double of_warp[32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const double own = over_warp<Sum>(own_shares<double>(list, 0));
+  const double own = over_warp<Sum>(own_mass<double>(list, 0));
   if (lane == 0) of_warp[warp] = own;
   __syncthreads();
   const double target = uniform * over_warp<Sum>(of_warp[lane]);
