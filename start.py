@@ -23,7 +23,7 @@ HOME = Path(__file__).resolve().parent
 
 
 def place_for_venv(home: Path) -> Path:
-    """An environment that was installed in `home` stays in use."""
+    """Returns the environment's folder. One that is already installed in `home` stays in use."""
     usual = home / ".venv"
     if os.name != "nt" or (usual / "solotron.json").exists():
         return usual
@@ -58,7 +58,7 @@ def say(message: str) -> None:
 
 
 def pip_install(*arguments: str) -> bool:
-    """Wheels only, so no compiler is ever wanted."""
+    """Installs wheels only, so that no compiler is needed. Returns whether pip succeeded."""
     command = [str(PYTHON), "-P", "-m", "pip", "install", "--disable-pip-version-check"]
     command += ["--only-binary", ":all:", *arguments]
     command += ["--progress-bar", "raw" if pip_version() >= LEAST_PIP else "off"]
@@ -76,7 +76,7 @@ def ask(*arguments: str) -> "subprocess.CompletedProcess[str]":
 
 
 def pip_version() -> int:
-    """Its year; 0 if the environment has no pip that runs."""
+    """Returns pip's major version, or 0 if the environment has no working pip."""
     found = PYTHON.exists() and re.match(r"pip (\d+)", ask("-m", "pip", "--version").stdout)
     return int(found[1]) if found else 0
 

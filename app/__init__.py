@@ -1,1 +1,1 @@
-"""All that talks to a person: the commands, the server and the page."""
+"""The user interfaces: the commands, the server and the page."""

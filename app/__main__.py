@@ -8,7 +8,7 @@ from types import FrameType
 
 
 def _guard_path() -> None:
-    """`python -m app` looks in the current folder first, where Megatron has its own `model`."""
+    """Takes the current folder off `sys.path`, where Megatron's `model` could shadow ours."""
     home = Path(__file__).resolve().parents[1]
     here = Path(os.getcwd()).resolve()
     if here != home:
@@ -16,7 +16,10 @@ def _guard_path() -> None:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """A library that is being imported may swallow the exception, or blame its install for it."""
+    """Raises KeyboardInterrupt, or exits at once if an import is in progress.
+
+    A library that is being imported may swallow the exception, or report a broken install.
+    """
     while frame:
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
             os._exit(130)
@@ -27,7 +30,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 def main(arguments: list[str] | None = None) -> None:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, _interrupt)
-    # So that a command cleans up, and because a container's first process ignores it otherwise.
+    # Handling SIGTERM lets a command clean up. A container's PID 1 would otherwise ignore it.
     signal.signal(signal.SIGTERM, _interrupt)
     try:
         _guard_path()

@@ -39,7 +39,7 @@ def is_loopback(host: str) -> bool:
 
 
 def origin_of(site: str) -> str:
-    """As a browser sends it, from any address on that site."""
+    """Returns the Origin header that a browser sends for any URL on `site`."""
     if site in ("*", "null"):
         return site
     try:
@@ -62,8 +62,11 @@ def _same(given: str, expected: str) -> bool:
 
 
 class Guard:
-    """With no key, only this machine's own pages and programs get in. Pages of the sites in
-    `origins` may use the API, and nothing else."""
+    """ASGI middleware that checks each request's host, origin, key and size.
+
+    Without a key, only this machine's pages and programs are let in. Pages of the sites in
+    `origins` may use the API and nothing else.
+    """
 
     def __init__(self, app: ASGIApp, key: str | None, origins: Collection[str] = ()) -> None:
         self._app, self._key, self._origins = app, key, origins
@@ -111,7 +114,7 @@ class Guard:
         return await (answer or self._app)(scope, receive_within_limit, send_with_policy)
 
     def _answer(self, request: Request, guest: bool) -> Response | None:
-        """The response to give in the application's place, if any."""
+        """Returns a refusal or a sign-in response, or None to pass the request on."""
         headers, path = request.headers, request.scope["path"]
         host = headers.get("host", "")
         if self._key is None and not is_loopback(urlsplit(f"//{host}").hostname or ""):
@@ -153,7 +156,7 @@ class Guard:
         return response
 
     def _tell_of(self, origin: str) -> None:
-        """A browser does not show its user why it was refused."""
+        """Reports a refused origin on the console, since a browser does not show the reason."""
         if origin not in self._refused and len(self._refused) < _MOST_TOLD:
             self._refused.add(origin)
             console.tell(

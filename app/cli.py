@@ -44,13 +44,16 @@ def run(arguments: list[str]) -> int:
         return 2 if isinstance(error, ModelError) else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader has had enough, as `head` does
+    except BrokenPipeError:  # the pipe's reader has exited, as `head` does
         return 1
 
 
 @contextmanager
 def _starting() -> Iterator[None]:
-    """Imports make many objects and no garbage, and should not starve the threads that read."""
+    """Speeds up imports and loading, which create many objects and little garbage.
+
+    It pauses garbage collection, and switches threads more often so that read-ahead is not starved.
+    """
     interval = sys.getswitchinterval()
     sys.setswitchinterval(interval / 20)
     gc.disable()
@@ -70,7 +73,10 @@ def _need_torch() -> None:
 
 
 def _head_start(name: str, precision: str) -> AbstractContextManager[None]:
-    """Another precision is asked for to save memory, so the whole file is not held then."""
+    """Reads the weights ahead while torch is imported.
+
+    Other precisions than auto and fp32 are chosen to save memory, so they get no read-ahead.
+    """
     folder = name if os.path.isdir(name) else cached_folder(name)
     file = Path(folder, "model.safetensors") if folder else Path(name)
     wanted = file.suffix == ".safetensors" and precision in ("auto", "fp32")
@@ -126,7 +132,7 @@ def _perplexity(args: argparse.Namespace) -> int:
     texts = [files.read_file(path, args.encoding) for path in args.files]
     for name in args.models:
         _score_files(_load(name, args), texts, args)
-        if name != args.models[-1]:  # loading froze it, and the next model needs its memory
+        if name != args.models[-1]:  # gc.freeze() holds this model; the next needs its memory
             gc.unfreeze()
             gc.collect()
     return 0

@@ -18,9 +18,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def use_utf8() -> None:
-    """Pipes and files get UTF-8 whatever the code page. A console has its own way."""
+    """Makes pipes and files UTF-8 whatever the code page. A console keeps its own encoding."""
     if isinstance(raw := getattr(sys.stdout, "buffer", None), io.FileIO) and raw.fileno() == 1:
-        # Unbuffered, as PYTHONUNBUFFERED has it, Python overlooks a write that is cut short.
+        # With PYTHONUNBUFFERED, Python ignores a partial write, so stdout gets a buffer again.
         sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding="utf-8")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -28,7 +28,7 @@ def use_utf8() -> None:
 
 
 def show(text: str) -> None:
-    """Neither a model nor a checkpoint gets to send a terminal commands."""
+    """Writes to stdout. On a terminal, control characters are removed to block escape sequences."""
     size = None
     with suppress(OSError):
         size = os.fstat(sys.stdout.fileno()).st_size
@@ -37,7 +37,7 @@ def show(text: str) -> None:
         sys.stdout.flush()
     except OSError as error:
         _give_up_stdout(size)
-        if error.errno in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for it
+        if error.errno in (errno.EPIPE, errno.EINVAL):  # Windows reports a broken pipe as EINVAL
             raise BrokenPipeError from None
         raise ModelError(
             f"Cannot write the output: {error.strerror}. Make room, or send it elsewhere."
@@ -45,7 +45,7 @@ def show(text: str) -> None:
 
 
 def _give_up_stdout(whole_size: int | None) -> None:
-    """A file loses its torn line, and Python does not try the rest again as it ends."""
+    """Truncates a partly written line, and redirects stdout so the flush at exit cannot fail."""
     with suppress(OSError):
         if whole_size is not None:
             os.ftruncate(sys.stdout.fileno(), whole_size)
@@ -53,13 +53,13 @@ def _give_up_stdout(whole_size: int | None) -> None:
 
 
 def tell(message: str) -> None:
-    bars = sys.modules.get("tqdm")  # it keeps a bar on the screen whole
+    bars = sys.modules.get("tqdm")  # tqdm.write keeps a progress bar intact
     write = bars.tqdm.write if bars and sys.stderr.isatty() else print
     write(_CONTROL.sub("", message), file=sys.stderr)
 
 
 class Reporter:
-    """Listens to the model package."""
+    """Shows the model package's notices and progress on the terminal."""
 
     def __init__(self) -> None:
         self._bar: Any = None

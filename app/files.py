@@ -1,4 +1,4 @@
-"""The user's text files, and results in the order of their prompts."""
+"""Reads the user's text files, and puts results in the order of their prompts."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -61,7 +61,7 @@ def prompt_lines(text: str, name: str) -> list[str]:
 def in_order(
     updates: Iterable[UpdateOrWait], on_finish: Callable[[], object] = lambda: None
 ) -> Iterator["UpdateOrWait | Update"]:
-    """The updates of sample 0 as they come, then those of sample 1, and so on. None passes."""
+    """Yields the updates of sample 0, then those of sample 1, and so on. None is passed through."""
     current = 0
     waiting: dict[int, list[Update]] = {}
     try:

@@ -17,11 +17,11 @@ _log = logging.getLogger("solotron")
 
 
 class Failed(RuntimeError):
-    """A fault of ours in a job, already logged."""
+    """An unexpected error in a job. Its traceback has already been logged."""
 
 
 class Job:
-    """Its work yields results, and None whenever it must wait for a step of the model."""
+    """A job's work yields results, and None whenever it must wait for a step of the model."""
 
     def __init__(self, work: "Callable[[Job], Iterable[Any]]", background: bool = False) -> None:
         self.work, self.background = work, background
@@ -33,7 +33,7 @@ class Job:
         self.stage: tuple[str, int, int] | None = None
         self.error: Exception | None = None
         self._wake: Callable[[], object] | None = None
-        self._pausing = False  # then only the end wakes the reader: each wake-up takes a core
+        self._pausing = False  # while set, only the job's end wakes the reader; wake-ups cost CPU
 
     def notice(self, message: str) -> None:
         self.notices.append(message)
@@ -42,7 +42,10 @@ class Job:
         self.stage = (label, done, total)
 
     def advance(self) -> bool:
-        """Work until it ends, its reader is behind, or it needs a step. True for the last."""
+        """Runs the work until it ends, its reader falls behind, or it needs a model step.
+
+        Returns True only if it needs a step.
+        """
         if self._is_behind():
             return False
         self._advanced_at = time.monotonic()
@@ -71,7 +74,10 @@ class Job:
         return time.monotonic() - self._advanced_at if self._is_behind() else 0
 
     def end(self, error: Exception | None = None) -> None:
-        """Neither the work nor a traceback is kept, since they would hold on to an old model."""
+        """Finishes the job.
+
+        The generator and any traceback are dropped, since they would keep an old model in memory.
+        """
         if isinstance(error, ModelError):
             error.__traceback__ = error.__context__ = error.__cause__ = None
         elif error:
@@ -90,7 +96,7 @@ class Job:
                 wake()
 
     async def follow(self, pause: float = 0) -> AsyncIterator[list[Any]]:
-        """Results in batches, `pause` seconds apart until the end. Leaving early cancels it."""
+        """Yields batches of results, `pause` seconds apart. Leaving early cancels the job."""
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
         try:
             while True:

@@ -44,7 +44,7 @@ def build(worker: Worker, key: str | None, origins: Collection[str] = ()) -> ASG
     async def refuse_http(request: Request, error: HTTPException) -> Response:
         return errors.error_response(error.status_code, error.detail)
 
-    application.include_router(api.routes(worker))  # before the page, which takes all the rest
+    application.include_router(api.routes(worker))  # before the page, which matches every path
     page.mount(application, worker)
     return Guard(application, key, origins)
 
@@ -57,7 +57,7 @@ def listen(host: str, port: int) -> socket.socket:
         try:
             listener = socket.create_server((host, attempt), family=family)
         except OSError as error:
-            if error.errno in (errno.EADDRINUSE, errno.EACCES, 10013):  # the last: Windows keeps it
+            if error.errno in (errno.EADDRINUSE, errno.EACCES, 10013):  # 10013: reserved by Windows
                 continue
             raise ModelError(f"Cannot listen on {host}: {error.strerror}. Check --host.") from None
         if attempt != port:
@@ -68,7 +68,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def _is_a_fault(record: logging.LogRecord) -> bool:
-    """Not a stream that was dropped for going unread, or cut off by Ctrl-C."""
+    """Filters out uvicorn's errors for streams that were dropped as unread or ended by Ctrl-C."""
     cut_off = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
     return not cut_off and "without completing response" not in str(record.msg)
 

@@ -1,4 +1,4 @@
-"""One thread owns the model. Everything else hands it jobs, which share the model's steps."""
+"""One thread owns the model. Other threads submit jobs, which share the model's steps."""
 
 import queue
 import threading
@@ -51,11 +51,11 @@ class ModelChoice:
 
 
 class _Load(Job):
-    """It waits for the jobs before it, and those after it wait for it."""
+    """An exclusive job: it waits for the jobs before it, and later jobs wait for it."""
 
 
 class _GivenUp(BaseException):
-    """Like Ctrl-C, it passes the handlers that fall back to another way of loading."""
+    """Cancels a load. As a BaseException, it bypasses the handlers that try another backend."""
 
 
 class _Swap(_Load):
@@ -71,7 +71,7 @@ class Worker:
         self.choice: ModelChoice | None = None
         self.wanted: ModelChoice | None = None
         self.loading: Job | None = None  # the latest load, finished or not
-        self.training: Job | None = None  # likewise
+        self.training: Job | None = None  # the latest training job, finished or not
         self._closing = False
         self.loads = 0
         self._openers: list[threading.Thread] = []
@@ -95,7 +95,7 @@ class Worker:
     def submit(
         self, work: "Callable[[Model, Job], Iterable[Any]]", background: bool = False
     ) -> Job:
-        """A `background` job is ended by a change of model, instead of holding that up."""
+        """Queues `work`. A change of model ends a `background` job instead of waiting for it."""
 
         def with_model(job: Job) -> Iterable[Any]:
             if self.model is None:
@@ -109,7 +109,7 @@ class Worker:
         return self._enqueue(Job(with_model, background))
 
     def load(self, choice: ModelChoice) -> Job:
-        """Cancelling the job leaves the old model."""
+        """Queues a change of model. If the job is cancelled, the old model stays loaded."""
         if not (self.training and self.training.cancelled.is_set()):
             self.refuse_if_training()
         self.loading = job = self._enqueue(_Swap(lambda job: self._swap(choice, job)))
@@ -117,7 +117,7 @@ class Worker:
         return job
 
     def train(self, work: Callable[[Callable[[], bool]], object]) -> Job:
-        """`work` has the device to itself, and is given a function that says when to stop."""
+        """Queues `work` to run with the model unloaded. It is passed a `should_stop` function."""
         self.refuse_if_training()
         self.training = job = self._enqueue(_Load(lambda job: self._lend_device(work, job)))
         return job
@@ -129,7 +129,10 @@ class Worker:
             )
 
     def close(self) -> bool:
-        """Whether the thread ended in time. A training run gets as long as its save takes."""
+        """Cancels all jobs, and returns whether the threads ended in time.
+
+        A training run gets as long as it needs to save.
+        """
         self._closing, training = True, self.state == "training"
         if training:
             console.tell(Message("Saving the training run. Ctrl-C again quits without that."))
@@ -177,7 +180,7 @@ class Worker:
         return closing
 
     def _take_a_turn(self) -> bool:
-        """Let every job work until it needs a step, then take one. False if none needed it."""
+        """Advances every job, then runs one model step. Returns False if no job needed a step."""
         needed = [job.advance() for job in self._active]
         while self._waiting and self._may_start(self._waiting[0]):
             job = self._waiting.popleft()
@@ -208,7 +211,7 @@ class Worker:
                 job.end(error)
 
     def _swap(self, choice: ModelChoice, job: Job) -> Iterable[Any]:
-        """The old model goes before the new one's weights are read, and returns if that fails."""
+        """Unloads the old model before loading the new weights, and reloads it if that fails."""
         _need_torch()
         previous = self.choice
         try:
@@ -222,7 +225,7 @@ class Worker:
             raise
         finally:
             self._bring_back(None if self._closing else previous)
-        job.cancelled.clear()  # it came too late
+        job.cancelled.clear()  # the cancellation came too late to take effect
         self.loads += 1
         for line in (*(f"Note: {notice}" for notice in job.notices), headline(self.model.facts)):
             console.tell(line)
@@ -230,7 +233,7 @@ class Worker:
         return ()
 
     def _open_aside(self, choice: ModelChoice, job: Job) -> "Callable[[], Model]":
-        """In a thread of its own, so that a download that hangs can be left behind."""
+        """Opens the checkpoint in another thread, so that a hung download can be abandoned."""
         from model.loading.assemble import prepare
 
         opened: Future[Callable[[], Model]] = Future()
@@ -256,7 +259,7 @@ class Worker:
         try:
             work(job.cancelled.is_set)
         except ModelError as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the network
+            traceback.clear_frames(error.__traceback__)  # the frames keep the network in memory
             error.__context__ = None
             raise
         finally:

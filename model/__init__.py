@@ -37,7 +37,7 @@ def load(
     base: str | os.PathLike[str] | None = None,
     backend: str = "auto",
 ) -> "Model":
-    """Open a checkpoint file, a folder or a Hugging Face hub id. `base` is an adapter's.
+    """Loads a checkpoint file, a folder or a Hugging Face hub id. `base` is an adapter's base.
 
     `backend` is "kernels" for Solotron's own kernels or an error, "torch" for torch's operations,
     and "auto" for the kernels wherever they work.

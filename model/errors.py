@@ -1,4 +1,4 @@
-"""What the package raises for faults in its input. Code tells them apart by type, never by text."""
+"""The package's exceptions. Code tells them apart by type, never by their text."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ class ModelError(Exception):
     """Something is wrong with what was given. The message names the cause and the next step."""
 
     def __init__(self, *args: object) -> None:
-        """`str(error)` is then a Message, which the page can translate."""
+        """Converts text arguments to Messages, so that the page can translate `str(error)`."""
         super().__init__(*(as_message(arg) if isinstance(arg, str) else arg for arg in args))
 
 
@@ -33,20 +33,20 @@ class Unsupported(ModelError):
 
 
 class SettingError(ModelError):
-    """The message calls settings by their Python names. `setting` is the one to change."""
+    """An invalid setting. The message uses Python names, and `setting` is the one to change."""
 
     def __init__(self, message: str, setting: str | None = None) -> None:
         super().__init__(message)
         self.setting = setting
 
     def renamed(self, names: Mapping[str, str]) -> "SettingError":
-        """The same in the words of another interface."""
+        """Returns a copy of the error in which settings have another interface's names."""
         message = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(self))
         return SettingError(message, self.setting and names.get(self.setting, self.setting))
 
 
 class OutOfMemory(ModelError):
-    """While a model ran. It is still loaded."""
+    """Memory ran out while a model was running. The model is still loaded."""
 
 
 class GpuLost(ModelError):
@@ -62,7 +62,7 @@ class UnsuitableProcessor(ImportError):
 
 
 def reason_of(error: OSError) -> str:
-    """The system's own words, of which the page can translate the commonest."""
+    """Returns the operating system's error text as a Message, so that it can be translated."""
     return as_message(error.strerror or str(error))
 
 

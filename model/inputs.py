@@ -1,4 +1,4 @@
-"""What Python callers give as texts and ids, checked."""
+"""Validates the texts and token ids that Python callers pass."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -13,10 +13,10 @@ MAX_TEXTS = 1_000_000
 
 
 def as_list(given: Any) -> list[Any]:
-    """One text, or any iterable of them."""
+    """Returns one text, or any iterable of texts, as a list."""
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         return [given]
-    if isinstance(given, Mapping) or hasattr(given, "columns"):  # these would give their keys
+    if isinstance(given, Mapping) or hasattr(given, "columns"):  # iterating would give their keys
         raise ModelError(
             Message("Give one column of the {}, as in table['prompt'].", type(given).__name__)
         )

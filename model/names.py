@@ -1,7 +1,7 @@
-"""This package is imported as `model` or as `solotron`, which is why its own imports are relative.
+"""Lets this package be imported as `model` or as `solotron`, so its own imports are relative.
 
-A program that uses both names must get one set of classes. So the name that comes second stands
-for the modules of the first.
+A program that uses both names must get one set of classes, so the name that is imported second
+becomes an alias for the modules of the first.
 """
 
 import importlib
@@ -32,7 +32,10 @@ class _Alias:
 
 
 def share_with_other_name(name: str, file: str) -> None:
-    """Called by the package as it is imported, with its `__name__` and `__file__`."""
+    """Makes `name` an alias if this package is already imported under its other name.
+
+    The package calls this as it is imported, with its `__name__` and `__file__`.
+    """
     other = sys.modules.get(_OTHER_NAME.get(name, ""))
     other_file = getattr(other, "__file__", None)
     if other and other_file and os.path.realpath(other_file) == os.path.realpath(file):

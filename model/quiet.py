@@ -1,4 +1,4 @@
-"""Keeping transformers' log and bars off the terminal. What matters in them becomes our errors."""
+"""Silences transformers' log and progress bars. Problems that matter are raised as our errors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

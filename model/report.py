@@ -1,4 +1,4 @@
-"""Notices and progress for whoever is listening; with no listener, notices are logged."""
+"""Sends notices and progress to the current listener. Without a listener, notices are logged."""
 
 import logging
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class WindowSlid(Notice):
 
 
 class ReadAs(Notice):
-    """A file was not Unicode."""
+    """A file was decoded with a detected encoding that is not Unicode."""
 
     encoding: str
 
@@ -89,12 +89,12 @@ class _Collector(list[str]):
         self.append(message)
 
     def progress(self, label: str, done: int, total: int) -> None:
-        """Nobody waits for work that is only tried."""
+        """Ignores progress, which is not shown while notices are held back."""
 
 
 @contextmanager
 def held_back() -> Iterator[list[str]]:
-    """Collects the notices of an attempt, for the caller to give if it keeps the result."""
+    """Collects notices instead of showing them. The caller can pass them on or drop them."""
     with listening(collector := _Collector()):
         yield collector
 

@@ -1,4 +1,4 @@
-"""Every setting of a request, once. Flags, widgets, the API and the docs derive from this."""
+"""Defines every generation setting. The flags, widgets, API and docs are derived from this."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -19,7 +19,7 @@ TEXT_LISTS = ("stop", "ban", "dry_sequence_breakers")
 _Text = Annotated[str, Field(min_length=1, max_length=1000)]
 _Bias = tuple[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 _IN_TRANSFORMERS = {"num_return_sequences": "num_samples", "stop_strings": "stop"}
-_NEAREST = {  # to those of transformers' settings that mean something else
+_NEAREST = {  # advice for transformers' settings that have no exact equivalent
     "max_length": Message("Use max_new_tokens, which does not count the prompt."),
     "min_length": Message("Use min_new_tokens, which does not count the prompt."),
     "bad_words_ids": Message("Use ban, which takes the words themselves."),
@@ -27,14 +27,17 @@ _NEAREST = {  # to those of transformers' settings that mean something else
 
 
 class _Conflict(ValueError):
-    """A message, and the setting to change."""
+    """An invalid combination of settings. `args` holds the message and the setting to change."""
 
     def __str__(self) -> str:
         return str(self.args[0])
 
 
 def _asks_for_exact_penalties(given: dict[str, Any]) -> bool:
-    """Whoever names the n-gram ban or DRY expects transformers' or llama.cpp's definition."""
+    """Returns whether the n-gram ban or DRY is set explicitly.
+
+    Such a caller expects transformers' or llama.cpp's token-level definition.
+    """
     return any(name == "no_repeat_ngram_size" or name.startswith("dry_") for name in given)
 
 
@@ -180,10 +183,14 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _greedy_drops_the_default_penalty(self) -> "Settings":
-        """In the field itself, so that equal settings behave alike."""
+        """Turns off the default n-gram ban for greedy decoding.
+
+        The field itself is changed, so that settings that compare equal behave alike.
+        """
         if self.takes_likeliest and "no_repeat_ngram_size" not in self.model_fields_set:
             vars(self)["no_repeat_ngram_size"] = 0
-        # Then a penalty that is given is the only one, and stays as transformers defines it.
+        # With greedy decoding and no n-gram ban or DRY, an explicit penalty keeps transformers'
+        # token-level definition.
         given = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         alone = self.takes_likeliest and not (self.no_repeat_ngram_size or self.dry_multiplier)
         if given and alone and "spare_words" not in self.model_fields_set:
@@ -196,12 +203,16 @@ class Settings(BaseModel):
 
     @property
     def samples_together(self) -> int:
-        """Of one prompt: a beam search gives all of its samples at once."""
+        """How many samples of a prompt are generated together: all in a beam search, else 1."""
         return self.num_samples if self.num_beams > 1 else 1
 
 
 def parse_settings(values: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Settings:
-    """`defaults` are those of an interface that has its own. A preset goes before them."""
+    """Builds Settings from `values`, or raises SettingError.
+
+    `defaults` replace the usual defaults for an interface that has its own. A preset takes
+    precedence over them.
+    """
     values = _from_transformers(values)
     if values.get("preset") is not None:
         defaults = {name: value for name, value in defaults.items() if name not in STYLE}

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def reason_for(fault: "ErrorDetails") -> str:
-    """One sentence. A kind of fault that no form on the page can cause keeps pydantic's text."""
+    """Returns one sentence. Errors that no form on the page can cause keep pydantic's text."""
     limits = fault.get("ctx", {})
     match fault["type"]:
         case "less_than_equal":

@@ -11,7 +11,10 @@ from pathlib import Path
 
 
 def _refusal(script: Path, arguments: list[str]) -> str | None:
-    """Faults that the old scripts would meet late, or pass over by sampling from random weights."""
+    """Returns why the script should not run, or None.
+
+    The old scripts would meet these faults late, or silently sample from random weights.
+    """
     from mpu_compat.parallel import ONE_PROCESS
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -39,7 +42,7 @@ def main() -> int:
     if sys.argv[1:2] in ([], ["-h"], ["--help"]):
         sys.stdout.write(f"usage: {__doc__}")
         return 0 if sys.argv[1:] else 2
-    # The current folder's modules must not shadow the libraries', only follow the script's rules.
+    # The current folder must not shadow libraries. Only the script's own folder is added, later.
     home = str(Path(__file__).resolve().parents[1])
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd()) or entry == home]
     from mpu_compat.files.stored import CheckpointError

@@ -24,7 +24,7 @@ def fp16_to_fp32(val: Any) -> Any:
 
 
 class FP16_Module(nn.Module):
-    """Its state dict is the wrapped module's, with no `module.` prefix."""
+    """Runs a module in float16. The state dict is the module's own, with no `module.` prefix."""
 
     _dtype = torch.float16
 

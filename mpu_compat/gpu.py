@@ -8,7 +8,10 @@ from mpu_compat.messages import Message
 
 
 def gpu_failure(device: torch.device) -> str | None:
-    """Why torch cannot compute there. `is_available()` is true even on a build for other GPUs."""
+    """Returns why torch cannot compute on `device`, or None if it can.
+
+    `is_available()` is not enough, since it is true even for a build that lacks this GPU's kernels.
+    """
     if torch.version.cuda is None:
         return Message("this torch is a CPU build")
     try:

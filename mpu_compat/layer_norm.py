@@ -12,7 +12,7 @@ from mpu_compat.apex_kind import apex_kind
 
 
 def _run(fused: nn.Module, input: Tensor) -> Tensor:
-    """Unlike torch's operations, apex launches on the current GPU, wherever its input is."""
+    """Runs apex's layer on the GPU of `input`. apex itself always launches on the current GPU."""
     with torch.cuda.device_of(input):
         output: Tensor = fused(input)
     return output
@@ -27,7 +27,7 @@ def proven_fused_class(device: torch.device) -> Any:
         fused = importlib.import_module("apex.normalization.fused_layer_norm").FusedLayerNorm
         x = torch.arange(128.0, device=device).sin().view(2, 64) * 3 + 1
         right = torch.allclose(_run(fused(64).to(device), x), F.layer_norm(x, (64,)), atol=1e-4)
-    except Exception:  # one built for another torch or GPU fails in many ways
+    except Exception:  # an apex built for another torch or GPU fails in many ways
         return None
     return fused if right else None
 
@@ -37,7 +37,7 @@ def _worth_trying(device: torch.device) -> bool:
 
 
 class LayerNorm(nn.LayerNorm):
-    """The choice is made per call, because a module is built before it is moved to a device."""
+    """Chooses apex or torch on each call, since a module is built before it moves to a device."""
 
     def forward(self, input: Tensor) -> Tensor:
         fused = proven_fused_class(input.device) if _worth_trying(input.device) else None

@@ -11,7 +11,7 @@ _CAST_AT_ONCE = 1 << 22  # weights; bounds the temporary copy of a large matrix
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` in the type of `x`, so that a weight may be stored in a narrower one."""
+    """`F.linear` in the dtype of `x`. A weight that is stored in another dtype is cast in bands."""
     if bias is not None:
         bias = bias.to(x.dtype)
     if weight.dtype == x.dtype:
@@ -24,9 +24,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _parameter(rows: int, columns: int, init_method: Init) -> nn.Parameter:
     weight = nn.Parameter(torch.empty(rows, columns))
-    if not weight.is_meta:  # initialising there would only cost a slow import
+    if not weight.is_meta:  # initialising a meta tensor would only trigger a slow import
         init_method(weight)
-    vars(weight)["model_parallel"] = True  # old training code sorts parameters by this mark
+    vars(weight)["model_parallel"] = True  # old training code sorts parameters by this flag
     return weight
 
 

@@ -43,7 +43,7 @@ class Message(str):
         return self
 
     def to_json(self) -> list[Any]:
-        """The template and then the arguments, for a record that is shown later."""
+        """Returns the template followed by the arguments, to store in a record."""
         return [self.template, *map(_argument_to_json, self.arguments)]
 
     @classmethod
@@ -53,7 +53,7 @@ class Message(str):
 
 
 def with_template(text: str, stored: Any) -> str:
-    """Stored text as a Message again. It stays plain if the record has no template that fits."""
+    """Restores `text` as a Message from its `stored` template. If they differ, it stays plain."""
     with suppress(AttributeError, LookupError, TypeError, ValueError):
         if (message := Message.from_json(stored)) == text:
             return message

@@ -106,7 +106,7 @@ def _no_gpu() -> None:
 
 
 def _forgiving(set_state: Callable[..., None]) -> Callable[..., None]:
-    """A generator's state from another torch has another size. The seed then stays in force."""
+    """Wraps `set_state` to ignore a random state from another torch version, keeping the seed."""
 
     def attempt(*args: Any, **kwargs: Any) -> None:
         with suppress(RuntimeError):

@@ -21,7 +21,10 @@ def is_shard(path: Path) -> bool:
 
 
 def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Tensors come on the CPU. The optimizer's are not read, and foreign objects stay inert."""
+    """Loads a checkpoint onto the CPU.
+
+    Optimiser state is skipped, and foreign objects stay inert.
+    """
     if not isinstance(f, str | os.PathLike):
         with tempfile.TemporaryDirectory() as folder:
             with (copy := Path(folder, "checkpoint")).open("wb") as file:

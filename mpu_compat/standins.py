@@ -27,7 +27,7 @@ _MPU_PARTS = ("cross_entropy", "initialize", "layers", "mappings", "random", "tr
 
 
 class _Placeholder(type):
-    """Can be imported, subclassed and looked into, and says what is missing when it is called."""
+    """A stand-in for a missing name. It can be imported and subclassed, but calling it raises."""
 
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
@@ -99,7 +99,7 @@ def _gpt2_tokenizer() -> dict[str, Any]:
 
 
 def _replacements(on_gpu: bool) -> dict[str, Contents]:
-    """What is used in place of the checkout's or the environment's own."""
+    """Returns, by name, the stand-ins that replace the checkout's or the environment's modules."""
     real_yttm = yttm.real_package()
     modules: dict[str, Contents] = {
         "youtokentome": lambda: {
@@ -135,7 +135,10 @@ def _replacements(on_gpu: bool) -> dict[str, Contents]:
 
 
 def _for_missing(name: str) -> Contents | None:
-    """Libraries probe for optional packages, and must be told the truth; only scripts are not."""
+    """Returns a stand-in for a missing package, but only if a script is importing it.
+
+    Libraries probe for optional packages, so they must still get an ImportError.
+    """
     if name != "six" and name.partition(".")[0] not in _TRAINING_ONLY:
         return None
     frame = sys._getframe(2)

@@ -1,4 +1,4 @@
-"""The GPT-2 block as 2019 scripts call it: an explicit mask, and `layer_past` as the cache.
+"""The GPT-2 block as 2019 scripts call it: an explicit mask, and `layer_past` as the KV cache.
 
 With `get_present`, a module returns `[output, present]`. The mask is 1 where a token may look.
 This is the plain form of the network, and the oracle for the fast ones.

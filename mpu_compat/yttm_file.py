@@ -29,7 +29,7 @@ def _text(raw: bytes) -> str:
 
 
 def looks_like_vocabulary(path: Path) -> bool:
-    """Other tokenizers use the endings `.bpe` and `.model` too."""
+    """Checks the file's first line, since other tokenizers also use `.bpe` and `.model`."""
     with path.open("rb") as file:
         first = _text(file.read(64)).strip().partition("\n")[0].split()
     return len(first) == 2 and all(word.isascii() and word.isdigit() for word in first)

@@ -1,5 +1,8 @@
-"""Messages to a prompt. A template is the checkpoint's own program, so it runs in Jinja's sandbox,
-in a process that can be ended."""
+"""Turns chat messages into a prompt with the model's chat template.
+
+A template is untrusted code from the checkpoint, so it runs in Jinja's sandbox, in a subprocess
+that can be killed.
+"""
 
 import json
 import subprocess
@@ -44,7 +47,7 @@ def _render(task: bytes) -> dict[str, str]:
     command = [sys.executable, "-P", str(_RENDERER)]
     with psutil.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
         family: list[psutil.Process] = [process]
-        with suppress(OSError):  # it reads all of this before the template runs
+        with suppress(OSError):  # the renderer reads all of its input before the template runs
             process.stdin.write(task)
             process.stdin.flush()
         while time.monotonic() < deadline:

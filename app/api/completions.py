@@ -1,4 +1,7 @@
-"""A completion's chunks, made on the model's thread. None means that a step is needed first."""
+"""Generates a completion's chunks on the model's thread.
+
+The generators yield None when they need the scheduler to take a step.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -21,16 +24,19 @@ class Chunk:
     index: int
     text: str
     logprobs: list[Entry] = field(default_factory=list)
-    finish_reason: str | None = None  # this and the rest come with a sample's last chunk
+    finish_reason: str | None = None  # this and the later fields are set in a sample's last chunk
     seed: int | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    stopped: bool = False  # at a stop string
-    left_out: int = 0  # of the prompt's tokens
+    stopped: bool = False  # whether a stop string ended the sample
+    left_out: int = 0  # prompt tokens that did not fit in the context
 
 
 def check_reply_size(asked: Completion, prompt_tokens: int = 0) -> None:
-    """A stream's new tokens do not count, since they wait for its reader."""
+    """Refuses a request for too many log-probabilities.
+
+    A stream's new tokens do not count, since generation pauses until the client reads them.
+    """
     new = 0 if asked.stream else len(asked.prompts) * asked.settings.max_new_tokens
     count = (prompt_tokens + new) * asked.settings.num_samples * ((asked.logprobs or 0) + 1)
     if count > MAX_LOGPROBS_IN_REPLY:
@@ -54,12 +60,12 @@ def chunks(
 def _echoes(
     loaded: "Model", asked: Completion, requests: Iterable["Request"], cancelled: Callable[[], bool]
 ) -> Generator[Chunk | None, None, list["Request"]]:
-    """Returns the requests, having used them up."""
-    scored: list[list[int]] = []  # unlike a request's ids, these have a prompt's last spaces
+    """Yields each sample's prompt as a chunk, and returns the consumed `requests` as a list."""
+    scored: list[list[int]] = []  # unlike a request's ids, these keep a prompt's trailing spaces
     for prompt in asked.prompts if asked.logprobs is not None else ():
         scored.append(loaded.encode(prompt) if isinstance(prompt, str) else prompt)
         check_reply_size(asked, sum(map(len, scored)))
-        yield None  # others go on between the encoding of long prompts
+        yield None  # lets other jobs run between long prompts
         if cancelled():
             return []
     listed: list[Request] = []
@@ -99,10 +105,10 @@ def written(
             chunk.left_out = window_start(len(sample.prompt_ids), loaded.context)
             if update.index % asked.settings.num_samples == 0:
                 chunk.prompt_tokens = len(sample.prompt_ids)
-        if len(chunk.logprobs) > 1:  # clients take a chunk for one token
+        if len(chunk.logprobs) > 1:  # clients expect one token per chunk
             *earlier, last = chunk.logprobs
             yield from (Chunk(update.index, entry.text, [entry]) for entry in earlier)
             chunk.text, chunk.logprobs = last.text, [last]
         yield chunk
-    if failure:  # only now, so that a stream has the other samples whole
+    if failure:  # raised last, so that a stream delivers the other samples in full
         raise failure

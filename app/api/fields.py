@@ -1,4 +1,4 @@
-"""Settings from the fields that clients send, under whichever server's names."""
+"""Builds Settings from a request's fields, accepting other servers' names for them."""
 
 import json
 from contextlib import suppress
@@ -24,7 +24,10 @@ _NAMES = {name: (name,) for name in (*Settings.model_fields, "do_sample")} | {  
 
 
 def settings_of(fields: dict[str, Any], length: int) -> tuple[Settings, list[str]]:
-    """And the names of the fields that had no effect. `length` is the route's default."""
+    """Returns the settings, and the names of the fields that had no effect.
+
+    `length` is the route's default for max_tokens.
+    """
     values, ignored = {}, dict(fields)
     for setting, names in _NAMES.items():
         if given := [name for name in names if name in fields]:
@@ -54,7 +57,7 @@ def names_of(fields: dict[str, Any]) -> list[str]:
 
 
 def _tidied(setting: str, value: Any) -> Any:
-    """Other servers' ways to write the same."""
+    """Converts other servers' ways of writing a value to the one that Settings takes."""
     if setting == "dry_sequence_breakers" and isinstance(value, str) and value.startswith("["):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)

@@ -16,11 +16,14 @@ _MOST_SKIPPED = 40  # characters that a tokenizer may have dropped before a piec
 class Entry(NamedTuple):
     text: str
     token: int
-    logprob: float | None = None  # nothing comes before a prompt's first token
+    logprob: float | None = None  # None for a prompt's first token
     alternatives: tuple["Entry", ...] = ()
 
     def named_alternatives(self) -> dict[str, float | None]:
-        """With the token itself. One that has no text of its own goes by its id."""
+        """Returns log-probabilities by text, for the alternatives and the token itself.
+
+        An alternative whose text is empty, incomplete or ambiguous is named by its id.
+        """
         named: dict[str, float | None] = {}
         for text, token, logprob, _ in self.alternatives:
             if token == self.token:
@@ -32,7 +35,7 @@ class Entry(NamedTuple):
 
 
 class Aligned:
-    """Pairs a sample's tokens with its text, which is held back, and cut, at a stop string."""
+    """Aligns a sample's tokens with its text, which a stop string can delay or cut short."""
 
     def __init__(self) -> None:
         self._waiting, self._text = deque[Entry](), ""
@@ -54,7 +57,10 @@ class Aligned:
 
 
 def as_typed(entries: list[Entry], typed: str) -> list[Entry]:
-    """With the prompt's own characters, where the tokenizer changed its case or its spaces."""
+    """Replaces the entries' texts with the matching parts of the prompt as it was typed.
+
+    They differ where the tokenizer changed the case or the spaces.
+    """
     at, aligned = 0, []
     for entry in entries:
         end = at
@@ -74,7 +80,10 @@ def as_typed(entries: list[Entry], typed: str) -> list[Entry]:
 def of_prompt(
     loaded: "Model", ids: list[int], top: int | None, cancelled: Callable[[], bool]
 ) -> Generator[None, None, list[Entry]]:
-    """With no `top`, only the texts. It yields whenever a step is needed."""
+    """Returns an entry for each prompt token, with log-probabilities unless `top` is None.
+
+    It yields None whenever it needs the scheduler to take a step.
+    """
     from model.generation.scoring import check_stride, logprob_tables
     from model.tokenization.continuation import Continuation
 

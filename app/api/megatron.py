@@ -71,7 +71,7 @@ class Generation:
             completions.check_reply_size(
                 asked, sum(len(r.ids) for r in requests) // asked.settings.num_samples
             )
-            yield None  # others go on between long prompts
+            yield None  # lets other jobs run between long prompts
             entries = yield from of_prompt(loaded, request.ids, top, cancelled)
             if cancelled():
                 return

@@ -1,4 +1,4 @@
-"""Chunks as OpenAI's replies to completions and to chats, whole or as events."""
+"""Formats chunks as OpenAI's completion and chat responses, whole or as server-sent events."""
 
 import json
 import secrets
@@ -18,7 +18,7 @@ from app.api.transport import JobStream, cancelled_on_disconnect, encoded, json_
 from app.job import Job
 from model import ModelError
 
-_PAUSE = 0.1  # between collections of a job's results: each takes a core from the model
+_PAUSE = 0.1  # seconds between collections of a job's results; each takes a core from the model
 
 
 def _tokens_in(chunks: list[Chunk]) -> int:
@@ -33,12 +33,12 @@ def by_sample(chunks: list[Chunk]) -> list[list[Chunk]]:
 
 
 def remarks(ignored: list[str], notices: list[str]) -> dict[str, list[str]]:
-    """Our own keys of a reply, each only if it has something to say."""
+    """Returns Solotron's extra response keys, leaving out the empty ones."""
     return {key: said for key, said in {"ignored": ignored, "notices": notices}.items() if said}
 
 
 async def all_chunks(job: Job, receive: Receive) -> tuple[list[Chunk], int]:
-    """And about how many tokens they hold."""
+    """Waits for all of a job's chunks, and returns them with a rough count of their tokens."""
     with cancelled_on_disconnect(receive, job):
         chunks = [chunk async for batch in job.follow(_PAUSE) for chunk in batch]
     return chunks, _tokens_in(chunks)
@@ -55,7 +55,7 @@ class Reply:
             "model": name,
         }
         self._ignored, self._notices_given = asked.ignored, 0
-        self._offsets: dict[int, int] = {}  # of each sample that has begun
+        self._offsets: dict[int, int] = {}  # the text offset so far of each sample that has begun
         self._usage: Counter[str] = Counter(prompt_tokens=0, completion_tokens=0)
 
     async def response(self, receive: Receive) -> Response:
@@ -87,7 +87,7 @@ class Reply:
         yield "data: [DONE]\n\n"
 
     def _body(self, samples: list[list[Chunk]], usage: bool) -> dict[str, Any]:
-        """The ignored fields and each notice are given once."""
+        """Builds a response body. The ignored fields and each notice are sent only once."""
         choices = list(map(self._choice, samples))
         counts = {**self._usage, "total_tokens": self._usage.total()}
         extras = remarks(self._ignored, notices := self._job.notices[self._notices_given :])
@@ -95,7 +95,7 @@ class Reply:
         return self._head | {"choices": choices, "usage": counts if usage else None} | extras
 
     def _choice(self, chunks: list[Chunk]) -> dict[str, Any]:
-        """Consecutive chunks of one sample, as one."""
+        """Merges consecutive chunks of one sample into one entry of `choices`."""
         last, text = chunks[-1], "".join(chunk.text for chunk in chunks)
         self._usage.update(
             prompt_tokens=last.prompt_tokens, completion_tokens=last.completion_tokens

@@ -43,7 +43,7 @@ def checked(form: type[SomeForm], body: Any) -> SomeForm:
 
 @dataclass
 class Completion:
-    """What any of the routes that write comes down to."""
+    """A parsed generation request, in the form that all the API's routes share."""
 
     prompts: list[Any]
     settings: Settings
@@ -120,7 +120,7 @@ class _Chat(_Common):
 
 
 def parse_chat(body: Any) -> tuple[Completion, list[dict[str, str]]]:
-    """The prompt is still to be made, from the messages."""
+    """Returns the request and its messages. The caller renders the messages as the prompt."""
     form = checked(_Chat, body)
     messages = [
         {

@@ -1,4 +1,4 @@
-"""Which address does what."""
+"""The API's routes."""
 
 import re
 import time
@@ -35,7 +35,7 @@ def routes(worker: Worker) -> APIRouter:
         return [] if worker.state == "none" else [entry]
 
     async def loaded_model() -> "Model":
-        """It waits for a load. Only its tokenizer may be used, which any thread may do."""
+        """Returns the model, waiting for any load. Use only its tokenizer, which is thread-safe."""
         job = worker.submit(lambda loaded, job: [loaded])
         [[found]] = [batch async for batch in job.follow()]
         return cast("Model", found)

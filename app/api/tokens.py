@@ -1,4 +1,4 @@
-"""The tokenizer, in llama.cpp's words and in vLLM's, which lm-evaluation-harness uses."""
+"""The tokenizer routes, with llama.cpp's field names and vLLM's (for lm-evaluation-harness)."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,7 +37,10 @@ class _Detokenize(Form):
 
 
 def _end(loaded: "Model") -> tuple[str | None, int]:
-    """The end token's text and id. ruGPT2's and fairseq's have no text that spells them."""
+    """Returns the end token's text and id.
+
+    The text is None if it does not encode to that id, as with ruGPT2's and fairseq's tokenizers.
+    """
     tokenizer = loaded.tokenizer
     token = (*tokenizer.end_ids, tokenizer.start_id)[0]
     name = tokenizer.decode([token])
@@ -49,7 +52,7 @@ def _plain_ids(loaded: "Model", text: str) -> list[int]:
 
 
 def ids_of(loaded: "Model", text: str) -> list[int]:
-    """With no start token but those that the text spells out."""
+    """Encodes `text` without adding a start token. Special tokens that it spells out are kept."""
     name, token = _end(loaded)
     if name:
         return _plain_ids(loaded, text)

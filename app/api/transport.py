@@ -1,4 +1,4 @@
-"""A job's way over HTTP. However a response ends, its job does too."""
+"""Sends a job's results over HTTP, and cancels the job however the response ends."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from app.job import Job
 from model import ModelError
 
-UNREAD_SECONDS = 30  # after which a client that does not read is dropped
+UNREAD_SECONDS = 30  # a client that reads nothing for this long is dropped
 _SMALL = 1000  # tokens: such a reply is made in a few milliseconds
 
 
@@ -29,8 +29,11 @@ Body = Annotated[Any, Depends(json_body)]
 
 
 async def encoded(make: Callable[[], list[Any]], tokens: int, readable: bool = False) -> list[str]:
-    """Each value as JSON. Large ones are made in a thread, and without the C encoder, which would
-    keep the interpreter's lock from the server's loop."""
+    """Returns the JSON of each value that `make` returns.
+
+    Large replies are encoded in a thread and in pure Python, because the C encoder would hold the
+    GIL and block the event loop.
+    """
     encoder = json.JSONEncoder(ensure_ascii=not readable)
     if tokens <= _SMALL:
         return [encoder.encode(value) for value in make()]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 RESULT_FORMAT = 1
 SEPARATOR = "\n-----\n\n"
-CUT_OFF = " [interrupted]"  # ends such a sample in a text file
+CUT_OFF = " [interrupted]"  # marks an interrupted sample in a text file
 Record = dict[str, Any]
 _OWN_COLUMNS = ("prompt", "text", "finish_reason", "seed")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
@@ -32,7 +32,7 @@ class Stored(NamedTuple):
     """A sample in a file."""
 
     record: Record  # with as many of `_OWN_COLUMNS` as the form keeps
-    end: int  # in characters
+    end: int  # the character offset at which the sample ends
 
 
 def record_of(sample: "Sample", carried: Record) -> Record:
@@ -66,12 +66,12 @@ class Text:
 
     @staticmethod
     def first_text(content: str, prompt: str) -> str:
-        """The continuation of the first sample in `content`, which may be torn."""
+        """Returns the continuation of the first sample in `content`, which may be truncated."""
         text = content.removeprefix(SEPARATOR)[len(prompt) :]
         return text.partition("\n" + SEPARATOR)[0].removesuffix(CUT_OFF + "\n")
 
     def stored(self, content: str) -> Iterator[Stored]:
-        """Only the opening of the next one shows that a sample is whole."""
+        """Yields the complete samples. A sample counts as complete only if the next has begun."""
         prompts = (prompt for prompt in self._prompts for _ in range(self._each))
         prompt, start = next(prompts), 0
         if not _begins_like(content, prompt):
@@ -116,7 +116,7 @@ class JsonLines:
 
 
 class Columns:
-    """Of a table of results: the row's number and its other cells come first."""
+    """The columns of a results table: the row number, the input's other cells, then our own."""
 
     def __init__(self, prompts: Prompts) -> None:
         self._carried = list({name: 0 for row in prompts.rows for name in row["columns"]})
@@ -153,10 +153,10 @@ def as_cell(value: object) -> str:
 class Delimited:
     def __init__(self, prompts: Prompts, separator: str) -> None:
         self._columns, self._separator = Columns(prompts), separator
-        self.head = "\ufeff" + self._joined(self._columns.names)  # the mark tells Excel of UTF-8
+        self.head = "\ufeff" + self._joined(self._columns.names)  # the BOM tells Excel it is UTF-8
 
     def as_stored(self, text: str) -> str:
-        """With an apostrophe before what a spreadsheet would take for a formula."""
+        """Puts an apostrophe before text that a spreadsheet would take for a formula."""
         return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
     def _joined(self, cells: Iterable[str | int]) -> str:
@@ -175,12 +175,12 @@ class Delimited:
         stream.seek(len(self.head))
         try:
             for cells in filter(None, csv.reader(stream, delimiter=self._separator, strict=True)):
-                if content.endswith("\n", 0, stream.tell()):  # or else it is the last, and torn
+                if content.endswith("\n", 0, stream.tell()):  # otherwise the last row is truncated
                     yield Stored(self._columns.record(cells), stream.tell())
         except ValueError:
             raise Foreign from None
         except csv.Error:
-            if stream.tell() < len(content):  # a torn row ends the file inside its quotes
+            if stream.tell() < len(content):  # an error at the very end is only a truncated row
                 raise Foreign from None
 
 

@@ -31,7 +31,7 @@ _NO_VALUES = (
 @dataclass
 class Prompts:
     texts: list[str]
-    rows: list[dict[str, Any]] = field(default_factory=list)  # from a table: what results carry
+    rows: list[dict[str, Any]] = field(default_factory=list)  # table fields copied to the results
 
     def carried(self, number: int) -> dict[str, Any]:
         return self.rows[number] if self.rows else {}

@@ -1,4 +1,4 @@
-"""A file of results, which is on disk as far as the run has come."""
+"""The output file of a batch, which is written as the samples finish."""
 
 import codecs
 import json
@@ -19,7 +19,10 @@ _AS_FOUND = "surrogateescape"
 
 
 def form_for(kind: str, prompts: Prompts, samples_each: int) -> Form:
-    """A workbook cannot be added to, so its rows are kept as JSON lines until the end."""
+    """Returns the format for a file suffix.
+
+    A workbook cannot be appended to, so its rows are kept as JSON lines until the end.
+    """
     if kind in _SEPARATORS:
         return Delimited(prompts, _SEPARATORS[kind])
     return JsonLines() if kind in (".jsonl", ".ndjson", ".xlsx") else Text(prompts, samples_each)
@@ -27,7 +30,7 @@ def form_for(kind: str, prompts: Prompts, samples_each: int) -> Form:
 
 class ResultFile:
     def __init__(self, path: Path, prompts: Prompts, samples_each: int, kind: str = "") -> None:
-        """`kind` is the suffix to go by, if not the path's own."""
+        """`kind` is a file suffix that overrides the one of `path`."""
         self.path, kind = path, kind or path.suffix.lower()
         self.form = form_for(kind, prompts, samples_each)
         self._workbook = Columns(prompts) if kind == ".xlsx" else None
@@ -77,11 +80,11 @@ class ResultFile:
         return as_in_a_cell(text)
 
     def content(self) -> str:
-        """What an earlier run left, in this file's form."""
+        """Returns the text that an earlier run left, in this file's format."""
         with self._faults():
             if self._growing.is_file():
                 raw = self._growing.read_bytes().rstrip(b"\0")  # a power cut leaves zeros
-                return codecs.utf_8_decode(raw, _AS_FOUND)[0]  # less a character torn in two
+                return codecs.utf_8_decode(raw, _AS_FOUND)[0]  # drops a truncated last character
             return self._from_workbook(self._workbook) if self._workbook else ""
 
     def _from_workbook(self, columns: Columns) -> str:
@@ -89,7 +92,7 @@ class ResultFile:
 
         raw = self.path.read_bytes() if self.path.is_file() else b""
         if b"PK".startswith(raw[:2]) and not zipfile.is_zipfile(self.path):
-            return ""  # nothing can be had from a torn one
+            return ""  # a truncated workbook cannot be recovered
         try:
             [[names, *rows]] = sheets(raw, self.path.name).values()
             if names == columns.names:
@@ -100,7 +103,7 @@ class ResultFile:
 
     @contextmanager
     def opened(self, kept: str = "") -> Iterator[None]:
-        """`kept` is the text of the samples to go on from."""
+        """Opens the file for writing. `kept` is the text of the earlier samples to keep."""
         start = (self.form.head + kept).encode("utf-8", _AS_FOUND)
         with self._faults():
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -124,7 +127,7 @@ class ResultFile:
             return file.read(len(start)) == start
 
     def write(self, text: str) -> None:
-        """All of `text`, or none of it."""
+        """Appends `text`. If that fails, the part that was written is removed again."""
         assert self._file
         raw, written = text.encode("utf-8"), 0
         with self._faults():
@@ -132,7 +135,7 @@ class ResultFile:
                 while written < len(raw):
                     written += self._file.write(raw[written:])
             except OSError:
-                with suppress(OSError):  # a pipe cannot take anything back
+                with suppress(OSError):  # a pipe cannot be truncated
                     self._file.truncate(self._file.seek(-written, os.SEEK_CUR))
                 raise
 

@@ -1,4 +1,4 @@
-"""Where an earlier run stopped. The file itself tells: each sample has its prompt and its seed."""
+"""Finds where an interrupted batch stopped, from the prompts and seeds in its output file."""
 
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -68,7 +68,7 @@ def write_again(
 def _places(
     stored: list[Stored], loaded: "Model", prompts: Prompts, settings: Settings, results: ResultFile
 ) -> Iterator[int]:
-    """Of the stored samples in the whole run. One that failed has left a gap."""
+    """Yields each stored sample's index in the whole run. Failed samples leave gaps."""
     numbered = enumerate(loaded.requests(prompts.texts, settings))
     for record, _ in stored:
         for place, request in numbered:
@@ -97,7 +97,10 @@ def _is_for(record: Record, request: "Request", carried: Record, results: Result
 def _check_last_text(
     content: str, stored: list[Stored], loaded: "Model", prompts: Prompts, settings: Settings
 ) -> None:
-    """A text file's last sample is written again, so it must not be longer than a sample can be."""
+    """Raises Foreign if a text file's last sample is too long for these settings.
+
+    That sample is about to be overwritten, so it must not be the user's own text.
+    """
     prompt = prompts.texts[len(stored) // settings.num_samples]
     last = Text.first_text(content[stored[-1].end if stored else 0 :], prompt)
     # A text can be cut into more tokens than the model wrote: a stray byte becomes three.
@@ -112,7 +115,10 @@ def _check_model(
     settings: Settings,
     records: dict[int, Record],
 ) -> None:
-    """Writes the longest sample again, and any whose prompt is too long to be stored whole."""
+    """Checks the model and settings by generating stored samples again.
+
+    It uses the longest sample, and any whose prompt is too long to be stored whole.
+    """
     places = {max(records, key=lambda place: len(str(records[place]["text"])))}
     places |= {p for p in records if results.cuts(prompts.texts[p // settings.num_samples])}
 
@@ -121,7 +127,7 @@ def _check_model(
         samples = ((again[place].sample, records[place]["text"]) for place in places)
         return all(sample and results.stores(sample.text, text) for sample, text in samples)
 
-    # Commit 1f76f71 had no `spare_words`, so a file that it began was written without.
+    # Commit 1f76f71 had no `spare_words`, so its files were written with that setting off.
     if agrees(settings) or (
         "spare_words" not in settings.model_fields_set
         and agrees(settings.model_copy(update={"spare_words": False}))

@@ -1,4 +1,4 @@
-"""What is on this machine, what will be used as a result, and the command that mends each fault.
+"""Diagnoses this machine: what is installed, what will be used, and how to fix each fault.
 
 It must work when torch does not import, so torch is imported only inside functions.
 """
@@ -100,7 +100,7 @@ def _cuda_kernel_fault() -> Fault | None:
         problem = f"The CUDA kernels give wrong results on this GPU ({cause}). {slower} {advice}"
         return Fault(problem, _update_driver())
     problem = f"The CUDA kernels cannot be compiled or loaded ({cause}). {slower}"
-    if "CUDA_ERROR" in cause:  # the driver's own code; the compiler comes with torch
+    if "CUDA_ERROR" in cause:  # a driver error; the compiler itself comes with torch
         return Fault(problem, _update_driver())
     return Fault(problem, _install_torch("--force-reinstall"))
 

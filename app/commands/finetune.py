@@ -67,7 +67,7 @@ def _ending(event: dict[str, Any], output: Path) -> str:
             f"Stopped at step {event['step']}{saved}. To go on: finetune --output {name} --resume"
         )
     why = "Finished" if event["ending"] == "finished" else "The held-out loss has stopped falling"
-    if event["best_step"] is None:  # a notice has said where it waits
+    if event["best_step"] is None:  # a notice has already said where the result is staged
         return f"{why}, but the result is not in place yet."
     loss = event["best_eval_loss"]
     measured = "" if loss is None else f", with held-out {_perplexity(loss)}"

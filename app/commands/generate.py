@@ -31,7 +31,7 @@ _REASONS = {
 
 
 def read_prompts(args: argparse.Namespace) -> Prompts | None:
-    """None means that they will be typed one by one."""
+    """Returns the prompts, or None if they will be typed interactively."""
     if sum(source is not None for source in (args.prompt, args.prompt_file, args.input_file)) > 1:
         raise ModelError("Give only one of --prompt, --prompt-file and --input-file.")
     if args.input_file:
@@ -127,7 +127,7 @@ class _Run:
         self._has_bar = self._total > 1 and not (self._shown and sys.stdout.isatty())
 
     def fill_gaps(self, loaded: "Model") -> str:
-        """Returns the earlier run's text, with the samples that are missing between its others."""
+        """Generates the samples that the earlier run lacks between others, and returns its text."""
         settings, parts = self._start.settings, list(self._start.parts)
         if gaps := [place for place, part in enumerate(parts) if not part]:
             console.tell(f"Writing the {len(gaps)} that are missing between them.")
@@ -142,7 +142,10 @@ class _Run:
         return "".join(parts)
 
     def write(self, loaded: "Model") -> bool:
-        """False if it was interrupted. A failed sample is raised once the others have finished."""
+        """Generates the remaining samples, and returns False if it was interrupted.
+
+        A failed sample's error is raised once the others have finished.
+        """
         settings, first, failures = self._start.settings, len(self._start.parts), self._failures
         self._count(0)
         with gentle_interrupt() as interrupted, windows.staying_awake():
@@ -175,7 +178,7 @@ class _Run:
         carried = self._prompts.carried(number)
         cut_off = not sample or sample.finish_reason == "cancelled"
         self._whole += not cut_off
-        if isinstance(form, forms.Text):  # it comes token by token
+        if isinstance(form, forms.Text):  # plain text is streamed token by token
             if index != self._begun:
                 self._emit(form.opening(self._prompts.texts[number], first=self._begun < 0))
                 self._begun = index

@@ -16,7 +16,7 @@ _RENAMED = {
     "--num_return_sequences": "num_samples",
 }
 _FILES = ("--sample-input-file", "--sample-output-file", "--genfile")
-# What the checkpoint itself tells, or what matters only to training or to a process group.
+# These flags repeat what the checkpoint says, or matter only to training or to a process group.
 _IGNORED_VALUES = """
     --model-parallel-size --num-layers --hidden-size --intermediate-size --vocab-size
     --max-position-embeddings --make-vocab-size-divisible-by --seq-length --layernorm-epsilon

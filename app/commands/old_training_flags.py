@@ -61,7 +61,7 @@ _COUNTS = """
     --grad_cp --dim_att --pre_ffn --head_qk --tiny_att_dim --my_pos_emb
 """.split()  # noqa: SIM905
 _VARIANTS = ("--pre_ffn", "--head_qk", "--tiny_att_dim", "--my_pos_emb")
-# What the checkpoint itself tells, or what matters only to their own frameworks.
+# These flags repeat what the checkpoint says, or matter only to the original frameworks.
 _IGNORED_VALUES = """
     --model_type --config_name --cache_dir --mlm_probability --per_gpu_eval_batch_size
     --per_device_eval_batch_size --fp16_opt_level --local_rank --server_ip --server_port
@@ -83,7 +83,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def with_known_precision(words: list[str]) -> list[str]:
-    """RWKV-v4neo has one that we lack."""
+    """Replaces RWKV-v4neo's `--precision tf32`, which Solotron lacks, with fp32."""
     before = ["", *words]
     return ["fp32" if pair == ("--precision", "tf32") else pair[1] for pair in zip(before, words)]
 
@@ -99,7 +99,7 @@ def translate(args: argparse.Namespace) -> None:
     from_ru_gpts = any(values[flag] for flag in ("--train_data_file", "--train_file"))
     if from_rwkv or from_ru_gpts:
         for name in ("block_size", "max_steps", "warmup_steps", "seed"):
-            if values[name] == "-1":  # their way to leave it open
+            if values[name] == "-1":  # the old scripts use -1 for "not set"
                 values[name] = None
     _switches(values)
     _batches(values, 12 if from_rwkv else 4 if from_ru_gpts else None)
@@ -134,7 +134,10 @@ def _switches(values: Values) -> None:
 
 
 def _batches(values: Values, usual: int | None) -> None:
-    """Only the product matters: how many samples are in memory at once is chosen to fit."""
+    """Sets the batch size to the old micro-batch size times the gradient accumulation steps.
+
+    Solotron chooses its own micro-batch size to fit in memory.
+    """
     sizes = ("--per_gpu_train_batch_size", "--per_device_train_batch_size", "--micro_bsz")
     size = next(filter(None, map(values.get, sizes)), usual)
     passes = values["--gradient_accumulation_steps"] or values["--accumulate_grad_batches"] or 1

@@ -21,7 +21,7 @@ COMMANDS = {
     "doctor": "check this machine, and say how to mend it",
 }
 _TEXT_FLAGS = ("--prompt", "--memory", "--sample-prompt", *map(flag, TEXT_LISTS))
-_SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # ids are for programs
+_SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # that takes token ids
 _METAVARS = {
     **dict.fromkeys(("data", "eval_data"), "PATH"),
     **dict.fromkeys(("text_column", "encoding", "preset"), "NAME"),
@@ -66,7 +66,7 @@ def _sampling_flags(parser: Parser) -> None:
         field = Settings.model_fields[name]
         options: dict[str, Any] = {"dest": name, "default": None}
         meaning = re.sub("^[A-Z](?![A-Z])", lambda first: first[0].lower(), field.description or "")
-        if name in ("whole_sentences", "spare_words"):  # they may be on without being asked for
+        if name in ("whole_sentences", "spare_words"):  # may default to on, so need a --no- form
             options["action"] = argparse.BooleanOptionalAction
         elif field.annotation is bool:
             options["action"] = "store_true"
@@ -82,7 +82,7 @@ def _sampling_flags(parser: Parser) -> None:
 
 
 def _words_for(annotation: Any) -> list[str]:
-    """Those that a field may be, if it is a choice."""
+    """Returns the values that a Literal annotation allows, or an empty list for other types."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [word for part in get_args(annotation) for word in _words_for(part)]

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 _TAIL_LINES = 20
-_SECONDS_BETWEEN_LINES = 20  # where a line cannot be drawn again
+_SECONDS_BETWEEN_LINES = 20  # used when stderr is not a terminal
 
 
 class Activity:
@@ -46,7 +46,7 @@ def _show(activity: Activity, finished: threading.Event) -> None:
 
 
 def run(command: list[str], folder: Path, log: Path) -> bool:
-    """Whether it succeeded. What it printed is added to `log`."""
+    """Runs pip, appends its output to `log`, and returns whether it succeeded."""
     activity, finished = Activity(), threading.Event()
     display = threading.Thread(target=_show, args=(activity, finished), daemon=True)
     display.start()
@@ -76,7 +76,7 @@ def run(command: list[str], folder: Path, log: Path) -> bool:
 
 
 def ending(log: Path) -> str:
-    """The last lines of `log`, and where the rest is."""
+    """Returns the last lines of `log`, followed by its path."""
     if not log.exists():
         return ""
     lines = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_TAIL_LINES:]

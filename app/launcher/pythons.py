@@ -14,7 +14,7 @@ MINORS = (14, 13, 12, 11)
 
 
 def misfit() -> "str | None":
-    """What this Python is, if it will not do."""
+    """Describes this Python if it is unsupported, or returns None if it is supported."""
     major, minor = sys.version_info[:2]
     if major != 3 or minor not in MINORS:
         return f"Python {major}.{minor}"
@@ -32,7 +32,7 @@ def _candidates(made_earlier: Path) -> "list[list[str]]":
 
 
 def find_another(made_earlier: Path) -> str:
-    """The path of one that fits. The last one tried is that of the environment, if there is one."""
+    """Returns the path of a supported Python, or exits. `made_earlier` is tried last."""
     for name, *options in _candidates(made_earlier):
         if program := shutil.which(name):
             command = [program, *options, "-I", "-X", "utf8", __file__]

@@ -38,12 +38,12 @@ Text = Annotated[str, WrapValidator(lambda t, check: t if isinstance(t, Message)
 
 
 class About(BaseModel):
-    """The defaults describe the results that were left before batches had records."""
+    """A batch's record. The defaults describe old results, saved before batches had records."""
 
     file: str = ""
     model: ModelChoice | None = None
-    model_digest: str = ""  # of its files; commit 1f76f71 recorded none
-    settings: dict[str, Any] = {}  # with the seed, so that it goes on as it would have
+    model_digest: str = ""  # a digest of the model's files; commit 1f76f71 recorded none
+    settings: dict[str, Any] = {}  # includes the seed, so that resuming gives the same samples
     total: int | None = None
     state: State = "unknown"
     error: Text = ""
@@ -51,7 +51,7 @@ class About(BaseModel):
 
     @model_serializer(mode="wrap")
     def _store_templates(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """The page may later show the messages in another language."""
+        """Stores the messages' templates, so that the page can show them in another language."""
         messages = (text for text in (self.error, *self.notices) if isinstance(text, Message))
         return {**dump(self), "templates": {text: text.to_json() for text in messages}}
 
@@ -70,7 +70,7 @@ def _folder() -> Path:
 
 
 def _lines(path: Path) -> Iterator[Record]:
-    """Less one that a crash has torn."""
+    """Yields the records of a results file, skipping any line that a crash cut short."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):
@@ -100,7 +100,7 @@ class Batch:
 
     @classmethod
     def all(cls) -> list["Batch"]:
-        """The latest first."""
+        """Returns every stored batch, newest first."""
         paths = [*_folder().glob("*.json"), *_folder().glob("*.jsonl")]
         return [cls(name) for name in sorted({path.stem for path in paths}, reverse=True)]
 
@@ -111,7 +111,7 @@ class Batch:
         return cls(name)
 
     def lock(self) -> FileLock:
-        """Held while it runs. The system lets go of it if the server is killed."""
+        """Returns the lock that a running batch holds. It is released if the server is killed."""
         return FileLock(self._record.with_suffix(".lock"), timeout=1, thread_local=False)
 
     def save(self, about: About) -> None:
@@ -140,7 +140,7 @@ class Batch:
         return _count(self.results, self.results.stat().st_size) if self.results.exists() else 0
 
     def numbers(self) -> set[int]:
-        """Of the samples that it has, from 0."""
+        """Returns the 0-based numbers of the samples that are already stored."""
         return {record["number"] for record in _lines(self.results)}
 
     def longest(self) -> Record | None:

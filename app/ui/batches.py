@@ -33,7 +33,7 @@ _MODEL_CHANGED = Message(
 
 
 def _same_model(one: ModelChoice | None, other: ModelChoice | None) -> bool:
-    """On whichever device and backend."""
+    """Returns whether two choices name the same model, ignoring device, precision and backend."""
     if one is None or other is None:
         return False
     running = {"device": one.device, "precision": one.precision, "backend": one.backend}
@@ -41,14 +41,14 @@ def _same_model(one: ModelChoice | None, other: ModelChoice | None) -> bool:
 
 
 class Run:
-    """Writes the samples that a batch still lacks. One that is cut off is not kept."""
+    """Generates the samples that a batch still lacks. An interrupted sample is not stored."""
 
     def __init__(self, worker: Worker, batch: Batch, about: About) -> None:
         self.batch, self.latest, self.running = batch, "", True
         self._worker, self._prompts = worker, batch.prompts()
         self._settings = parse_settings(about.settings)
         self.about = about.model_copy(update={"state": "running", "error": ""})
-        self._numbers: list[int] = []  # by the index of an update
+        self._numbers: list[int] = []  # maps an update's index to its sample number
         self._lock = batch.lock()
         try:
             self._lock.acquire()
@@ -94,7 +94,10 @@ class Run:
         yield from (update for update in updates if update is None or update.ends)
 
     def _write_one_again(self, loaded: "Model", job: Job) -> Iterator[None]:
-        """Checks the model of a batch that has no digest, where a seed always gives one text."""
+        """Checks the model of a batch that has no digest, by generating one sample again.
+
+        The check is skipped on backends that do not repeat exactly.
+        """
         from model.generation.task import Priority
 
         if not (stored := self.batch.longest()) or not loaded.scheduler.backend.repeats_exactly:
@@ -151,7 +154,7 @@ class Run:
         try:
             self.batch.save(about)
         except OSError:
-            pass  # then it counts as interrupted
+            pass  # the batch will then be shown as interrupted
         finally:
             self._lock.release()
             self.running = False
@@ -190,7 +193,7 @@ class Batches:
             return self._run.batch
 
     def resume(self, name: str) -> None:
-        """With its own model, which is loaded if need be."""
+        """Resumes a batch with the model that it began with, loading that model if necessary."""
         with self._starting:
             self._refuse_if_busy()
             about = (batch := Batch.named(name)).about()

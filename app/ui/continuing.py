@@ -1,4 +1,4 @@
-"""From the editor's text to the model's requests. The editor's text is only ever added to."""
+"""Turns the editor's text into generation requests. Generation only ever appends to that text."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from model.tokenization.continuation import OpenContinuation
 
 ALTERNATIVES = 8
-_MOST_SKIPPED = 3  # tokens: the first ones may be the rest of a character
+_MOST_SKIPPED = 3  # leading tokens to try skipping, since they may start inside a character
 
 
 class Token(NamedTuple):
@@ -21,17 +21,17 @@ class Token(NamedTuple):
 
 
 def shown(text: str) -> str:
-    """A browser's text field would turn a carriage return into something else."""
+    """Removes carriage returns, which a browser's text field would turn into line feeds."""
     return text.replace("\r", "")
 
 
 def requests(
     loaded: "Model", text: str, lead: list[Token], pick: Token | None, settings: Settings
 ) -> tuple[list["Request"], str]:
-    """Those that continue `text`, then `lead`, then `pick`; and the text that the pick adds.
+    """Returns requests that continue `text`, `lead` and `pick`, and the text that `pick` adds.
 
-    Going on from ids keeps half a character, and the way that a word was cut. But the ids may be
-    another model's, so they count only if they spell what the editor shows.
+    Continuing from ids preserves a partial character and a word's tokenisation. But the ids may be
+    another model's, so they are used only if they decode to what the editor shows.
     """
     lead = [token for token in lead if token.text or token.id not in loaded.tokenizer.end_ids]
     for skipped in dict.fromkeys([*range(min(len(lead), _MOST_SKIPPED + 1)), len(lead)]):
@@ -79,7 +79,11 @@ def _replays(
 
 
 def usage(loaded: "Model", text: str, memory: str) -> dict[str, int]:
-    """How much of the text the model sees. `seen` counts that in a browser's characters."""
+    """Returns how much of the text fits in the context.
+
+    `used` and `slid` count the tokens inside and outside the window. `seen` is the length of the
+    text inside it, in UTF-16 units as a browser counts them.
+    """
     from model.generation.writing import window_start
 
     remembered = len(loaded.prompt_ids(memory + "\n")) if memory.strip() else 0

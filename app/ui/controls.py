@@ -31,7 +31,7 @@ _RANGES = {
 }
 _LINES = {"stop": 2, "ban": 2, "dry_sequence_breakers": 2, "memory": 3}
 ALWAYS_SHOWN = ("max_new_tokens", "temperature", "memory", "ban", "num_samples")
-_LEFT_OUT = ("preset", "logit_bias", "greedy")  # the last would overrule Temperature unseen
+_LEFT_OUT = ("preset", "logit_bias", "greedy")  # `greedy` would silently override Temperature
 SHOWN = [
     name for name in dict.fromkeys([*ALWAYS_SHOWN, *Settings.model_fields]) if name not in _LEFT_OUT
 ]
@@ -50,7 +50,7 @@ FOR_NEW_DRAFTS = PRESETS["Story"] | {"memory": "", "ban": ""}
 
 
 def describe(name: str, say: Words) -> dict[str, Any]:
-    """What the page's script builds a setting's control from."""
+    """Returns the description from which the page's script builds a setting's control."""
     annotation, value = Settings.model_fields[name].annotation, DEFAULTS[name]
     label, info = say.setting(name)
     common = {
@@ -76,12 +76,12 @@ def describe(name: str, say: Words) -> dict[str, Any]:
 
 
 def settings_from(values: dict[str, Any]) -> Settings:
-    """From the controls' values: a list has a text on each line, and no seed as a blank."""
+    """Builds Settings from the controls. Lists have one item per line, and blanks are unset."""
     given = {name: value for name, value in values.items() if value is not None and value != ""}
     for name in TEXT_LISTS:
         if isinstance(lines := values.get(name), str):
             given[name] = [line.replace("\\n", "\n") for line in lines.split("\n") if line]
-    # The page always sends the penalties' values, which would otherwise switch this off.
+    # The page always sends the penalties' values, which would otherwise turn `spare_words` off.
     settings = parse_settings({"spare_words": True} | given)
     if settings.max_new_tokens > MAX_TOKENS:
         message = Message(

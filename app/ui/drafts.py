@@ -1,6 +1,6 @@
 """Drafts, one JSON file each. A draft's id is its file's stem, and stays when its name changes.
 
-Nothing here replaces, renames or deletes text that the asker has not seen.
+Nothing here replaces, renames or deletes text that the requesting tab has not seen.
 """
 
 import hashlib
@@ -37,12 +37,12 @@ class Behind(ModelError):
 class Draft(BaseModel):
     id: str = ""  # a save of format 1 has none, and goes by its name
     name: str = Field(min_length=1, max_length=MAX_NAME)
-    text: SkipValidation[str]  # pydantic would refuse half a surrogate pair, and lose the rest
+    text: SkipValidation[str]  # pydantic would reject the whole text over a lone surrogate
     settings: dict[str, Any] = {}
     caret: int | None = None
     passages: list[Any] = []  # these two are described in static/passages.js
     places: dict[str, Any] = {}
-    revision: int = 0  # in a save: the one that the writer has seen, or 0 for a new draft
+    revision: int = 0  # in a save, the revision that the writer last saw; 0 for a new draft
     writer: str = Field("", max_length=64)  # one opening of the draft in one tab
     sequence: int = 0  # counts that writer's saves, which may arrive twice or out of order
 
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
 
 @contextmanager
 def _folder() -> Iterator[Path]:
-    """Locked, since two servers may share it."""
+    """Yields the drafts folder under a file lock, since two servers may share it."""
     folder = home() / "drafts"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,7 +83,10 @@ def _existing(folder: Path, draft_id: str) -> Path:
 
 
 def _derived_id(name: str, key: str) -> str:
-    """The digest keeps apart names that Windows would take for one, or for a device."""
+    """Returns a file name for a draft, made of its name and a digest of `key`.
+
+    The digest separates names that Windows would treat as equal, or as a device such as CON.
+    """
     readable = re.sub(r"\W+", "-", name).strip("-")[:40]
     return f"{readable}-{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:10]}"
 
@@ -123,13 +126,13 @@ def _free_name(folder: Path, name: str) -> str:
 
 
 def listed() -> list[Entry]:
-    """The latest first."""
+    """Returns the drafts, most recently changed first."""
     with _folder() as folder:
         return _entries(folder)
 
 
 def deleted() -> list[Entry]:
-    """The one deleted last comes first."""
+    """Returns the deleted drafts, most recently deleted first."""
     with _folder() as folder:
         entries = _entries(folder / "deleted")
     return sorted(entries, key=lambda entry: entry.id.rpartition("-")[2], reverse=True)
@@ -148,14 +151,15 @@ def check_length(text: str) -> None:
 
 
 def save(draft: Draft) -> Draft:
-    """Returns the draft as stored: as a new one, if another writer got there first."""
+    """Stores a draft and returns it. If another writer changed it first, it is saved as a copy."""
     check_length(draft.text)
     draft_id = draft.id or _derived_id(draft.name, draft.name)
     with _folder() as folder:
         files = _files(folder)
         while draft_id in files:
             if (old := _replaceable(files[draft_id], draft)) is None:
-                # The same writer finds the same copy again, though it never got the answer.
+                # The id is deterministic, so a writer that retries after a lost reply finds its
+                # copy.
                 draft_id = _derived_id(draft.name, f"{draft_id} {draft.writer}")
             elif old.writer == draft.writer and old.sequence >= draft.sequence:
                 return old
@@ -169,7 +173,7 @@ def save(draft: Draft) -> Draft:
 
 
 def _replaceable(path: Path, draft: Draft) -> Draft | None:
-    """The stored draft, if the writer of `draft` has seen all that it holds."""
+    """Returns the stored draft if the writer of `draft` has seen all of it, else None."""
     try:
         old = _read(path)
     except ModelError:
@@ -180,7 +184,7 @@ def _replaceable(path: Path, draft: Draft) -> Draft | None:
 
 
 def _store(path: Path, draft: Draft, name: str, last_revision: int) -> Draft:
-    # From the clock, so that a draft deleted and made again cannot pass for the old one.
+    # Revisions come from the clock, so a draft that is deleted and made again gets a different one.
     revision = max(last_revision + 1, time.time_ns() // 1_000_000)
     stored = draft.model_copy(update={"id": path.stem, "name": name, "revision": revision})
     _write(path, stored)
@@ -194,7 +198,7 @@ def _as_seen(path: Path, revision: int) -> Draft:
 
 
 def rename(draft_id: str, revision: int, name: str) -> Draft:
-    """The revision stays, so a tab that is writing in the draft goes on undisturbed."""
+    """Renames a draft. Its revision is unchanged, so a tab that is editing it is not disturbed."""
     with _folder() as folder:
         draft = _as_seen(path := _existing(folder, draft_id), revision)
         if name != draft.name:
@@ -208,7 +212,7 @@ def rename(draft_id: str, revision: int, name: str) -> Draft:
 
 
 def delete(draft_id: str, revision: int) -> str:
-    """Returns the id to restore it by."""
+    """Moves a draft to the deleted ones, and returns the id to restore it by."""
     with _folder() as folder:
         _as_seen(path := _existing(folder, draft_id), revision)
         (folder / "deleted").mkdir(exist_ok=True)
@@ -217,7 +221,7 @@ def delete(draft_id: str, revision: int) -> str:
 
 
 def restore(deleted_id: str, revision: int) -> Draft:
-    """Under its old id and name, unless those have been taken since."""
+    """Restores a deleted draft under its old id and name, unless those have been taken since."""
     with _folder() as folder:
         draft = _as_seen(kept := _existing(folder / "deleted", deleted_id), revision)
         draft.id = deleted_id.rpartition("-")[0]

@@ -1,4 +1,4 @@
-"""Puts a script into the page ahead of Gradio's own. Its `head` option comes too late for that."""
+"""Injects a script into the page before Gradio's scripts. Gradio's `head` option runs too late."""
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -12,7 +12,7 @@ class EarlyScript:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] not in self._pages:
             return await self._app(scope, receive, send)
-        del MutableHeaders(scope=scope)["accept-encoding"]  # so that the page comes as plain text
+        del MutableHeaders(scope=scope)["accept-encoding"]  # so that the page is not compressed
 
         async def send_with_script(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -23,7 +23,7 @@ def starting_points() -> list[str]:
 
 
 def listing(typed: str) -> dict[str, Any]:
-    """Of the nearest folder that exists: what is typed may be a file, a slip or a hub id."""
+    """Lists the nearest existing folder to `typed`, which may be a file, a typo or a hub id."""
     folder = Path.home()
     if typed.strip():
         path = as_path(typed)

@@ -77,6 +77,6 @@ def _build(say: Words, trainer: Trainer) -> gr.Blocks:
             pane("batches", say)
         with gr.Tab(say("Train"), render_children=True) as tab:
             train_tab.build(say, trainer, tab)
-    # Gradio polls its queue every millisecond, which takes the interpreter's lock from the model.
+    # By default Gradio polls its queue every millisecond, which takes the GIL from the model.
     blocks._queue.sleep_when_free = blocks._queue.progress_update_sleep_when_free = 0.1
     return blocks  # type: ignore[no-any-return]

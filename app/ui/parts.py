@@ -16,12 +16,15 @@ ENCODINGS = {"utf-8": "Unicode", "utf-16": "Unicode", **CODE_PAGES, "mac-cyrilli
 
 
 def encodings(say: Words) -> list[tuple[str, str]]:
-    """The label and the name of each that a user can choose."""
+    """Returns the label and the name of each encoding that a user can choose."""
     return [(f"{name} ({say(use)})", name) for name, use in ENCODINGS.items()]
 
 
 def pane(name: str, say: Words, **setup: Any) -> None:
-    """The markup of `name`.html, brought to life by `name`.js. [[Words]] in it are translated."""
+    """Adds a pane with the markup `name`.html and the script `name`.js.
+
+    [[Words]] are translated.
+    """
     template = (STATIC / f"{name}.html").read_text(encoding="utf-8")
     markup = re.sub(r"\[\[(.+?)]]", lambda found: html.escape(say(found[1])), template)
     common = {"words": say.table, "language": say.language, "encodings": encodings(say)}

@@ -53,7 +53,7 @@ def recent_models() -> list[ModelChoice]:
 
 
 def absolute(choice: ModelChoice) -> ModelChoice:
-    """The next start may be from another folder."""
+    """Returns `choice` with absolute paths, since the next start may be from another folder."""
     entry = asdict(choice)
     for key in ("model", "tokenizer", "base"):
         entry[key] = entry[key] and lasting_name(entry[key])

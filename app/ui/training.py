@@ -27,7 +27,7 @@ def _folder() -> Path:
 
 
 def _names() -> list[str]:
-    """The latest first."""
+    """Returns the names of the stored runs, newest first."""
     return sorted((log.parent.name for log in _folder().glob(f"*/{journal.FILE}")), reverse=True)
 
 
@@ -73,7 +73,7 @@ class Trainer:
         self._name = ""  # of that job's run
 
     def start(self, paths: list[str], drafts: dict[str, str], values: dict[str, Any]) -> None:
-        """From the model that is loaded. `values` are further options."""
+        """Starts training from the loaded model. `values` holds further training options."""
         if (choice := self._worker.choice) is None or self._worker.state != "ready":
             self._worker.refuse_if_training()
             raise ModelError("Load the model to train first, on the Model tab.")
@@ -107,7 +107,10 @@ class Trainer:
             self._job.cancelled.set()
 
     def status(self, wanted: str) -> dict[str, Any]:
-        """Of the running one; else of the wanted one, the one last started, or the latest."""
+        """Returns the status of the active run.
+
+        If none is active, it is that of `wanted`, of the run last started, or of the newest run.
+        """
         job, names = self._job, _names()
         running = job is not None and not job.done.is_set()
         known = names if not (running or (job and job.error)) else [self._name, *names]

@@ -118,7 +118,7 @@ _ON_THE_PAGE = {  # where a flag's description does not fit its control
     "num_samples": "Written at once, each with its own seed",
     "temperature": "Higher is more varied; 0 always takes the likeliest token",
 }
-_FLAGS = {  # that have a field, and its label
+_FLAGS = {  # the label of each flag that has a field on the page
     "--model": "Path or hub id",
     "--tokenizer": "Tokenizer",
     "--num-attention-heads": "Attention heads",
@@ -345,14 +345,14 @@ class Words:
         return Translator(self.language, self._label_of).translate(english)
 
     def _label_of(self, name: str) -> str:
-        """Of the field for a flag or a setting, in quotes."""
+        """Returns the quoted label of the field for a flag or a setting."""
         if name not in _FLAGS and name not in _SETTINGS:
             return name
         label = self(_FLAGS[name]) if name in _FLAGS else self.setting(name)[0]
         return f"«{label}»" if self.table else f"“{label}”"
 
     def setting(self, name: str) -> tuple[str, str]:
-        """Its label and its description. One that is not listed above has its own, in English."""
+        """Returns a setting's label and description, in English if it has no translation."""
         meaning = _ON_THE_PAGE.get(name) or Settings.model_fields[name].description or ""
         if name not in _SETTINGS:
             return name.replace("_", " ").capitalize(), meaning
@@ -361,6 +361,6 @@ class Words:
 
 
 def preferred(accept_language: str) -> str:
-    """Browsers list their languages best first."""
+    """Returns the first supported language in an Accept-Language header, or English."""
     codes = (entry.strip()[:2].lower() for entry in accept_language.split(","))
     return next((code for code in codes if code in LANGUAGES), "en")

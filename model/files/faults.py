@@ -31,5 +31,8 @@ def file_faults() -> Iterator[None]:
 
 
 def may_be_held(error: OSError) -> bool:
-    """Windows gives the same error for a file that is open elsewhere as for a forbidden one."""
+    """Returns whether another program may have the file open.
+
+    Windows reports that as a PermissionError, just as it reports missing permissions.
+    """
     return os.name == "nt" and isinstance(error, PermissionError)

@@ -10,7 +10,7 @@ def repository_folder(repository: str) -> Path:
 
 
 def cached_folder(repository: str, revision: str | None = None) -> Path | None:
-    """`revision` is a branch, a tag or a commit."""
+    """Returns the cached snapshot of a branch, tag or commit, or None if it is not cached."""
     root = repository_folder(repository)
     commit = _commit(root / "refs" / (revision or "main")) or revision
     return (
@@ -19,7 +19,7 @@ def cached_folder(repository: str, revision: str | None = None) -> Path | None:
 
 
 def unnamed_snapshots(repository: str) -> list[Path]:
-    """Those that were fetched by commit, newest first. No branch or tag leads to them."""
+    """Returns the cached snapshots that no branch or tag points to, newest first."""
     root = repository_folder(repository)
     named = {_commit(ref) for ref in root.glob("refs/**/*")}
     found = (path for path in root.glob("snapshots/*") if path.name not in named)

@@ -1,4 +1,4 @@
-"""Paths as people give them."""
+"""Normalises the paths that users type or paste."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ def unquoted(text: str) -> str:
 
 
 def as_path(text: str | os.PathLike[str]) -> Path:
-    """A path as it is pasted: in quotes, with spaces around it, or starting with ~."""
+    """Parses a pasted path, which may have quotes or spaces around it, or start with ~."""
     text = os.fspath(text)
     if not os.path.exists(text):
         text = unquoted(text)
@@ -21,5 +21,5 @@ def as_path(text: str | os.PathLike[str]) -> Path:
 
 
 def lasting_name(name: str) -> str:
-    """A path that holds from any current folder. A hub id stays as it is."""
+    """Returns the absolute form of an existing path. Any other name, such as a hub id, is kept."""
     return os.path.abspath(path) if os.path.exists(path := as_path(name)) else name

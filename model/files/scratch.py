@@ -17,12 +17,15 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 class Scratch:
-    """A folder that lasts as long as this object. Its lock tells other processes that it does."""
+    """A temporary folder that is deleted with this object.
+
+    A lock file tells other processes that the folder is still in use.
+    """
 
     def __init__(self) -> None:
         from filelock import FileLock  # it is slow to import, and every command imports this file
 
-        for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):  # what a killed run left
+        for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):  # left by killed processes
             with suppress(OSError):
                 if old.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                     with FileLock(old / _LOCK, timeout=0):  # a Timeout is an OSError
@@ -40,7 +43,7 @@ def _remove(folder: Path, unlock: Callable[[], None]) -> None:
 
 
 def as_packed(text: str) -> str:
-    """Paths in a scratch folder lose that part, which means nothing to the user."""
+    """Removes the temporary folder from any paths in `text`, since it means nothing to the user."""
     if _PREFIX not in text:
         return text
     if isinstance(text, Message) and text.arguments:

@@ -1,4 +1,4 @@
-"""Files that, after a crash at any moment, are either the old one or the new one."""
+"""Atomic file writes: after a crash at any moment, a file has its old or its new contents."""
 
 import json
 import os
@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 _MOMENT_SECONDS = 2.0
-LAST_WAIT_SECONDS = 30.0  # for a held file, when there will be no later chance to try
+LAST_WAIT_SECONDS = 30.0  # for a locked file, when there will be no later chance to retry
 
 
 def put_in_place(fresh: Path, path: Path) -> None:
-    """`fresh` is a closed file, or a folder of them, on the same disk as `path`."""
+    """Syncs `fresh` to disk and renames it to `path`.
+
+    `fresh` must be a closed file, or a folder of closed files, on the same disk as `path`.
+    """
 
     def move() -> None:
         for file in filter(Path.is_file, [fresh, *fresh.rglob("*")]):
@@ -25,7 +28,10 @@ def put_in_place(fresh: Path, path: Path) -> None:
 
 
 def retry_while_held(work: Callable[[], object], seconds: float) -> None:
-    """On Windows a file that OneDrive or a virus scanner holds open gives a PermissionError."""
+    """Retries `work` for up to `seconds` while it raises PermissionError.
+
+    Windows raises that for a file that OneDrive or a virus scanner has open.
+    """
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(PermissionError):
@@ -36,7 +42,7 @@ def retry_while_held(work: Callable[[], object], seconds: float) -> None:
 
 
 def temporary_path(path: Path) -> Path:
-    """Where a file is written before it is put in place. No file of the user's has such a name."""
+    """Returns the name under which a file is written before it is renamed to `path`."""
     return path.with_name(f"{path.name}.solotron-new")
 
 
@@ -48,13 +54,13 @@ def save_bytes(path: Path, contents: bytes) -> None:
         put_in_place(fresh, path)
     finally:
         with suppress(PermissionError):
-            fresh.unlink(missing_ok=True)  # or it would keep a full disk full
+            fresh.unlink(missing_ok=True)  # a partial file would keep a full disk full
 
 
 def save_json(path: Path, value: Any, indent: int | None = 1) -> None:
-    """Without `indent` it is many times faster."""
+    """Writes `value` atomically as JSON. `indent=None` is many times faster."""
     text = json.dumps(value, ensure_ascii=False, indent=indent)
-    # Half a surrogate pair, which a browser can send, comes out as its JSON escape.
+    # A lone surrogate, which a browser can send, is written as its JSON escape.
     save_bytes(path, text.encode("utf-8", "backslashreplace"))
 
 

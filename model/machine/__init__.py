@@ -1,1 +1,1 @@
-"""What Solotron asks of the operating system and the GPU driver."""
+"""Queries and requests to the operating system and the GPU driver."""

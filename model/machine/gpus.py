@@ -44,7 +44,7 @@ def _numbers(text: str) -> tuple[int, ...]:
 
 
 def installed_gpus() -> list[InstalledGpu]:
-    """In the driver's order; empty when there is no GPU or no driver."""
+    """Returns the GPUs in the driver's order, or an empty list if there is no GPU or no driver."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return []
@@ -62,7 +62,11 @@ def installed_gpus() -> list[InstalledGpu]:
 
 
 def _in_cuda_order(gpus: list[InstalledGpu]) -> list[InstalledGpu]:
-    """Unless told otherwise CUDA puts the fastest first, and the newest is taken for that."""
+    """Guesses CUDA's device order.
+
+    By default CUDA puts the fastest GPU first, and this assumes that the one with the highest
+    compute capability is the fastest.
+    """
     if not gpus or os.getenv("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return gpus
     newest = max(gpus, key=lambda gpu: gpu.capability or (0, 0))
@@ -70,7 +74,7 @@ def _in_cuda_order(gpus: list[InstalledGpu]) -> list[InstalledGpu]:
 
 
 def visible_gpus() -> list[InstalledGpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, as CUDA numbers them."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES leaves visible, in CUDA's order."""
     gpus, chosen = _in_cuda_order(installed_gpus()), os.getenv("CUDA_VISIBLE_DEVICES")
     if chosen is None or chosen.startswith("MIG-"):
         return gpus
@@ -88,7 +92,7 @@ def visible_gpus() -> list[InstalledGpu]:
 
 
 def best_gpu() -> InstalledGpu | None:
-    """The one that CUDA numbers 0, or would if all were not hidden."""
+    """Returns CUDA's device 0, or the GPU that would be device 0 if every GPU is hidden."""
     return next(iter(visible_gpus() or _in_cuda_order(installed_gpus())), None)
 
 
@@ -123,7 +127,7 @@ def shared_build(gpu: InstalledGpu | None) -> str:
 
 
 def gpu_problem(gpu: InstalledGpu) -> str | None:
-    """What no torch build can mend."""
+    """Describes a problem that no torch build can fix: a GPU or a driver that is too old."""
     build = build_for(gpu)
     if build == "cpu":
         return Message("The {} is older than any GPU that torch supports.", gpu.name)
@@ -141,7 +145,7 @@ def gpu_problem(gpu: InstalledGpu) -> str | None:
 
 
 def pip_arguments(build: str) -> list[str]:
-    """What follows `pip install` to get a build from PyTorch's own index."""
+    """Returns the `pip install` arguments that get a torch build from PyTorch's own index."""
     local = "" if sys.platform == "darwin" else f"+{build}"
     index = f"https://download.pytorch.org/whl/{build}"
     return [f"torch=={TORCH_VERSION}{local}", "--index-url", index]

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def gentle_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that what was written can be kept."""
+    """Yields an event that the first Ctrl-C or SIGTERM sets, so that work can stop cleanly.
+
+    A second signal raises KeyboardInterrupt.
+    """
     asked = threading.Event()
 
     def handle(number: int, frame: object) -> None:

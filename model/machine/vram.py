@@ -26,7 +26,7 @@ _caps: ContextVar["dict[torch.device, int] | None"] = ContextVar("caps", default
 
 @contextmanager
 def capping() -> Iterator[None]:
-    """Meanwhile, `measure` also caps the allocator.
+    """Makes `measure` also cap torch's allocator inside the `with` block.
 
     The cap binds the whole process, so it is for the commands and the server. A program that
     imports Solotron may have other uses for its GPU.
@@ -39,7 +39,7 @@ def capping() -> Iterator[None]:
 
 
 def release_unused() -> None:
-    """Gives the driver back what earlier models and training runs have left in the allocator."""
+    """Collects garbage and releases the allocator's unused VRAM to the driver."""
     import torch
 
     gc.collect()
@@ -60,7 +60,7 @@ def release_idle_beyond(allowed: float, device: "torch.device") -> None:
 
 
 def measure(device: "torch.device") -> int:
-    """Returns the free bytes, among which are those that this process no longer uses."""
+    """Returns the free VRAM in bytes, after releasing what this process no longer uses."""
     import torch
 
     release_unused()

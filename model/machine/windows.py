@@ -21,7 +21,7 @@ if sys.platform == "win32":
 
 
 class _MemoryStatus(ctypes.Structure):
-    """MEMORYSTATUSEX. What it calls the page file is the commit limit."""
+    """Windows' MEMORYSTATUSEX, whose page-file fields really describe the commit limit."""
 
     _fields_ = (
         ("length", ctypes.c_uint32),
@@ -36,7 +36,7 @@ class _MemoryStatus(ctypes.Structure):
 
 @contextmanager
 def staying_awake() -> Iterator[None]:
-    """The computer does not go to sleep by itself meanwhile. Its screen may still turn off."""
+    """Keeps the computer from going to sleep inside the block. The screen may still turn off."""
     if kernel32 is None:
         yield
         return
@@ -51,12 +51,12 @@ def staying_awake() -> Iterator[None]:
 def keep_full_speed() -> None:
     """Opts out of the power throttling that slows a process whose window is in the background."""
     if ask := getattr(kernel32, "SetProcessInformation", None):
-        state = (ctypes.c_uint32 * 3)(1, _EXECUTION_SPEED, 0)  # a version, what is set, and to what
+        state = (ctypes.c_uint32 * 3)(1, _EXECUTION_SPEED, 0)  # version, control mask, state mask
         ask(_THIS_PROCESS, _POWER_THROTTLING, state, ctypes.sizeof(state))
 
 
 def free_commit() -> int | None:
-    """Returns the bytes that Windows will still promise, in RAM and the page file together."""
+    """Returns how many more bytes Windows can commit, in RAM and the page file together."""
     status = _MemoryStatus(ctypes.sizeof(_MemoryStatus))
     if kernel32 is None or not kernel32.GlobalMemoryStatusEx(ctypes.pointer(status)):
         return None

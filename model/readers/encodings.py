@@ -1,4 +1,4 @@
-"""Text from bytes, as Notepad, PowerShell and older editors save it."""
+"""Decodes text files in the encodings that Notepad, PowerShell and older editors use."""
 
 import codecs
 import re
@@ -70,24 +70,24 @@ def _detect(raw: bytes, name: str) -> str:
                 name,
             )
         )
-    # As UTF-8, a later part may go beyond ASCII, and what is not text fails with its line.
+    # ASCII is read as UTF-8, so that a later block may hold other characters.
     return (found["encoding"] or "utf-8").replace("ascii", "utf-8")
 
 
 def _first_line(text: str) -> str:
-    """The first that another encoding would change, or enough of it to judge by."""
+    """Returns an excerpt of the first line with non-ASCII text, for checking a guessed encoding."""
     at = beyond.start() if (beyond := re.search(r"[^\x00-\x7f]", text)) else 0
     start = max(text.rfind("\n", 0, at) + 1, at - 30)
     return text[start : start + 70].partition("\n")[0].strip()
 
 
 def decode(raw: bytes, name: str, encoding: str | None = None) -> str:
-    """With line feeds for line ends, and no byte order marks."""
+    """Decodes a whole file, normalising line ends to line feeds and dropping byte order marks."""
     return "".join(decode_blocks([raw], name, encoding))
 
 
 def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[str]:
-    """`decode`, for a file that is read a part at a time. The first part shows the encoding."""
+    """Like `decode`, but a block at a time. The encoding is detected from the first block."""
     blocks = iter(blocks)
     first = next(blocks, b"")
     if first.startswith(_NOT_TEXT):
@@ -104,7 +104,7 @@ def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> I
 
 def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
     try:
-        "".encode(encoding)  # unlike the look-up below, this refuses codecs that are not of text
+        "".encode(encoding)  # unlike the look-up below, this refuses non-text codecs
     except LookupError:
         raise ModelError(
             Message("There is no encoding {}. Try utf-8 or cp1251.", repr(encoding))
@@ -125,7 +125,7 @@ def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]
                 )
             ) from None
         lines += raw.count(b"\n")
-        # What these characters mean at the end depends on what follows.
+        # A trailing carriage return or padding is held back: its meaning depends on the next block.
         settled = text.rstrip(f"{_PADDING}\r" if raw else _PADDING)
         if _CONTROL.search(settled):
             raise ModelError(

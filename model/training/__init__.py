@@ -1,1 +1,1 @@
-"""Fine-tuning and training from scratch. `run.finetune` leads through the rest."""
+"""Fine-tuning and training from scratch. The entry point is `run.finetune`."""

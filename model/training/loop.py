@@ -1,4 +1,4 @@
-"""The run itself: updates, and between them whatever is due."""
+"""The training loop: optimiser steps, with evaluation, sampling and saving between them."""
 
 import math
 import time
@@ -34,7 +34,7 @@ class Outcome:
     ending: Ending
     steps: int
     best_step: int | None  # of the model in `output`; None if there is none yet
-    eval_loss: float | None  # that model's; None if nothing was held out
+    eval_loss: float | None  # the held-out loss of that model; None if nothing was held out
     first_eval_loss: float | None  # before the first update
 
 
@@ -55,7 +55,7 @@ class Loop:
         self._saved_at, self._saved_step = time.monotonic(), saver.latest
         self._logged_checkpoint = saver.latest
         self._updating, self._pace = Mean(), Mean()  # seconds for each step, and for each token
-        self._pauses: dict[str, float] = {}  # what else takes time, in seconds for each step
+        self._pauses: dict[str, float] = {}  # seconds per step to evaluate, sample and save
 
     def run(self, journal: Journal) -> Outcome:
         self._journal = journal
@@ -145,7 +145,10 @@ class Loop:
             progress.since_log = Mean()
 
     def _do_what_is_due(self) -> None:
-        """Nothing is done twice, so a resumed run can begin with this."""
+        """Evaluates, samples and saves if due.
+
+        It is idempotent, so a resumed run starts with it.
+        """
         recipe, progress = self._recipe, self.progress
         last = progress.step >= recipe.steps
         measured = progress.evaluations and progress.evaluations[-1].step == progress.step
@@ -204,7 +207,7 @@ class Loop:
         self._journal.add("sample", self.progress.step, prompt=prompt, text=text)
 
     def _save(self) -> None:
-        """Until an evaluation has found a best model, the result is the latest."""
+        """Saves a checkpoint, and also the result if no evaluation has chosen a best model yet."""
         saver, step = self._saver, self.progress.step
         if not step:
             return
@@ -218,7 +221,7 @@ class Loop:
             saver.save_result(Result(step=step, eval_loss=None))
 
     def _log_checkpoint(self) -> None:
-        """A checkpoint is logged once it is in place, which a held file can delay."""
+        """Logs the latest checkpoint once it is in place, which a locked file can delay."""
         if (step := self._saver.latest) is not None and step != self._logged_checkpoint:
             self._logged_checkpoint = step
             self._journal.add("save", step, path=str(self._saver.folder.checkpoints()[step]))

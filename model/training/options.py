@@ -1,4 +1,4 @@
-"""Every option of a run, once. The flags derive from this. None means that Solotron chooses."""
+"""Defines every training option. The flags are derived from this. None lets Solotron choose."""
 
 import os
 import re
@@ -38,7 +38,7 @@ def _checked_interval(text: str) -> str:
 
 
 def in_steps(interval: str | None, steps_per_epoch: int, default: int) -> int:
-    """0 means never."""
+    """Converts an interval such as "200" or "0.5epochs" to steps. A result of 0 means never."""
     if interval is None or not (found := _INTERVAL.fullmatch(interval)):
         return default
     if found["epochs"]:

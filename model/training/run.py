@@ -43,7 +43,7 @@ from .storage.journal import Event, Journal
 from .storage.records import Record
 from .storage.run_folder import RunFolder
 
-Files = tuple[list[Path], list[Path]]  # to train on, and to measure on
+Files = tuple[list[Path], list[Path]]  # the training files and the evaluation files
 
 
 def finetune(
@@ -54,7 +54,10 @@ def finetune(
     listener: Callable[[Event], object] = lambda event: None,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Outcome:
-    """After Ctrl-C, or an exception from `listener`, it saves and then raises that."""
+    """Runs or resumes training in `output`.
+
+    After Ctrl-C or an exception from `listener`, it saves the run and then raises the exception.
+    """
     raised: list[Exception] = []
 
     def listen(event: Event) -> None:
@@ -74,7 +77,7 @@ def finetune(
                 folder, given, resume, overwrite, listen, lambda: bool(raised) or should_stop()
             )
     finally:
-        if torch.cuda.is_initialized():  # cycles of references hold the run's tensors
+        if torch.cuda.is_initialized():  # reference cycles keep the run's tensors alive
             vram.release_unused()
     if raised:
         raise raised[0]
@@ -127,7 +130,7 @@ class _Run:
         if origin.opened:
             resuming.check_source_is_outside(self._folder, origin.opened.source)
         gpu = find_gpu(options.device)
-        Planner(origin.checkpoint, options, gpu, Work(0, 1, 1)).choose()  # refuses the hopeless now
+        Planner(origin.checkpoint, options, gpu, Work(0, 1, 1)).choose()  # fail early if none fits
         write_corpus(data, files, origin.tokenizer, options, self._check_stop)
         planned = plan(origin.checkpoint, Corpus.open(data), gpu, options)
         layout, recipe = planned.layout, planned.recipe
@@ -168,7 +171,7 @@ class _Run:
         origin, is_copy = resuming.reopen_origin(self._folder, record, named_anew)
         corpus, gpu = Corpus.open(self._folder.data), find_gpu(self._options.device)
         unchanged = {k: v for k, v in record.layout.items() if k not in given.model_fields_set}
-        try:  # as before, so that the arithmetic is the same to the last bit
+        try:  # reuse the stored layout, so that the results stay bit-identical
             planned = plan(
                 origin.checkpoint, corpus, gpu, self._options.model_copy(update=unchanged)
             )
@@ -220,7 +223,7 @@ class _Run:
         optimiser = Optimiser(learner.weights(), options, decay_all=origin.fairseq is not None)
         stepper = Stepper(learner, optimiser, samples, layout, options, origin.rows)
         saver = Saver(self._folder, record, origin, learner, optimiser)
-        if is_copy and not saver.reproduces_latest():  # a copy may order its rows in another way
+        if is_copy and not saver.reproduces_latest():  # a copy may order its rows differently
             raise ModelError(resuming.ANOTHER_MODEL)
         previews = Previews(learner, origin, samples, options)
         start = wording.start_event(origin, planned, learner, options)
@@ -263,7 +266,7 @@ def _warn_of_lora_limits(origin: Origin, learner: Learner, corpus: Corpus) -> No
 
 
 def _own_random_numbers(layout: Layout) -> Any:
-    """The caller's random stream is as it was afterwards."""
+    """Returns a context manager that restores the caller's random state on exit."""
     return torch.random.fork_rng([layout.device] if layout.device.type == "cuda" else [])
 
 

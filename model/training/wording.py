@@ -1,4 +1,4 @@
-"""What a run says of itself."""
+"""Builds a training run's messages and its start event."""
 
 from pathlib import Path
 

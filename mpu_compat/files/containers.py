@@ -51,7 +51,7 @@ class Container:
 
 
 def impostor(head: bytes, name: object) -> str | None:
-    """Says what a failed download left in place of the file, judging by its first bytes."""
+    """Returns a message if the first bytes show a failed download, such as an HTML page."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return Message("{} is empty. Download it again.", name)
@@ -74,7 +74,7 @@ def _kind(head: bytes) -> str | None:
 
 
 def holds_tensors(region: Region) -> bool:
-    """Whether it is one of these containers, without reading its index."""
+    """Returns whether `region` is a torch.save or safetensors file, without parsing its tensors."""
     with region.open() as file:
         head = file.read(32)
         if _kind(head) != "zip":
@@ -202,7 +202,10 @@ def _open_zip(region: Region) -> Container:
 
 
 def _open_safetensors(region: Region) -> Container:
-    """The library maps the file, which counts as memory in use and locks it on Windows."""
+    """Reads the index without the safetensors library.
+
+    The library's mmap counts as memory in use, and locks the file on Windows.
+    """
     with region.open() as file:
         header, start = read_index(file, MAX_INDEX_BYTES)
     tensors = {}

@@ -34,7 +34,7 @@ def fresh_pages(size: int, huge: bool) -> mmap.mmap:
 def _read(path: str, unwanted: threading.Event) -> None:
     with suppress(Exception), open(path, "rb") as file:
         total = os.fstat(file.fileno()).st_size
-        # Only where memory is plentiful, or this could change the choice of a precision.
+        # Read ahead only if memory is plentiful, or the automatic choice of precision could change.
         if total > min(_MAX_BYTES, psutil.virtual_memory().available // 6):
             return
         header, _ = read_index(file, _MAX_HEADER_BYTES)
@@ -45,7 +45,8 @@ def _read(path: str, unwanted: threading.Event) -> None:
             if not size:
                 continue
             pages = fresh_pages(size, huge=True)
-            # A page first touched inside a system call would hold up the import's own mappings.
+            # Touch the pages first: page faults inside the read call would block the import's mmap
+            # calls.
             ctypes.memset((ctypes.c_char * size).from_buffer(pages), 0, size)
             if file.readinto(pages) == size:
                 _pieces[path, start, size] = pages
@@ -65,7 +66,7 @@ def reading(file: Path) -> Iterator[None]:
 
 
 def take(file: Path, start: int, size: int) -> mmap.mmap | None:
-    """These bytes of the file, for the caller to keep, if they have been read."""
+    """Returns this range of the file if it was read ahead, else None. The caller then owns it."""
     if reader := _readers.get(str(file)):
         reader.join()
     return _pieces.pop((str(file), start, size), None)

@@ -5,7 +5,7 @@ from typing import IO, Any
 
 
 def read_index(file: IO[bytes], max_bytes: int) -> tuple[dict[str, Any], int]:
-    """Each tensor's entry by name, and the place in the file that their offsets count from."""
+    """Returns each tensor's entry by name, and the file position where the tensor data starts."""
     size = int.from_bytes(file.read(8), "little")
     if size > max_bytes:
         raise ValueError(f"its index is past the limit of {max_bytes >> 20} MiB")

@@ -77,7 +77,7 @@ class Window(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Region:
-    """A run of bytes in a file; with `member`, that compressed entry of the zip lying there."""
+    """A byte range of a file. With `member`, the range is a zip and the region is that entry."""
 
     path: Path
     start: int
@@ -120,7 +120,7 @@ class Storage:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Memory from numpy, which asks for huge pages, starting on a cache line."""
+    """Returns an uninitialised, 64-byte-aligned tensor. numpy allocates it, to get huge pages."""
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.empty(shape, dtype=dtype)
@@ -130,7 +130,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def zero_pages(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> Tensor:
-    """Zeros straight from the system: free until written, and never in the way of the heap."""
+    """Returns zeros in an anonymous mmap. They bypass the heap, and take no RAM until written."""
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.zeros(shape, dtype=dtype)
@@ -159,7 +159,7 @@ class StoredTensor:
 
     @classmethod
     def filling(cls, storage: Storage, shape: tuple[int, ...]) -> "StoredTensor":
-        """The whole storage, in row-major order."""
+        """Returns a tensor that covers the whole storage in row-major order."""
         return cls(storage, 0, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
 
     @property

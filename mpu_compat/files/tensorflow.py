@@ -25,7 +25,7 @@ _AXES, _LENGTH = 2, 1  # of a shape, and of one axis
 
 
 def is_index(region: Region) -> bool:
-    """By its name, since that is how its data is found."""
+    """Recognises an index by its file name, from which the data files' names are derived."""
     return region.name.endswith(".index")
 
 
@@ -52,7 +52,7 @@ def open_index(region: Region) -> Container:
             entry = _Message(value)
             if entry.parts(_SLICES):
                 raise ValueError("variables that are saved in slices are not supported")
-            if entry.number(_TYPE) in _TYPES:  # not strings, which no weight is
+            if entry.number(_TYPE) in _TYPES:  # other types, such as strings, are not weights
                 tensors[name.decode("utf-8")] = _tensor(entry, shard(entry.number(_SHARD)))
     return Container("TensorFlow", tensors, frozenset())
 
@@ -82,7 +82,10 @@ def _entries(table: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _block(table: bytes, start: int, size: int) -> Iterator[tuple[bytes, bytes]]:
-    """Records, restart points and their count; then a compression byte and a checksum."""
+    """Yields the keys and values of a LevelDB block.
+
+    A block holds records, restart points and their count. A compression byte and a checksum follow.
+    """
     end = start + size
     if int.from_bytes(table[end + 1 : end + 5], "little") != checksum(table[start : end + 1]):
         raise ValueError("a checksum is wrong")

@@ -36,7 +36,7 @@ STORAGE_TYPES = {
 
 @dataclass(eq=False, repr=False)
 class Foreign:
-    """A name from the file, or what calling it would have been given."""
+    """An inert stand-in for a global that a pickle names, or for the result of calling one."""
 
     name: str
     args: tuple[Any, ...] = ()
@@ -48,7 +48,7 @@ class Foreign:
 
 
 def _key(value: Any, nested: bool = False) -> Any:
-    """Hashing nested tuples, or many huge integers, can be made to take for ever."""
+    """Replaces dict keys that could make hashing very slow: nested tuples and huge integers."""
     if isinstance(value, tuple) and not nested and len(value) <= 16:
         return tuple(_key(item, nested=True) for item in value)
     if isinstance(value, tuple) or (isinstance(value, int) and value.bit_length() > 64):

@@ -34,7 +34,7 @@ class Translator(MessageFormatter):
         self._language, self._label_of = language, label_of
 
     def translate(self, text: str) -> str:
-        """A message that the catalogue lacks stays in English, whole."""
+        """Translates a message. One that the catalogue lacks keeps its English wording."""
         message = as_message(text)
         wording = catalogue(self._language).get(message.template, message.template)
         wording = _FLAG.sub(lambda flag: self._label_of(flag[0]), wording)

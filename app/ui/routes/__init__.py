@@ -1,4 +1,4 @@
-"""The routes behind the page's script. They are private to it."""
+"""The routes that the page's script calls. They are not part of the public API."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ STATIC = Path(__file__).parents[1] / "static"
 class _Scripts(StaticFiles):
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
-        response.headers["Cache-Control"] = "no-cache"  # or an update would mix old and new ones
+        response.headers["Cache-Control"] = "no-cache"  # or an update could mix old and new scripts
         return response
 
 

@@ -1,4 +1,4 @@
-"""Batches: a look at the file, then the list, and each one's results."""
+"""Routes to preview a prompt file, to start, stop and list batches, and to download results."""
 
 import json
 from typing import Annotated, Any, Literal

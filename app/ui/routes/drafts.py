@@ -1,4 +1,4 @@
-"""Drafts, and text files to begin them from."""
+"""Routes for drafts, and for decoding an uploaded text file."""
 
 from fastapi import APIRouter, UploadFile
 from pydantic import BaseModel, Field

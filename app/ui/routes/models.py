@@ -1,4 +1,4 @@
-"""What the server is doing, and the choice of its model."""
+"""Routes for the server's status, and for choosing and loading a model."""
 
 import re
 from dataclasses import asdict
@@ -25,12 +25,12 @@ SUGGESTED = (
     *(f"ai-forever/rugpt3{size}_based_on_gpt2" for size in ("small", "medium", "large")),
     "ai-forever/rugpt3xl",
 )
-_RELABELLED = {"Precision": "Stored as"}  # beside the form, that word would mean its field
+_RELABELLED = {"Precision": "Stored as"}  # "Precision" is also the label of a field in the form
 _NOT_PROSE = ("Model", "Files")
 
 
 class Typed(BaseModel):
-    """The form, as it stands."""
+    """The Model tab's form, with its fields as the user typed them."""
 
     model: str
     tokenizer: str = ""
@@ -39,7 +39,7 @@ class Typed(BaseModel):
     precision: str = "auto"
     base: str = ""
     backend: str = "auto"
-    sure: bool = False  # that it may end other work
+    sure: bool = False  # the user has confirmed that loading may end a batch or a training run
 
     def choice(self) -> ModelChoice:
         heads = self.num_attention_heads.strip()

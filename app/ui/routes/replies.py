@@ -44,5 +44,5 @@ def fault(error: Exception, say: Words) -> dict[str, Any]:
 
 
 def encoding_in(notices: list[str]) -> str | None:
-    """That of a file which was not Unicode."""
+    """Returns the detected encoding if a notice says that a file was not Unicode, else None."""
     return next((notice.encoding for notice in notices if isinstance(notice, ReadAs)), None)

@@ -1,4 +1,4 @@
-"""Continuations, as lines of JSON, and how much of a text the model sees."""
+"""Routes that stream continuations as JSON lines, and that report the context's usage."""
 
 import json
 import math
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
     from model.engine import Model
     from model.generation.request import Update
 
-_PAUSE = 0.25  # between updates: the browser's drawing competes with the model for the cores
+_PAUSE = 0.25  # seconds between updates; the browser's rendering competes with the model for cores
 
 
 class Asked(BaseModel):
-    text: str  # of a long one, only the end
-    lead: list[Token] = Field([], max_length=4 * MAX_TOKENS)  # the model's tokens after that
+    text: str  # only the end of a long text is sent
+    lead: list[Token] = Field([], max_length=4 * MAX_TOKENS)  # generated tokens that follow `text`
     pick: Token | None = None  # an alternative to take next
     not_first: list[int] = Field([], max_length=10_000)
     settings: dict[str, Any] = {}
@@ -90,7 +90,7 @@ def routes(worker: Worker) -> APIRouter:
 
     @router.post("/usage")
     def usage(body: Body) -> Response:
-        loaded = worker.model  # only its tokenizer is used, which any thread may do
+        loaded = worker.model  # only its tokenizer is used, which is thread-safe
         asked = checked(Asked, body)
         memory = str(asked.settings.get("memory", ""))
         return reply(loaded and continuing.usage(loaded, asked.text, memory))

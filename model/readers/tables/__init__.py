@@ -1,1 +1,1 @@
-"""Rows from tables as people save them, for prompts and for training texts."""
+"""Reads rows from CSV, JSON lines and Excel files, for prompts and for training texts."""

@@ -15,8 +15,8 @@ Cells = list[str]
 
 
 class Row(NamedTuple):
-    where: str  # as a message would begin
-    text: str  # of the wanted columns, one on each line
+    where: str  # the row's location for error messages, such as "Line 3 of a.csv"
+    text: str  # the wanted columns' cells, joined by line feeds
     others: dict[str, Any]
 
 
@@ -36,8 +36,8 @@ def filled(cells: Iterable[str]) -> Cells:
 
 @dataclass(frozen=True)
 class Wanted:
-    given: Sequence[str]  # by the user, with `flag`
-    usual: Sequence[str]  # else exactly one column must have one of these names
+    given: Sequence[str]  # the column names that the user gave with `flag`
+    usual: Sequence[str]  # if none is given, exactly one column must have one of these names
     flag: str
 
     def named_in(self, names: Sequence[str]) -> list[int]:
@@ -78,10 +78,13 @@ class Wanted:
 
 
 def header_numbers(rows: Sequence[Cells], wanted: Wanted) -> Iterator[int]:
-    """Of the rows that name the wanted column and have only titles above them, from 1."""
+    """Yields the 1-based numbers of the rows that could be the header.
+
+    Such a row names a wanted column and has only titles above it.
+    """
     widest_above = 0
     for at, row in enumerate(rows):
-        set_apart = at and not filled(rows[at - 1])  # then a title may be a label and its value
+        set_apart = at and not filled(rows[at - 1])  # above a blank row, a title may have two cells
         width = len(filled(row))
         if wanted.named_in(row) and widest_above <= max(width - 1, 2 if set_apart else 1):
             yield at + 1
@@ -89,7 +92,7 @@ def header_numbers(rows: Sequence[Cells], wanted: Wanted) -> Iterator[int]:
 
 
 def likely_header(rows: Sequence[Cells]) -> Cells:
-    """For a message, when none has the wanted name: the first of the widest rows."""
+    """Returns the first of the widest rows, to show when no row names the wanted column."""
     return max(rows, key=lambda row: len(filled(row)), default=[])
 
 
@@ -117,7 +120,10 @@ def unused_name(name: str, taken: Sequence[str]) -> str:
 
 
 def check_headerless(rows: Sequence[Cells], wanted: Wanted, table: str) -> str:
-    """A lone column needs no header, unless its first cell looks like one. Returns the notice."""
+    """Checks that a table can be read without a header, and returns the notice that says so.
+
+    It must have a single column, whose first cell does not look like a header.
+    """
     header = likely_header(rows)
     first, *rest = [len(cell.split()) for row in rows for cell in filled(row)] or [0]
     if wanted.given or len(filled(header)) > 1 or (first == 1 and max(rest, default=0) > 1):

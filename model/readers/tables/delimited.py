@@ -1,4 +1,4 @@
-"""CSV and its kin, a row at a time. The header shows the separator."""
+"""Reads CSV and similar files a row at a time. The separator is detected from the header."""
 
 import csv
 import re
@@ -31,7 +31,7 @@ class _Layout(NamedTuple):
     separator: str
     above: int  # the rows before the data
     names: Cells
-    lengths: set[int]  # of the first rows of data
+    lengths: set[int]  # the cell counts of the first data rows
 
     @property
     def is_even(self) -> bool:
@@ -45,7 +45,10 @@ def _split(lines: list[str], separator: str) -> list[Cells]:
 
 
 def _layouts(lines: list[str], separators: str, wanted: Wanted) -> list[_Layout]:
-    """The possible ones, the likeliest first. A title may be the word Prompt, too."""
+    """Returns the possible separators and header rows, the likeliest first.
+
+    There may be several, because a title can also be a column name such as "Prompt".
+    """
     layouts = []
     for separator in separators:
         rows = _split(lines, separator)
@@ -58,7 +61,7 @@ def _layouts(lines: list[str], separators: str, wanted: Wanted) -> list[_Layout]
 
 
 def looks_like_one(lines: list[str], wanted: Wanted) -> bool:
-    """Whether a file whose name does not say so is plainly a table."""
+    """Returns whether the first lines clearly form a table, whatever the file's extension."""
     return any(one.is_even for one in _layouts(lines[:HEADER_WITHIN], _SEPARATORS, wanted))
 
 
@@ -81,7 +84,7 @@ def _find_layout(lines: list[str], name: str, wanted: Wanted) -> _Layout:
 
 
 def read(lines: Iterable[str], name: str, wanted: Wanted) -> Iterator[Row]:
-    """The lines keep their line feeds. Empty rows are left out."""
+    """Yields the non-empty rows of a table. `lines` must keep their line feeds."""
     lines, blank = iter(lines), 0
     while (line := next(lines, None)) is not None and _BLANK.fullmatch(line):
         blank += 1

@@ -24,7 +24,7 @@ def looks_like_one(lines: list[str], wanted: Wanted) -> bool:
 
 
 def _values(lines: Iterable[str], name: str) -> Iterator[tuple[str, object]]:
-    """Each with its place. One list around them all has to be read whole."""
+    """Yields each JSON value with its location. A top-level list is read into memory whole."""
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     for number, line in numbered:
         if not line.lstrip().startswith("["):
@@ -45,7 +45,7 @@ def _values(lines: Iterable[str], name: str) -> Iterator[tuple[str, object]]:
 
 
 def read(lines: Iterable[str], name: str, wanted: Wanted) -> Iterator[Row]:
-    only_key: list[str] | None = None  # of the first row, if it has no other
+    only_key: list[str] | None = None  # the first row's key if it has exactly one, else empty
     for where, value in _values(lines, name):
         if isinstance(value, dict):
             keys = list(value)

@@ -1,4 +1,4 @@
-"""Excel's .xlsx files, in which every cell is taken and given as text."""
+"""Reads and writes Excel's .xlsx files. Every cell is read as text."""
 
 import datetime
 import io
@@ -38,7 +38,7 @@ _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4
 def _as_text(value: Any, formula: Any) -> str:
     if value is None:
         return "" if formula is None else UNCALCULATED
-    if isinstance(value, str):  # a character beyond 16 bits may be escaped as two halves
+    if isinstance(value, str):  # a character beyond 16 bits may be escaped as a surrogate pair
         text = unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return text.replace("\r\n", "\n")
     if isinstance(value, datetime.datetime):
@@ -47,7 +47,7 @@ def _as_text(value: Any, formula: Any) -> str:
 
 
 def sheets(raw: bytes, name: str) -> dict[str, list[Cells]]:
-    """The visible ones, by title."""
+    """Returns the rows of each visible sheet, by the sheet's title."""
     try:
         with zipfile.ZipFile(io.BytesIO(raw)) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
@@ -75,7 +75,7 @@ def sheets(raw: bytes, name: str) -> dict[str, list[Cells]]:
 
 
 def _rows(values: Any, formulas: Any, name: str) -> list[Cells]:
-    values.reset_dimensions()  # some programs store wrong ones
+    values.reset_dimensions()  # some programs store wrong dimensions
     formulas.reset_dimensions()
     rows, count = [], 0
     for cells, sources in zip(values.iter_rows(), formulas.iter_rows(values_only=True)):
@@ -89,7 +89,7 @@ def _rows(values: Any, formulas: Any, name: str) -> list[Cells]:
 
 
 def read(raw: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
-    """Of the first sheet that has the wanted column. Empty rows are left out."""
+    """Yields the non-empty rows of the first sheet that has the wanted column."""
     used = {title: rows for title, rows in sheets(raw, name).items() if any(map(filled, rows))}
     if not used:
         return
@@ -120,7 +120,10 @@ def read(raw: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
 
 
 def _header_number(rows: list[Cells], wanted: Wanted) -> int:
-    """0 if there is none. A title may be the word Prompt too, but is narrower than the header."""
+    """Returns the header's 1-based row number, or 0 if there is no header.
+
+    The widest candidate wins, because a title can also be a column name such as "Prompt".
+    """
     start = next(number for number, row in enumerate(rows) if filled(row))
     numbers = header_numbers(rows[: start + HEADER_WITHIN], wanted)
     return max(numbers, key=lambda number: len(filled(rows[number - 1])), default=0)
@@ -135,13 +138,13 @@ def _cut(text: str) -> str:
 
 
 def as_in_a_cell(text: str) -> str:
-    """What is read back from a cell that `text` was written to."""
+    """Returns `text` as it would be read back from a cell, which Excel limits in length."""
     kept = _cut(escaped := _escaped(text))
     return text if kept == escaped else _as_text(kept, None)
 
 
 def write(rows: Iterable[Sequence[str | int]]) -> bytes:
-    """The first row is the header. No text becomes a formula."""
+    """Returns an .xlsx file of the rows, the first being the header. No text becomes a formula."""
     book = openpyxl.Workbook(write_only=True)
     sheet, cut = book.create_sheet("Results"), 0
     sheet.freeze_panes = "A2"

@@ -1,4 +1,4 @@
-"""Whether a run begins or goes on, and with which options."""
+"""Decides whether a run starts afresh or resumes, and with which options."""
 
 import shutil
 from contextlib import suppress
@@ -23,7 +23,7 @@ from ..storage.journal import read_events
 from ..storage.records import Record
 from ..storage.run_folder import STATE, RunFolder, held_path
 
-# They decide what the samples or the trained weights are.
+# These options determine the samples or the trained weights, so a resumed run cannot change them.
 _FIXED = """
     held_out line_by_line text_column encoding special_tokens method lora_rank lora_alpha
     batch_size block_size seed from_scratch layers width inner_width kernel_sizes vocab_size
@@ -44,7 +44,10 @@ def with_whole_paths(options: Options) -> Options:
 
 
 def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool) -> Record | None:
-    """The run to go on with, if any, under its own options with the given ones over them."""
+    """Returns the record of the run to resume, or None if a new run should start.
+
+    The options in `given` override the record's stored ones.
+    """
     record = folder.record()
     if record and (resume or not overwrite) and (held := folder.deliver(record)):
         raise ModelError(
@@ -82,7 +85,7 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
             )
         )
     _mend_result(folder, record)
-    # The run's own result, given as --model, stands for the run.
+    # Paths inside the run's folder, such as its result given as --model, do not count as changes.
     inside = [n for n in _NAMES if (v := getattr(given, n)) and Path(v).is_relative_to(folder.path)]
     changes = given.model_dump(include=given.model_fields_set - {*inside})
     record.options = _merged(record.options, changes)
@@ -90,7 +93,10 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
 
 
 def _mend_result(folder: RunFolder, record: Record) -> None:
-    """If files of the result are gone, they come from its checkpoint, or else the latest model."""
+    """Restores missing result files from the checkpoint of the same step.
+
+    If that is not possible, the result is forgotten, so that a later save writes a new one.
+    """
     missing = [name for name in record.result_files if not (folder.path / name).is_file()]
     if not (record.result and missing):
         return
@@ -186,7 +192,7 @@ def names_another_source(folder: RunFolder, given: Options) -> bool:
 
 
 def check_source_is_outside(folder: RunFolder, source: Source) -> None:
-    """A new run replaces what its folder holds."""
+    """Refuses a source model inside the output folder, whose contents a new run replaces."""
     for part in filter(None, (source, source.adapter)):
         if part.folder.resolve().is_relative_to(folder.path.resolve()):
             raise ModelError(

@@ -1,4 +1,4 @@
-"""A run's checkpoints and its result, written and read back."""
+"""Saves and restores a run's checkpoints and its result."""
 
 import errno
 import os
@@ -69,7 +69,7 @@ class Saver:
 
     @property
     def best(self) -> Result | None:
-        """The result, or the one that waits to replace it."""
+        """The best result so far, including one that is staged but not yet in place."""
         waiting = (save.result for save in self.folder.staging.saves if save.result)
         return next(waiting, self.record.result)
 
@@ -113,7 +113,7 @@ class Saver:
             )
 
     def finish(self) -> None:
-        """Gives the saves that wait their last chance in this process."""
+        """Retries the staged saves for a while, and reports any that a locked file still blocks."""
         deadline = time.monotonic() + whole_files.LAST_WAIT_SECONDS
         while (held := self.folder.deliver(self.record)) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -137,7 +137,7 @@ class Saver:
             self._tell_of(self.folder.deliver(self.record))
 
     def reproduces_latest(self) -> bool:
-        """Whether the latest checkpoint's state, in this network, is that checkpoint's model."""
+        """Restores the latest checkpoint, and returns whether that reproduces its saved model."""
         if self.latest is None:
             return True
         try:
@@ -177,7 +177,7 @@ def write_model(folder: Path, learner: Learner, base: Base, tokenizer: Path) -> 
 
 @contextmanager
 def writing() -> Iterator[None]:
-    """Writers report a full disk in several ways."""
+    """Suppresses notices, and turns the errors that writers raise for a full disk into OSError."""
     try:
         with report.held_back():
             yield
@@ -189,20 +189,23 @@ def writing() -> Iterator[None]:
 
 
 def _weights_in(folder: Path) -> dict[str, str]:
-    """A checksum for each weight of the model that a run wrote there."""
+    """Returns a checksum for each weight of the model that a run saved in `folder`."""
     files = (file for name in _MODEL_FILES if (file := folder / name).is_file())
     found = (state.tensors_in(open_container(Region.whole(file)).value) for file in files)
     return {name: identity.checksum(w.read()) for part in found for name, w in part.items()}
 
 
 def _is_a_run(source: Source) -> bool:
-    """A run's result changes when that run goes on."""
+    """Returns whether `source` is the output of a training run, and so may change on resuming."""
     parts = filter(None, (source, source.adapter))
     return any((f / "finetune.json").is_file() for part in parts for f in part.nearby()[:2])
 
 
 def _name_for_peft(opened: Opened, given: str) -> str | None:
-    """The source's name, if transformers loads just these weights from it, and they will last."""
+    """Returns a name by which peft can load the base model, or None if there is none.
+
+    transformers must load exactly these weights from it, and they must not be liable to change.
+    """
     source, checkpoint = opened.source, opened.checkpoint
     files = [name for name in WEIGHT_FILES if (source.folder / name).is_file()]
     if (

@@ -1,4 +1,4 @@
-"""Before a run trains: does the result that it would write open again?"""
+"""Checks, before training starts, that the result that a run would write can be opened."""
 
 import shutil
 from dataclasses import replace
@@ -53,7 +53,7 @@ def _open(origin: Origin, learner: Learner, folder: Path) -> None:
 
 
 def _check_shapes(result: Checkpoint) -> None:
-    """transformers would build the network from the config, and refuse weights of other shapes."""
+    """Checks the weights' shapes against the network that transformers builds from the config."""
     settings, weights = result.standard_form(result)
     if (network := skeleton_of(settings)) is None:
         raise ModelError("transformers cannot build the network that config.json describes.")

@@ -1,4 +1,4 @@
-"""The texts as token ids on disk, written once, and read a sample at a time."""
+"""The tokenised corpus on disk. It is written once, and read a sample at a time."""
 
 from array import array
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class _About(BaseModel):
 class Corpus:
     file: Path
     ends: NDArray[np.int64]  # where each document ends
-    training_documents: int  # those of --eval-data follow
+    training_documents: int  # the documents of --eval-data come after these
 
     @classmethod
     def open(cls, folder: Path) -> "Corpus":
@@ -50,13 +50,13 @@ class Corpus:
         return int(self.ends[self.training_documents - 1])
 
     def longest(self, by_document: bool) -> int:
-        """A bound on the targets of one sample."""
+        """Returns an upper bound on the number of target tokens in one sample."""
         return max(
             1, int(np.diff(self.ends, prepend=0).max() if by_document else self.ends[-1]) - 1
         )
 
     def holds(self, tokens: list[int]) -> list[int]:
-        """Those of the tokens that occur in the texts."""
+        """Returns those of `tokens` that occur in the corpus."""
         found: set[int] = set()
         for start in range(0, int(self.ends[-1]) if tokens else 0, _IDS_AT_ONCE):
             ids = self.read(start, min(start + _IDS_AT_ONCE, int(self.ends[-1])))
@@ -69,7 +69,7 @@ class Corpus:
 
 
 class Encoder:
-    """Documents to ids, with a count of what the vocabulary lacks."""
+    """Tokenises documents, and counts the text that the vocabulary cannot represent."""
 
     def __init__(self, tokenizer: Tokenizer, line_by_line: bool) -> None:
         self._tokenizer, self._line_by_line = tokenizer, line_by_line
@@ -81,7 +81,7 @@ class Encoder:
         self._dropped: set[str] = set()
 
     def encode(self, document: Document) -> Iterator[list[int]]:
-        """A document begins as a prompt does, and ends with the end token."""
+        """Yields a document's ids in parts. They start like a prompt, and end with an end token."""
         last: list[int] = []
         for number, part in enumerate(document):
             ids = self._encode_part(part, goes_on=number > 0)
@@ -110,7 +110,7 @@ class Encoder:
 
     def _encode_part(self, part: str, goes_on: bool) -> list[int]:
         tokenizer = self._tokenizer
-        if goes_on and part.startswith(" "):  # at a text's start, a space may be read otherwise
+        if goes_on and part.startswith(" "):  # a leading space may be tokenised differently
             ids = tokenizer.encode(f"a{part}")[self._word :]
         else:
             ids = tokenizer.encode(part)[len(self._prefix) :]
@@ -174,7 +174,7 @@ def write_corpus(
     options: Options,
     check_stop: Callable[[], None],
 ) -> None:
-    """`files` are those to train on, and those to measure on."""
+    """Tokenises the training and evaluation `files`, in that order, into a corpus in `folder`."""
     by_line = options.line_by_line or isinstance(tokenizer, Dictionary)  # as fairseq reads
     reader = Reader([*files[0], *files[1]], options, by_line)
     encoder = Encoder(tokenizer, options.line_by_line)

@@ -1,4 +1,4 @@
-"""The documents in the user's files. No file is ever held whole."""
+"""Streams documents from the user's files, a block at a time."""
 
 import hashlib
 import os
@@ -21,9 +21,9 @@ _JSON_LINES, _TABLES, TOKEN_IDS = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv
 _IN_FOLDERS = (".txt", ".text", ".md", "", ".jsonl", ".ndjson", *_TABLES)
 _TEXT_NAMES = ("text", "текст", "content")
 _LITTER = ("thumbs.db", "desktop.ini")
-_FIRST_BLOCK, _BLOCK = 32 << 20, 4 << 20  # the first is as long as a prompt file may be
+_FIRST_BLOCK, _BLOCK = 32 << 20, 4 << 20  # the first block equals the size limit of a prompt file
 _PART = 1 << 16  # characters
-_WORD_END = re.compile(r"(?s).*\w(?= )")  # no tokenizer joins the two sides of this
+_WORD_END = re.compile(r"(?s).*\w(?= )")  # no token spans this boundary
 
 
 def find_files(names: Iterable[str], output: Path) -> list[Path]:
@@ -87,7 +87,10 @@ class Reader:
         self._done, self._total = 0, sum(file.stat().st_size for file in files)
 
     def documents(self, path: Path) -> Iterator[Document]:
-        """Each must be read to its end before the next is asked for. Some may be empty."""
+        """Yields a file's documents, some of which may be empty.
+
+        Each document must be consumed before the next is requested.
+        """
         text, kind = self._text(path), path.suffix.lower()
         if kind in (*_JSON_LINES, *_TABLES):
             read = delimited.read if kind in _TABLES else json_lines.read
@@ -117,7 +120,7 @@ class Reader:
 
 
 def _lines(parts: Iterable[str], path: Path) -> Iterator[str]:
-    """With their line feeds."""
+    """Yields the lines of a text that arrives in parts, keeping their line feeds."""
     begun: list[str] = []
     for part in parts:
         *whole, rest = part.split("\n")
@@ -137,7 +140,7 @@ def _lines(parts: Iterable[str], path: Path) -> Iterator[str]:
 
 
 def _in_parts(texts: Iterable[str]) -> Iterator[str]:
-    """Without blank lines at the start or space at the end, and cut where words end."""
+    """Splits a text into parts at word ends, without leading blank lines or trailing whitespace."""
     held, begun = "", False
     for text in texts:
         for start in range(0, len(text), _PART):

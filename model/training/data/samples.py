@@ -1,4 +1,4 @@
-"""Which runs of the corpus are trained on and measured on, and in what order."""
+"""Splits the corpus into training and held-out samples, and shuffles and batches them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _LEAST_TOKENS, _LEAST_SAMPLES = 200, 4  # less data than this is all needed for 
 
 
 class Batch(NamedTuple):
-    """[rows, tokens]. Padding is known by its place, never by its id."""
+    """Tensors of shape [rows, tokens]. `real` masks out padding, which has no id of its own."""
 
     inputs: Tensor
     targets: Tensor
@@ -53,11 +53,17 @@ class Samples:
         return int((spans[:, 1] - spans[:, 0]).max()) - 1
 
     def shuffled(self, seed: int, epoch: int) -> Spans:
-        """It depends on these two alone, so a resumed run has the same order."""
+        """Returns an epoch's samples in an order that depends only on `seed` and `epoch`.
+
+        A resumed run therefore sees the same order.
+        """
         return self.training[np.random.default_rng([seed, epoch]).permutation(len(self.training))]
 
     def batches(self, spans: Spans, most_tokens: int, device: torch.device) -> Iterator[Batch]:
-        """Longest first, so that little is padding, and each of `most_tokens` with its padding."""
+        """Yields micro-batches of at most `most_tokens` tokens, padding included, or of one row.
+
+        Samples are sorted longest first, to minimise padding.
+        """
         waiting = sorted(spans.tolist(), key=lambda span: span[0] - span[1])
         done = 0
         while done < len(waiting):
@@ -74,7 +80,10 @@ class Samples:
 
 
 def _in_blocks(bounds: NDArray[np.int64], size: int) -> Spans:
-    """The texts between the bounds. A block's last target is the next one's first input."""
+    """Cuts each text between `bounds` into blocks of at most `size` targets.
+
+    A block's last target is the next block's first input.
+    """
     counts = np.maximum(0, -(-(np.diff(bounds) - 1) // size))
     text = np.repeat(np.arange(len(counts)), counts)
     number = np.arange(len(text)) - (np.cumsum(counts) - counts)[text]
@@ -83,7 +92,11 @@ def _in_blocks(bounds: NDArray[np.int64], size: int) -> Spans:
 
 
 def _hold_out(spans: Spans, options: Options) -> tuple[Spans, Spans]:
-    """Samples from all over the data, or a part of the middle one if a whole one is too much."""
+    """Returns the training and the held-out spans.
+
+    Held-out samples are spread over the data. If one whole sample would be too much, a part of the
+    middle sample is held out.
+    """
     tokens = targets_in(spans)
     share = min(options.held_out, _MOST_HELD_TOKENS / tokens)
     count = min(round(share * len(spans)), len(spans) - 1)
@@ -91,7 +104,8 @@ def _hold_out(spans: Spans, options: Options) -> tuple[Spans, Spans]:
         count = max(count, 1)
     if count:
         bounds = np.arange(count + 1) * len(spans) // count
-        # Not at even steps: every other line may be of a kind of its own.
+        # Random, not evenly spaced: lines may alternate between two kinds, and a fixed stride could
+        # pick only one kind.
         held = np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
         return np.delete(spans, held, axis=0), spans[held]
     if options.line_by_line or tokens < _LEAST_TOKENS:

@@ -1,4 +1,4 @@
-"""A LightConv as fairseq loads it: its source's settings and names, with the new weights."""
+"""Writes a LightConv checkpoint for fairseq, with the source's settings and weight names."""
 
 from argparse import Namespace
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class FairseqFile:
         return cls({"args": args}, tensors)
 
     def holding(self, weights: Tensors) -> dict[str, Any]:
-        """What to give `torch.save`. It has no optimiser state, which would be stale."""
+        """Returns the checkpoint to pass to `torch.save`, with `weights` and no optimiser state."""
         model = {}
         for stored_name, stored in self.tensors.items():
             name = stored_name.partition("decoder.")[2]
@@ -58,7 +58,7 @@ class FairseqFile:
             if name in _HEADS:
                 ours = HEAD if HEAD in weights else "embed_tokens.weight"
             tensor = weights.get(ours, stored).read()
-            is_filter = name.endswith(".conv.weight")  # CUDA's have no middle axis
+            is_filter = name.endswith(".conv.weight")  # 2-D in fairseq's CUDA layers
             model[f"decoder.{name}"] = tensor.view(stored.shape) if is_filter else tensor
         args, sections = (_plain(self.settings.get(key), [_MOST_VALUES]) for key in ("args", "cfg"))
         history = {
@@ -84,14 +84,14 @@ def _was_namespace(sections: Any) -> bool:
 
 
 def _plain(value: Any, budget: list[int], depth: int = 0) -> Any:
-    """Only data: an object from a source's pickle must not come to life in our file."""
+    """Copies only plain data, so that no object from the source's pickle ends up in our file."""
     budget[0] -= 1
     if isinstance(value, str | int | float | None):
         return value
     if depth == _DEEPEST or budget[0] < 0:
         return None
     if isinstance(value, list | tuple):
-        items = (as_options({"": item})[""] for item in value)  # out of OmegaConf's nodes
+        items = (as_options({"": item})[""] for item in value)  # unwraps OmegaConf's nodes
         return type(value)(_plain(item, budget, depth + 1) for item in items)
     options = as_options(value)
     plain = {k: _plain(v, budget, depth + 1) for k, v in options.items() if k != CLASS_KEY}

@@ -1,4 +1,4 @@
-"""What the loop needs from a network that is being trained."""
+"""The interface between the training loop and the network that is being trained."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -11,11 +11,11 @@ from ...backends import Backend, Limits
 from .origin import Origin
 
 SAMPLING = Limits(rows=1, slots=1)
-_UNTRAINED = 1e-3  # a row that is this much shorter than the average has never been trained
+_UNTRAINED = 1e-3  # an embedding row whose norm is below this fraction of the mean is untrained
 
 
 class Base(NamedTuple):
-    """What an adapter says of its base."""
+    """The base model's name and fingerprint, as an adapter records them."""
 
     name: str
     fingerprint: dict[str, str]
@@ -23,7 +23,7 @@ class Base(NamedTuple):
 
 class Learner(ABC):
     network: nn.Module
-    head: nn.Module  # from what `hidden_states` gives to logits
+    head: nn.Module  # maps the output of `hidden_states` to logits
     logit_cap: float | None = None  # a soft cap that follows `head`
     writes_adapter: bool
 
@@ -35,21 +35,21 @@ class Learner(ABC):
 
     @abstractmethod
     def use_checkpointing(self) -> None:
-        """From now on, keep only each block's input, and compute the rest again going back."""
+        """Turns on activation checkpointing: each block is recomputed in the backward pass."""
 
     @abstractmethod
     def backend(self) -> Backend:
-        """To write samples with the weights as they are."""
+        """Returns a backend that generates text with the current weights."""
 
     @abstractmethod
     def write(self, folder: Path, base: Base) -> None:
-        """The weights and their config."""
+        """Writes the weights and their config to `folder`."""
 
     @abstractmethod
     def embedding(self) -> Tensor: ...
 
     def weights(self) -> dict[str, nn.Parameter]:
-        """Those to train, all in float32."""
+        """Returns the trainable parameters by name. All of them are float32."""
         weights: dict[str, nn.Parameter] = {}
         for name, weight in self.network.named_parameters():
             if weight.requires_grad:
@@ -58,7 +58,11 @@ class Learner(ABC):
         return weights
 
     def begin_special_rows(self, tables: list[nn.Parameter], origin: Origin, alone: bool) -> None:
-        """New and untrained special tokens begin at the mean. With `alone`, no other row learns."""
+        """Makes the rows of special tokens trainable, and sets new and untrained ones to the mean.
+
+        `tables` have one row per token, like the embedding and the head. With `alone`, their other
+        rows stay frozen.
+        """
         for table in {id(table): table for table in tables}.values():
             first = (origin.new_ids.start or origin.rows) - origin.rows + len(table)
             new = slice(first, first + len(origin.new_ids))
@@ -68,7 +72,7 @@ class Learner(ABC):
             table.data[new] = table.data[untrained] = table.data[:first].mean(dim=0)
             table.requires_grad_()
             parts = [new] * bool(origin.new_ids) + [slice(row, row + 1) for row in reserved]
-            for part in parts if alone else ():  # a view, so that a step changes the table
+            for part in parts if alone else ():  # a view, so optimiser steps update the table
                 self._new_rows.append((table, part, nn.Parameter(table.data[part])))
 
     def collect_gradients(self) -> None:

@@ -1,4 +1,4 @@
-"""Frozen matrices of any format, and low-rank changes trained beside them."""
+"""Frozen linear layers in any weight format, and LoRA adapters on top of them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,7 @@ _CAST_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 23}  # weights
 
 
 def _bands(layer: Any, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of the matrix's rows in `dtype`, of which only one need exist at a time."""
+    """Yields bands of the matrix's rows cast to `dtype`, so that no full copy is needed."""
     weight = layer.weight.detach()
     if isinstance(layer, QuantisedLinear):
         for rows in layer.bands(weight.device):
@@ -27,14 +27,14 @@ def _bands(layer: Any, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
 
 
 def product(layer: Any, x: Tensor, out: Tensor) -> Tensor:
-    """What the layer gives for `x` [tokens, inputs], written into `out`. No graph is kept."""
+    """Applies the layer to `x` [tokens, inputs], writing into `out`. No autograd graph is kept."""
     for rows, band in _bands(layer, x.dtype):
         torch.mm(x, band.T, out=out[:, rows])
     return out if layer.bias is None else out.add_(layer.bias.detach())
 
 
 def input_gradient(layer: Any, gradient: Tensor) -> Tensor:
-    """From the gradient of `product`."""
+    """Returns the gradient of the layer's input, given the gradient of its output."""
     bands = _bands(layer, gradient.dtype)
     rows, band = next(bands)
     total = gradient[:, rows] @ band
@@ -44,7 +44,7 @@ def input_gradient(layer: Any, gradient: Tensor) -> Tensor:
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Widens the matrix again on the way back, where autograd would keep a wide copy of each."""
+    """Casts or dequantises the matrix again in the backward pass, so autograd keeps no copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Any) -> Tensor:
@@ -72,7 +72,7 @@ class Frozen(nn.Module):
 
 
 class LoRA(Frozen):
-    """Adds scale x up x down to the matrix. Both are float32, whatever the matrix is."""
+    """Adds `scale * up @ down` to a frozen matrix. Both factors are always float32."""
 
     def __init__(self, layer: Any, rank: int, alpha: float) -> None:
         super().__init__(layer)
@@ -87,5 +87,5 @@ class LoRA(Frozen):
         return torch.addmm(super().of_rows(x), F.linear(x, self.down), self.up.T, alpha=self.scale)
 
     def add_to(self, matrix: Tensor) -> Tensor:
-        """In place. `matrix` is float32, on the CPU."""
+        """Merges the LoRA into `matrix` in place. `matrix` must be float32 and on the CPU."""
         return matrix.addmm_(self.up.detach().cpu(), self.down.detach().cpu(), alpha=self.scale)

@@ -1,4 +1,4 @@
-"""Untrained models of the three families, begun as their own trainers begin them."""
+"""New GPT, RWKV-4 and LightConv models, initialised as their original trainers do it."""
 
 import math
 import zlib
@@ -20,10 +20,10 @@ from ...networks.config import RECURRENT_CONTEXT, Config, ConvConfig, GPTConfig,
 from ..options import Options
 from .fairseq_form import FairseqFile
 
-Fill = Callable[[str, Tensor, torch.Generator], object]  # in place, over zeros
+Fill = Callable[[str, Tensor, torch.Generator], object]  # initialises a zeroed weight in place
 _GPT_CONTEXT, _HEAD_SIZE = 512, 64
 _KERNELS = (3, 7, 15, 31)  # further layers repeat the last
-_PAD = 1  # fairseq's
+_PAD = 1  # fairseq's padding id
 
 
 def new_gpt(options: Options, vocab: int) -> Checkpoint:
@@ -115,7 +115,10 @@ def _heads(options: Options, width: int, usual: int) -> int:
 
 
 def _weights(config: Config, fill: Fill, seed: int) -> Tensors:
-    """Each is made when it is read. Norms begin at one and biases at zero; `fill` does the rest."""
+    """Returns lazily initialised weights.
+
+    Norms start at 1, biases at 0, and `fill` sets the rest.
+    """
 
     def make(name: str, shape: torch.Size) -> Tensor:
         weight = torch.zeros(shape)

@@ -1,4 +1,4 @@
-"""A tokenizer that is learned from the data, or that has gained special tokens."""
+"""Trains a new tokenizer on the data, or adds special tokens to an existing one."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ _WORD_END = "</w>"
 
 
 def learn(texts: Iterable[str], size: int, folder: Path) -> None:
-    """Byte-level BPE, as GPT-2's is; or with a size of 0, a table of characters."""
+    """Trains a byte-level BPE like GPT-2's, or a character vocabulary if `size` is 0."""
     if size:
         core = cores.as_byte_level(tokenizers.Tokenizer(models.BPE()), add_prefix_space=False)
         trainer = trainers.BpeTrainer(
@@ -43,7 +43,7 @@ def learn(texts: Iterable[str], size: int, folder: Path) -> None:
 
 
 def learn_dictionary(texts: Iterable[str], size: int, folder: Path) -> None:
-    """fairseq's `dict.txt` and subword-nmt's `bpecodes`. With a size of 0 nothing is merged."""
+    """Writes fairseq's `dict.txt` and subword-nmt's `bpecodes`. A `size` of 0 learns no merges."""
     core = tokenizers.Tokenizer(models.BPE(end_of_word_suffix=_WORD_END))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     trainer = trainers.BpeTrainer(
@@ -65,7 +65,10 @@ def _write_lines(path: Path, lines: Iterable[str]) -> None:
 def with_special_tokens(
     tokenizer: Tokenizer, marks: Sequence[str], hints: TextHints, folder: Path
 ) -> Tokenizer:
-    """Every id stays as it was. `folder` is empty, and holds the new files afterwards."""
+    """Returns the tokenizer with special tokens added.
+
+    Existing ids do not change. `folder` must be empty, and receives the new tokenizer's files.
+    """
     if not all(mark.strip() and mark == mark.strip() for mark in marks):
         raise _cannot(Message("A special token cannot be empty, or begin or end with a space."))
     tokenizer.save(folder)
@@ -83,7 +86,8 @@ def with_special_tokens(
         raise _cannot(Message("The tokenizer ({}) cannot take new tokens.", tokenizer.name))
     core = cores.from_description(file)
     core.add_tokens([f"<|unused {i}|>" for i in range(core.get_vocab_size(), tokenizer.rows)])
-    # Where special tokens are read as ordinary text, only the other kind is cut out whole.
+    # If the tokenizer splits special tokens like ordinary text, only a non-special added token is
+    # matched whole.
     special = not json.loads(read_text(folder / "tokenizer_config.json"))["split_special_tokens"]
     core.add_tokens([AddedToken(mark, special=special, normalized=False) for mark in marks])
     file.write_text(core.to_str(), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""What a run begins from: a model that exists or a new one, and the tokenizer to train with."""
+"""The starting point of a run: an existing or a new model, and the tokenizer to train with."""
 
 import hashlib
 import shutil
@@ -50,7 +50,10 @@ class Origin:
         return max(self.checkpoint.config.vocab, self.new_ids.stop)
 
     def fingerprint(self) -> str:
-        """Of the sizes and one matrix. Runs that commit 1f76f71 began have no other."""
+        """Returns a hash of the model's sizes and one matrix.
+
+        It is the only check of the model for runs begun by commit 1f76f71, which stored no digest.
+        """
         config, weights = self.checkpoint.config, self.checkpoint.weights
         sizes = (config.layers, config.heads, self.checkpoint.parameters, self.tokenizer.size)
         digest = hashlib.sha256(repr(sizes).encode())
@@ -61,7 +64,7 @@ class Origin:
 
 
 def open_origin(options: Options, folder: Path, texts: Callable[[], Iterator[str]]) -> Origin:
-    """Leaves the result's tokenizer files in `folder`, unless an earlier start has done so."""
+    """Opens or creates the model, and saves its tokenizer to `folder` unless that exists."""
     resumed = folder.is_dir()
     scratch = Scratch()
     if options.from_scratch:
@@ -82,12 +85,13 @@ def open_origin(options: Options, folder: Path, texts: Callable[[], Iterator[str
 
 
 def open_copy(copy: Path, options: Options, folder: Path) -> Origin:
-    """For a resumed run, from its own copy of the model. `folder` holds the run's tokenizer."""
+    """Opens a resumed run's own copy of the model. `folder` holds the run's tokenizer."""
     source = {"model": str(copy), "base": None, "tokenizer": None, "num_attention_heads": None}
     origin = _existing(options.model_copy(update=source))
     if not options.special_tokens:
         return origin
-    # Adding them to the copy's tokenizer could give other ids than the texts were stored with.
+    # Adding the special tokens to the copy's tokenizer could give ids that differ from the
+    # corpus's.
     tokenizer = open_tokenizer(folder, origin.checkpoint.text).tokenizer
     tokenizer.end_ids = origin.tokenizer.end_ids or tokenizer.end_ids
     return _with_tokenizer(origin, tokenizer, options)
@@ -122,7 +126,7 @@ def _with_marks(tokenizer: Tokenizer, options: Options, hints: TextHints, place:
 
 
 def _with_tokenizer(origin: Origin, tokenizer: Tokenizer, options: Options) -> Origin:
-    """`tokenizer` is the model's own, with the run's special tokens."""
+    """Returns `origin` with `tokenizer`, which is the model's own plus the run's special tokens."""
     known = origin.tokenizer.rows
     special = () if origin.fairseq else options.special_tokens
     ids = {tokenizer.encode(token)[-1] for token in special}

@@ -46,7 +46,7 @@ class OwnLearner(Learner):
         set_rates(network, {"hidden": options.dropout, "attention": options.dropout, **own_rates})  # type: ignore[dict-item]
 
     def _add_loras(self) -> dict[str, LoRA]:
-        """To every matrix of every block."""
+        """Wraps every linear layer of every block in a LoRA, and returns the LoRAs by name."""
         in_blocks, loras = set(self.network.stack().modules()), {}
         for name, layer in list(self.network.named_modules()):
             if layer in in_blocks and isinstance(layer, Linear | QuantisedLinear):
@@ -95,11 +95,15 @@ class OwnLearner(Learner):
             results.write_model(folder, origin, tuned)
 
     def _tuned(self) -> Checkpoint:
-        """A LoRA is added to the source's own weights, not to the rounded ones in memory."""
+        """Returns the trained checkpoint.
+
+        A LoRA is merged into the source's own weights, not into the quantised or cast ones in
+        memory.
+        """
         source = self._origin.checkpoint
         weights = dict(source.weights)
         parameters: dict[str, nn.Parameter] = dict(self.network.named_parameters())
-        if HEAD not in parameters:  # a stored copy of the word table was tied to it
+        if HEAD not in parameters:  # the head is tied to the embedding, so a stored copy is stale
             weights.pop(HEAD, None)
         for name in weights.keys() & parameters.keys():
             if parameters[name].requires_grad:

@@ -1,4 +1,4 @@
-"""One of our networks in the form that its own family's tools load."""
+"""Writes a trained network in the format that its own family's tools load."""
 
 import json
 import math
@@ -34,7 +34,7 @@ def _source_form(checkpoint: Checkpoint) -> StandardForm | None:
 
 
 def takes_adapter(checkpoint: Checkpoint) -> bool:
-    """Any other network's LoRA is merged into it, since nothing could load that alone."""
+    """Returns whether a LoRA can be saved as a peft adapter. If not, it has to be merged."""
     return isinstance(checkpoint.config, GPTConfig) and _source_form(checkpoint) is not None
 
 
@@ -53,8 +53,10 @@ def write_model(folder: Path, origin: Origin, tuned: Checkpoint) -> None:
 
 
 def _as_family(tuned: Checkpoint, source: StandardForm) -> StandardForm:
-    """Keeps the source's family and settings, the biases that stand in as zeros, and its other
-    networks, such as a vision tower."""
+    """Converts trained weights to the source's family and settings.
+
+    The source's placeholder zero biases and its other networks, such as a vision tower, are kept.
+    """
     assert isinstance(tuned.config, GPTConfig)
     family, tying = family_of(source[0]), {"tie_word_embeddings": HEAD not in tuned.weights}
     settings = with_text_settings(source[0], vocab_size=tuned.config.vocab, **tying) | tying
@@ -74,7 +76,10 @@ def write_adapter(
     options: Options,
     base: Base,
 ) -> None:
-    """Where a family cuts one of our matrices in parts, they share its LoRA's first factor."""
+    """Writes the LoRAs as a peft adapter.
+
+    Where a family splits one of our matrices, such as QKV, the parts share the same `lora_A`.
+    """
     config = tuned.config
     assert isinstance(config, GPTConfig)
     family = family_of(origin.checkpoint.standard_form(origin.checkpoint)[0])
@@ -116,7 +121,7 @@ def _save_with_torch(path: Path, value: Any) -> None:
 
 
 def write_safetensors(path: Path, weights: Tensors, metadata: Mapping[str, str] = {}) -> None:
-    """A tensor at a time. The library would need a second copy of them all in memory."""
+    """Writes one tensor at a time. The safetensors library would copy them all in memory."""
     codes = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
     widest_first = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)
     index: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}

@@ -32,7 +32,7 @@ from .origin import Origin
 from .results import write_safetensors
 
 _DROPOUT = re.compile(r"(.*_)?(dropout|pdrop)(_prob|_rate)?")
-# Their own code reaches into these layers' weights, past any adapter.
+# transformers uses these layers' weights directly, which would bypass an adapter.
 _NOT_ADAPTED = {"mamba": {"out_proj", "dt_proj", "x_proj"}, "rwkv": {"output", "value"}}
 
 
@@ -89,7 +89,7 @@ class TransformersLearner(Learner):
             for name, layer in network.named_modules()
             if isinstance(layer, nn.Linear | Conv1D) and layer is not head
         }
-        # Beside plain layers, a subclass is something else, such as a router.
+        # If a model has plain linear layers, a subclass is something else, such as a router.
         plain = {name for name, layer in layers.items() if type(layer) in (nn.Linear, Conv1D)}
         targets = plain or set(layers)
         for family, names in _NOT_ADAPTED.items():
@@ -106,7 +106,7 @@ class TransformersLearner(Learner):
         return peft.get_peft_model(network, config)
 
     def _expert_stacks(self) -> list[str] | None:
-        """transformers keeps a layer's experts as stacks of matrices, and not as linear layers."""
+        """Returns the names of expert weights, which are 3-D parameters, not linear layers."""
         names = {
             ".".join(f"{name}.{key}".split(".")[-2:])
             for name, layer in self.network.named_modules()
@@ -129,7 +129,11 @@ class TransformersLearner(Learner):
                 network.set_submodule(name, Frozen(layer))
 
     def _find_head(self, device: torch.device) -> None:
-        """The loss can go in chunks only if the logits are a plain product of the hidden states."""
+        """Sets `head` to the output layer if that alone turns hidden states into the logits.
+
+        Otherwise `head` is the identity and `hidden_states` returns logits, so they cannot be
+        computed in chunks.
+        """
         tokens = torch.arange(4, device=device)[None] * (self._origin.checkpoint.config.vocab // 4)
         self.head = nn.Identity()
         with torch.no_grad():
@@ -155,7 +159,7 @@ class TransformersLearner(Learner):
             report.notice("This kind of model has no checkpointing, so it needs more memory.")
             return
         self.network.activation_checkpointing_enable()
-        self.network.disable_input_require_grads()  # that serves only the reentrant kind
+        self.network.disable_input_require_grads()  # only reentrant checkpointing needs them
 
     def backend(self) -> Backend:
         config = replace(self._origin.checkpoint.config, vocab=self._origin.rows)
@@ -166,7 +170,7 @@ class TransformersLearner(Learner):
         with quiet_transformers():
             if self._adapted:
                 self._write_adapter(folder, base)
-            else:  # in one file, which can be replaced at once
+            else:  # one file, so that it can be replaced atomically
                 self.network.save_pretrained(folder, max_shard_size=1 << 50)
                 grown = with_text_settings(self._settings, vocab_size=origin.rows)
                 write_config(grown, origin.tokenizer, None, folder)

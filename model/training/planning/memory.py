@@ -1,4 +1,4 @@
-"""How much memory a run will take beyond the libraries, from the shapes alone."""
+"""Estimates a run's memory, excluding the libraries, from tensor shapes alone."""
 
 import math
 import re
@@ -14,10 +14,11 @@ from ...networks.formats import WeightFormat
 from ..options import Method, Options
 
 _FLOAT = 4
-_WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}  # what the libraries take as they work
-# A CPU's heap keeps the holes that freed activations leave. A GPU's allocator reuses them.
+_WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}  # the libraries' working memory, in bytes
+# Factors for fragmentation: the CPU's heap keeps freed activations, and CUDA's allocator reuses
+# them.
 _HOLES = {"cpu": 1.45, "cuda": 1.15}
-_MIXED_SHARE = 0.7  # of float32's activations: norms and residuals stay wide
+_MIXED_SHARE = 0.7  # activation size relative to float32; norms and residuals stay in float32
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,16 @@ class Layout:
     format: WeightFormat  # of frozen weights
     arithmetic: torch.dtype
     block_size: int
-    rows: int  # of the longest sample, in memory at once
+    rows: int  # the micro-batch size, counted in samples of the greatest length
     checkpointing: bool
 
     def loss_chunk(self, vocab: int) -> int:
-        """In tokens."""
+        """Returns how many tokens the loss computes logits for at once."""
         return max(32, (1 << 23 if self.checkpointing else 1 << 24) // vocab)
 
 
 def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) -> int:
-    """The numbers that one layer keeps for its backward pass."""
+    """Returns how many activation values per token one layer keeps for the backward pass."""
     width = config.width
     masks = 2 * width if options.dropout else 0
     if isinstance(config, RWKVConfig):
@@ -50,20 +51,23 @@ def kept_per_token(config: Config, length: int, options: Options, on_cpu: bool) 
     # With dropout, torch's attention on a CPU keeps its weights, their mask and their product.
     masks += 3 * config.heads * length if options.dropout and on_cpu else 0
     if not isinstance(config, GPTConfig):
-        return masks + 10 * width  # and `_kept_in_their_mlp`
+        return masks + 10 * width  # `estimate` adds `_kept_in_their_mlp`
     norms = (6 if config.norm == "rms" else 4) * width * (1 + config.output_norms)
     if config.attention_cap:  # torch has no fused attention with a cap
         masks += 3 * config.heads * length
     queries_and_keys = config.query_width + config.kv_width
-    attention = 2 * queries_and_keys  # with values and the result
-    if config.rotary or config.kv_heads < config.heads:  # turned, and repeated for each head
+    attention = 2 * queries_and_keys  # Q, K, V and the output
+    if config.rotary or config.kv_heads < config.heads:  # RoPE, or repeated KV heads
         attention += 3 * config.query_width - config.kv_width
     attention += queries_and_keys * config.qk_norm * (3 if config.norm == "rms" else 1)
     return masks + norms + attention + (4 if config.gated else 2) * config.inner
 
 
 def _kept_in_their_mlp(checkpoint: Checkpoint) -> int:
-    """transformers computes some activations in several steps, and keeps the result of each."""
+    """Returns how many values per token an MLP in transformers keeps for the backward pass.
+
+    Some activation functions are computed in several steps, and each step's result is kept.
+    """
     settings, width = checkpoint.standard_form(checkpoint)[0], checkpoint.config.width
     inner = count(settings, "intermediate_size", "ffn_dim", "n_inner") or 4 * width
     activation = text_of(settings, "activation_function", "hidden_activation", "hidden_act")
@@ -87,7 +91,10 @@ def _expert_weights(checkpoint: Checkpoint) -> int:
 def estimate(
     checkpoint: Checkpoint, layout: Layout, options: Options, length: int, accumulates: bool
 ) -> int:
-    """In bytes, for samples of `length` tokens. `accumulates`: an update takes several passes."""
+    """Returns the peak memory in bytes, for samples of `length` tokens.
+
+    `accumulates` says whether an update accumulates gradients over several micro-batches.
+    """
     config, kind = checkpoint.config, layout.device.type
     table, tokens = _FLOAT * config.vocab * config.width, layout.rows * length
     trained = _FLOAT * trained_weights(checkpoint, layout.method, options)
@@ -107,28 +114,32 @@ def estimate(
     kept = config.layers * inputs + layer if layout.checkpointing else config.layers * layer
     activations = int(_HOLES[kind] * (kept + layer / 2))  # a layer's gradients come on top
     if isinstance(config, GPTConfig) and (config.sparsity or config.positions == "alibi"):
-        activations += 2 * _FLOAT * config.heads * length**2  # the mask, and its making
+        activations += 2 * _FLOAT * config.heads * length**2  # the mask, and a temporary copy
     logits = _FLOAT * config.vocab * min(tokens, layout.loss_chunk(config.vocab))
     if isinstance(config, GPTConfig) and config.logit_cap:
-        logits *= 3  # with the cap's slope, and its making
+        logits *= 3  # the soft cap's derivative, and a temporary copy
     if mixed:  # 16-bit copies
         logits = logits * 3 // 2 + full * (table // 2 if layout.checkpointing else trained // 2)
 
-    # Activations go as gradients come. The word table's is first to come, and is made twice.
+    # Activations are freed as gradients are allocated. The embedding's gradient comes first, and is
+    # computed twice.
     early = (trained if accumulates else table * full) + activations + logits
     late = trained + table * full + (activations if kind == "cpu" else 0)
     return lasting + max(early, late, _saving(checkpoint, layout)) + _WORKSPACE[kind]
 
 
 def disk_space(checkpoint: Checkpoint, method: Method, options: Options, adapter: bool) -> int:
-    """For the latest checkpoints, the best, one that is being written, and the result."""
+    """Returns the bytes needed for the kept checkpoints, the best, a new one and the result."""
     trained = _FLOAT * trained_weights(checkpoint, method, options)
     model = trained if adapter else _FLOAT * checkpoint.parameters
     return model + (options.keep_checkpoints + 2) * (model + 3 * trained)
 
 
 def _saving(checkpoint: Checkpoint, layout: Layout) -> int:
-    """`torch.save` takes a whole model at once. Other results are written a tensor at a time."""
+    """Returns the extra bytes that saving needs when training on the CPU.
+
+    `torch.save` needs the whole model at once. Other formats are written a tensor at a time.
+    """
     if layout.device.type != "cpu":
         return 0
     if isinstance(checkpoint.config, RWKVConfig | ConvConfig):

@@ -1,4 +1,4 @@
-"""Choosing the method and the layout: the fastest that the options allow and memory holds."""
+"""Chooses the fastest method and layout that the options allow and that fit in memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,10 +22,10 @@ from .recipe import Recipe, choose_recipe
 
 _LONGEST_DEFAULT_BLOCK, _RECURRENT_BLOCK, _SHORTEST_BLOCK = 2048, 512, 128
 _TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}  # more would be no faster
-_SMALL_MODEL = 20_000_000  # weights; it has little to forget, and a LoRA would save nothing
-_WEIGHTS_PER_TOKEN = 50  # with less data than that, a LoRA learns nearly as much as all weights
+_SMALL_MODEL = 20_000_000  # parameters; below this, a LoRA would save next to nothing
+_WEIGHTS_PER_TOKEN = 50  # with more parameters per training token, a LoRA does nearly as well
 _USABLE = 0.95  # of free memory
-_FOR_SPEED = 0.8  # of that: a little speed is not worth the risk of a GPU that spills over
+_FOR_SPEED = 0.8  # of the budget, for larger micro-batches: speed is not worth a VRAM spill
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Work:
     """What is known of the data."""
 
     tokens: int
-    longest: int  # document, where each is a sample of its own
+    longest: int  # an upper bound on a sample's length, in tokens
     batch_size: int | None = None
 
 
@@ -46,7 +46,10 @@ class Planner:
 
     @cached_property
     def _held(self) -> int:
-        """On a CPU, figures are for the whole process, as a task manager shows it."""
+        """The memory that this process already uses.
+
+        On the CPU, estimates include it, so that they match a task manager's figure.
+        """
         return 0 if self.gpu else psutil.Process().memory_info().rss
 
     @cached_property
@@ -109,7 +112,7 @@ class Planner:
         return Message("Close other programs, or take a smaller model.")
 
     def _layouts(self) -> Iterator[Layout]:
-        """Best first."""
+        """Yields the candidate layouts in order of preference."""
         device = self.gpu.device if self.gpu else CPU
         ways = {"auto": (False, True), "on": (True,), "off": (False,)}[self.options.checkpointing]
         for block in self._block_sizes():
@@ -159,7 +162,7 @@ class Planner:
         return ["full", "lora"] if automatic and worth_all else ["lora"]
 
     def _types(self, method: Method) -> list[tuple[WeightFormat, torch.dtype]]:
-        """How the model's own weights are kept, and what is computed in."""
+        """Returns the candidate pairs of weight format and compute dtype, best first."""
         half = BF16 if self.checkpoint.dtype == torch.bfloat16 else FP16
         if self.options.precision != "auto":
             formats = [FORMATS[self.options.precision]]
@@ -197,7 +200,11 @@ class Plan:
 
 
 def plan(checkpoint: Checkpoint, corpus: Corpus, gpu: Gpu | None, options: Options) -> Plan:
-    """Memory decides the block size, that the samples, and those the batch, which bounds a pass."""
+    """Plans a run.
+
+    Memory decides the block size, which decides the samples and then the batch size. The batch size
+    in turn limits the micro-batch size.
+    """
     work = Work(corpus.training_tokens, corpus.longest(options.line_by_line), options.batch_size)
     layout = Planner(checkpoint, options, gpu, work).choose()
     samples = Samples.of(corpus, layout.block_size, options)

@@ -1,4 +1,4 @@
-"""The numbers of a run that the options leave open, chosen from the model and the data."""
+"""Chooses the hyperparameters that the options leave open, from the model and the data."""
 
 import math
 from dataclasses import dataclass
@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from ..data.samples import Samples, targets_in
 from ..options import Method, Options, in_steps
 
-_UPDATES_IN_AN_EPOCH = 200  # aimed at, within the limits below
+_UPDATES_IN_AN_EPOCH = 200  # the target for the batch size, within the limits below
 _LEAST_UPDATE, _LARGEST_UPDATE = 512, 1 << 15  # tokens
 _LARGE_CORPUS = 20_000_000  # tokens, for which one epoch is enough
-_GPT2_WIDTH = 768  # at which the rates below hold; wider models take lower ones
+_GPT2_WIDTH = 768  # the learning rates below are for this width; wider models get lower ones
 _FULL_RATE, _LORA_RATE, _NEW_MODEL_RATE, _HIGHEST_RATE = 1e-4, 1e-3, 6e-4, 2e-3
 _PATIENCE = 3
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Intervals are in steps, and 0 is never."""
+    """A run's hyperparameters. Intervals are in steps, and 0 means never."""
 
     batch_size: int
     steps_per_epoch: int
@@ -59,7 +59,7 @@ def choose_recipe(samples: Samples, method: Method, width: int, options: Options
 
 
 def _epochs(samples: Samples, per_epoch: int, options: Options) -> int:
-    """Little data is gone through more often, to make enough updates."""
+    """Returns the default number of epochs, which is higher for little data to get enough steps."""
     if targets_in(samples.training) > _LARGE_CORPUS:
         return 1
     updates, most = (2000, 50) if options.from_scratch else (200, 20)

@@ -1,7 +1,7 @@
-"""Keeping a lean run on the CPU as small as it was planned to be.
+"""Keeps a CPU run with activation checkpointing within its planned memory.
 
-glibc keeps the holes that freed activations leave, and with checkpointing they can double the
-process. Handing them back costs time, so that is done only past the plan.
+glibc does not return freed activations to the system, which can double the process's size.
+`malloc_trim` returns them but costs time, so it is called only near the planned limit.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import sys
 import psutil
 from torch import nn
 
-_SLACK = 64 << 20  # if the plan was too small, what may gather before the next try
+_SLACK = 64 << 20  # bytes that may accumulate between trims if the plan was too small
 
 
 def keep_within(network: nn.Module, planned: int) -> None:

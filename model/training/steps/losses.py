@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...networks.formats import Linear
 from ..learners.lora import input_gradient, product
 
-_LEAST_EXPONENT = -50.0  # a smaller share changes nothing, and subnormal numbers slow a CPU down
+_LEAST_EXPONENT = -50.0  # a smaller probability changes nothing, and subnormals slow a CPU down
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,10 @@ class Loss:
     cap: float | None = None  # a soft cap on the logits of a linear head
 
     def __call__(self, hidden: Tensor, targets: Tensor, gain: float | None = None) -> Tensor:
-        """The sum over [tokens]. With `gain`, its gradient times that goes through the network."""
+        """Returns the loss summed over `targets` [tokens].
+
+        If `gradient_scale` is given, it also backpropagates the loss multiplied by that.
+        """
         plain = isinstance(self.head, Linear | nn.Linear)
         chunks = -(-len(hidden) // self.chunk)
         pairs = list(zip(hidden.detach().chunk(chunks), targets.chunk(chunks)))
@@ -46,7 +49,10 @@ class Loss:
 
     @torch.no_grad()
     def _by_hand(self, chunks: list[tuple[Tensor, Tensor]], gain: float | None) -> list[Any]:
-        """One buffer holds a chunk's logits and then their gradient."""
+        """Returns each chunk's loss and input gradient for a linear head, without autograd.
+
+        One buffer holds a chunk's logits and then their gradient.
+        """
         head: Any = self.head
         longest, vocab = len(chunks[0][0]), len(head.weight)
         buffer = head.weight.new_empty(longest, vocab, dtype=self.arithmetic)

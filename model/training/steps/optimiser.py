@@ -17,7 +17,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def learning_rate(options: Options, peak: float, warmup: int, steps: int, done: int) -> float:
-    """For the update that follows `done` others, of `steps` in all."""
+    """Returns the learning rate for the next step, after `done` of `steps` steps."""
     if done < warmup:
         return peak * (done + 1) / warmup
     final, share = options.final_learning_rate, (done - warmup) / max(1, steps - warmup)
@@ -35,7 +35,7 @@ def learning_rate(options: Options, peak: float, warmup: int, steps: int, done: 
 
 class Optimiser:
     def __init__(self, weights: dict[str, nn.Parameter], options: Options, decay_all: bool) -> None:
-        """Only matrices decay, unless `decay_all`."""
+        """Weight decay applies only to matrices, unless `decay_all` is set."""
         self._weights, self._limit = weights, options.max_grad_norm or math.inf
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, weight in weights.items():
@@ -46,14 +46,17 @@ class Optimiser:
             [{"params": p, "weight_decay": d, "factor": f} for (d, f), p in groups.items()],
             betas=(options.adam_beta1, options.adam_beta2),
             eps=options.adam_epsilon,
-            fused=True,  # it needs no memory beside the moments
+            fused=True,  # the fused kernel needs no memory beyond the moments
         )
-        for weight in weights.values():  # now, so that no step can run out of memory half done
+        for weight in weights.values():  # allocated now, so that no step runs out of memory halfway
             moments = {kind: torch.zeros_like(weight) for kind in _MOMENTS}
             self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
 
     def step(self, rate: float, scale: float) -> float | None:
-        """Divides the gradients by `scale`. Returns their norm, or None if it skips a NaN."""
+        """Divides the gradients by `scale`, clips them and updates the weights.
+
+        Returns the gradient norm. If that is not finite, it changes nothing and returns None.
+        """
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
         norm = float(nn.utils.get_total_norm(gradients)) / scale
         if not math.isfinite(norm):
@@ -76,7 +79,7 @@ class Optimiser:
         return {name: Weight.in_memory(tensor) for name, tensor in self._tensors()}
 
     def restore(self, state: Tensors) -> None:
-        """A tensor at a time, so that a resumed run needs no more memory than the first did."""
+        """Loads the weights and moments one tensor at a time, so resuming needs no extra memory."""
         for name, tensor in self._tensors():
             if name not in state or state[name].shape != tensor.shape:
                 raise ModelError(

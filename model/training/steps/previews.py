@@ -21,7 +21,7 @@ class Previews:
             self._prompt = _first_words(samples, origin.tokenizer, options.line_by_line)
 
     def write(self) -> tuple[str, str]:
-        """The prompt, and what the model makes of it now."""
+        """Returns the prompt and its continuation by the current weights."""
         self._learner.network.eval()
         with report.held_back():
             model = Model(self._learner.backend(), self._origin.tokenizer, self._origin.rows, {})
@@ -30,7 +30,10 @@ class Previews:
 
 
 def _first_words(samples: Samples, tokenizer: Tokenizer, whole: bool) -> str:
-    """The first words of a sample, held out if any is. Unless `whole`, it begins mid-line."""
+    """Returns the first words of a sample, preferably a held-out one, to use as a prompt.
+
+    Unless `whole` is set, a sample may start mid-line, so its partial start is skipped.
+    """
     start, end = (samples.held_out if len(samples.held_out) else samples.training)[0].tolist()
     ids = samples.corpus.read(start, min(end, start + 500)).tolist()
     marks = {*tokenizer.end_ids, *tokenizer.encode(""), tokenizer.unknown_id}

@@ -1,4 +1,4 @@
-"""One update, and one measurement, of a network: in whatever pieces memory allows."""
+"""Runs one optimiser step or one evaluation, in micro-batches that fit in memory."""
 
 import gc
 import math
@@ -53,9 +53,10 @@ class Stepper:
     def update(
         self, spans: Spans, rate: float, progress: Progress, check_stop: Callable[[], None]
     ) -> Update:
-        """The loss is the mean over all the samples' tokens, however many passes they take.
+        """Runs one optimiser step on the mean loss over all the tokens of `spans`.
 
-        Gradients that overflow float16 change nothing: the update is tried again, scaled lower.
+        If gradients overflow in float16, no weight changes, and the step is retried with a lower
+        loss scale.
         """
         tokens = targets_in(spans)
         while True:
@@ -79,7 +80,7 @@ class Stepper:
 
     @torch.no_grad()
     def mean_loss(self, spans: Spans, check_stop: Callable[[], None]) -> float:
-        """With no dropout and no smoothing."""
+        """Returns the mean loss per token, without dropout or label smoothing."""
         while not math.isfinite(loss := self._total_loss(spans, check_stop, gain=None)):
             self._widen_or_give_up()
         return loss / targets_in(spans)

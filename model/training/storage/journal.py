@@ -25,7 +25,7 @@ _CURVES = {
 
 
 def read_events(folder: Path) -> list[Event]:
-    """A line that a crash cut short is passed over."""
+    """Returns the events in a run's log, skipping any line that a crash cut short."""
     events = []
     with suppress(FileNotFoundError):
         for line in (folder / FILE).read_bytes().split(b"\n"):
@@ -38,7 +38,7 @@ class Journal:
     def __init__(
         self, folder: Path, step: int, listener: Callable[[Event], object], written: Written
     ) -> None:
-        """What was logged past `step` was never saved, and will happen again."""
+        """Opens the log, and drops the events after `step`, since a resumed run repeats them."""
         self._path, self._listener = folder / FILE, listener
         kept = [event for event in read_events(folder) if step and event["step"] <= step]
         written.add([self._path])
@@ -57,7 +57,7 @@ class Journal:
     def add(self, kind: str, step: int, **values: Any) -> None:
         event = {"version": VERSION, "event": kind, "step": step, **values}
         self._unwritten.append(event)
-        with suppress(PermissionError):  # it is held open; the next event tries again
+        with suppress(PermissionError):  # another program has the log open; the next event retries
             self._write()
         if self._board:
             for name in _CURVES.get(kind, ()):

@@ -20,18 +20,18 @@ class Mean(BaseModel):
 class Evaluation(BaseModel):
     step: int
     eval_loss: float
-    training_loss: float | None  # since the one before
+    training_loss: float | None  # the mean since the previous evaluation
 
 
 class Progress(BaseModel):
-    """With the optimiser's state, all that a step depends on or that the log goes on from."""
+    """The loop's state. With the optimiser's state, it is all that resuming a run needs."""
 
     format: int = FORMAT
     step: int = 0
     loss_scale: float = 65536
-    scaled_at: int = 0  # the step at which that last changed
+    scaled_at: int = 0  # the step at which `loss_scale` last changed
     since_log: Mean = Mean()
     since_evaluation: Mean = Mean()
     evaluations: list[Evaluation] = []
     sampled_at: int = -1
-    warned: bool = False  # of a rising held-out loss
+    warned: bool = False  # whether a rising held-out loss has been reported

@@ -21,7 +21,7 @@ class Record(BaseModel):
 
     format: int = FORMAT
     options: Options  # with the choices that a resumed run must repeat
-    layout: dict[str, Any]  # what memory allowed
+    layout: dict[str, Any]  # the options that reproduce the memory layout
     model_fingerprint: str
     weights_digest: str | None = None
     data_digest: str

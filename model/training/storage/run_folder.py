@@ -1,4 +1,4 @@
-"""A run's folder. Whatever appears in it appears whole, so a crash leaves the last good save.
+"""A run's output folder. Saves are atomic, so a crash leaves the last good one.
 
 finetune.json      the options, and which step the result is from
 log.jsonl
@@ -43,14 +43,14 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self._hidden = path, path / ".solotron"
         self.data = self._hidden / "data"
-        self.new_data = self._hidden / "new data"  # until the run that it is for has begun
+        self.new_data = self._hidden / "new data"  # holds a new run's data until the run has begun
         self.staging = Staging(self._hidden)
         self._record = path / "finetune.json"
-        self._new_record = self.new_data / self._record.name  # the earlier run ends with this
+        self._new_record = self.new_data / self._record.name  # commits a new run's start
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """If no run comes of it, nothing is left behind."""
+        """Locks the folder for one run. If no run starts, it removes whatever it created."""
         existed = self.path.exists()
         if existed and not self._record.is_file() and not self._is_empty():
             raise ModelError(
@@ -114,7 +114,7 @@ class RunFolder:
         return Written(self.path, file, names)
 
     def _unlisted_files(self) -> list[str]:
-        """For a run with no list, such as commit 1f76f71's: the files that its records show."""
+        """Infers a run's files from its records, if it has no `written.json` (commit 1f76f71)."""
         if not (record := self.record()):
             return []
         in_results = {entry.name for entry in self.path.iterdir()} & set(record.result_files)
@@ -132,8 +132,11 @@ class RunFolder:
         return [name for name in names if ".." not in name and (self.path / name).is_file()]
 
     def begin(self, record: Record) -> None:
-        """In place of any earlier run. If this is cut short, the next start finishes it."""
-        self.written.add([])  # an unlisted run's files are known only while it is whole
+        """Starts a run, replacing any earlier one.
+
+        If interrupted, the next start completes this.
+        """
+        self.written.add([])  # lists an older run's files now, while its records are intact
         save_json(self._new_record, record.model_dump(mode="json"))
         self._replace_earlier_run()
 
@@ -155,17 +158,17 @@ class RunFolder:
         return dict(sorted((int(name[1]), self.path / name[0]) for name in found if name))
 
     def checkpoints(self) -> dict[int, Path]:
-        """The whole ones, by step, in order."""
+        """Returns the complete checkpoints by step, in ascending order."""
         folders = self._checkpoint_folders().items()
         return {step: folder for step, folder in folders if (folder / PROGRESS).is_file()}
 
     def base(self) -> Path | None:
-        """The run's own copy of its base, if it has a whole one."""
+        """Returns the folder of the run's copy of its base model, if the copy is complete."""
         folders = (top for top in self.written.tops() if OWN_BASE_NAME.fullmatch(top.name))
         return next((f for f in folders if all(map(Path.is_file, self.written.files_in(f)))), None)
 
     def name_for_base(self) -> str:
-        """The folder that the base is in, or waits for, or can have."""
+        """Returns the base copy's folder name: the staged or existing one, or else a free one."""
         waiting = (save.name for save in self.staging.saves if OWN_BASE_NAME.fullmatch(save.name))
         if name := next(waiting, None) or ((base := self.base()) and base.name):
             return name
@@ -173,7 +176,7 @@ class RunFolder:
         return next(name for name in names if not (self.path / name).exists())
 
     def deliver(self, record: Record) -> list[PermissionError]:
-        """Moves the written saves into place. Returns the errors of those that have to wait."""
+        """Moves staged saves into place. Returns the errors of those that a locked file blocks."""
         held = []
         try:
             for save in list(self.staging.saves):
@@ -188,7 +191,10 @@ class RunFolder:
         return held
 
     def _deliver(self, save: Save, record: Record) -> None:
-        """Of a result, only the weights differ from one step to another, and they come last."""
+        """Moves one staged save into place, with the weights after the other model files.
+
+        Only the weights differ between two results, so a crash cannot leave a mix of the two.
+        """
         folder = self.staging.path_of(save)
         target = self.path if save.result else self.path / save.name
         files = sorted(files_below(folder), key=lambda f: (f.name == PROGRESS, f.suffix in WEIGHTS))
@@ -219,7 +225,7 @@ class RunFolder:
         self.written.add(places)
 
     def prune(self, latest: int, best: int | None) -> list[OSError]:
-        """Returns the errors of the old checkpoints that cannot be removed yet."""
+        """Deletes old checkpoints except `best`, and returns the errors of any that remain."""
         held, first_kept = [], min(list(self.checkpoints())[-latest:], default=0)
         for step, folder in self._checkpoint_folders().items():
             if step < first_kept and step != best:
@@ -230,7 +236,7 @@ class RunFolder:
         return held
 
     def _remove(self, top: Path) -> None:
-        """Removes the run's own files there, and the folder if it holds no others."""
+        """Removes the run's own files under `top`, and `top` itself if it holds no others."""
         ours = self.written.files_in(top)
         if top.is_dir() and not top.is_symlink() and ours.issuperset(files_below(top)):
             self.staging.discard(top)
@@ -250,7 +256,7 @@ def _move_aside(path: Path) -> None:
 
 
 def held_path(errors: Sequence[OSError]) -> str:
-    """Of the two paths of a move, the user knows the one outside the hidden folder."""
+    """Returns the path to show for a failed move, preferring the one outside `.solotron`."""
     paths = [str(path) for path in (errors[0].filename2, errors[0].filename) if path]
     return min(paths, key=lambda path: ".solotron" in Path(path).parts, default="a file")
 

@@ -1,4 +1,4 @@
-"""Where a run's saves are written before they move into place, and wait if they cannot move yet.
+"""The staging area, where saves are written and wait until they can be moved into place.
 
 On Windows a file cannot be replaced, nor its folder renamed, while another program holds it open.
 OneDrive and virus scanners do that, for minutes if the file is large. A save that waits is listed
@@ -20,11 +20,11 @@ FORMAT = 1
 
 class Result(BaseModel):
     step: int
-    eval_loss: float | None  # None if it is only the latest
+    eval_loss: float | None  # None for the latest model, saved without an evaluation
 
 
 class Save(BaseModel):
-    """A complete save. It is the run's result, or else a folder that is to be called `name`."""
+    """A complete staged save: the run's result, or else a folder to be renamed to `name`."""
 
     folder: str = Field(pattern=r"^[0-9a-f]+$")
     name: str = Field(pattern=r"^[a-z0-9-]+$")
@@ -47,12 +47,12 @@ class Staging:
         return self._root / save.folder
 
     def _new_path(self) -> Path:
-        """No name is used twice, since what had it before may not be deletable yet."""
+        """Returns a random new path. Names are not reused, as an old folder may be locked."""
         self._root.mkdir(exist_ok=True)
         return self._root / secrets.token_hex(4)
 
     def write(self, name: str, write: Callable[[Path], None], result: Result | None = None) -> None:
-        """The new save takes the place of a waiting one of its kind."""
+        """Stages a save by calling `write`, replacing any waiting save of the same kind."""
         (folder := self._new_path()).mkdir()
         try:
             write(folder)
@@ -63,16 +63,16 @@ class Staging:
         self.saves = [*others, Save(folder=folder.name, name=name, result=result)]
 
     def discard(self, folder: Path) -> None:
-        """It is moved away first, so that half of it is never taken for a checkpoint.
+        """Moves a folder away and then deletes it, so no partial checkpoint is left in place.
 
-        If it then cannot be deleted, `tidy` tries again.
+        If the deletion fails, `tidy` tries again.
         """
         folder.replace(gone := self._new_path())
         shutil.rmtree(gone)
 
     def tidy(self) -> None:
-        """Lists the saves that wait, and deletes whatever else is here and not held."""
-        with suppress(OSError):  # while an older list stands, the saves that it names must stay
+        """Records the waiting saves, and deletes everything else here that is not locked."""
+        with suppress(OSError):  # if the list cannot be updated, the saves that it names must stay
             if self.saves:
                 save_json(self.list_file, Waiting(saves=self.saves).model_dump())
             else:

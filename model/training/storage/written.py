@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from ...files.whole_files import save_json
 
 FORMAT = 1
-_STEP = r"[^/\\:.][^/\\:]*"  # so no name leads out of the folder
+_STEP = r"[^/\\:.][^/\\:]*"  # one path component, which cannot lead out of the folder
 Name = Annotated[str, Field(pattern=f"^{_STEP}(/{_STEP})*$")]
 
 
