@@ -49,8 +49,8 @@ class GPT2ParallelSelfAttention(nn.Module):
         layer_past: Past | None = None,
         get_present: bool = False,
     ) -> Any:
-        mixed = self.query_key_value(hidden_states).unflatten(-1, (3, self.heads, -1))
-        q, k, v = mixed.permute(2, 0, 3, 1, 4)
+        qkv = self.query_key_value(hidden_states).unflatten(-1, (3, self.heads, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
         if layer_past is not None:
             k = torch.cat([layer_past[0].to(k.dtype), k], dim=2)
             v = torch.cat([layer_past[1].to(v.dtype), v], dim=2)
@@ -58,8 +58,8 @@ class GPT2ParallelSelfAttention(nn.Module):
         first = 0 if ltor_mask.shape[-2] == new else total - new  # else it spans the whole text
         hidden = ltor_mask[..., first : first + new, :total] == 0
         scores = (q / math.sqrt(q.shape[-1])) @ k.mT
-        shares = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(dim=-1)
-        gathered = (self.attention_dropout(shares) @ v).transpose(1, 2).flatten(2)
+        probabilities = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(dim=-1)
+        gathered = (self.attention_dropout(probabilities) @ v).transpose(1, 2).flatten(2)
         output = self.output_dropout(self.dense(gathered))
         return [output, (k, v)] if get_present else output
 

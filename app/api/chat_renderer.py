@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_CHARACTERS = 1_000_000
-_TRAINING_MARK = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
+_GENERATION_TAG = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -33,7 +33,7 @@ def render(source: str, values: dict[str, Any]) -> str:
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda f: time.strftime(f)}
-    template = sandbox.from_string(_TRAINING_MARK.sub(r"\1\2with\3", source))
+    template = sandbox.from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
     text = template.render(values, add_generation_prompt=True, tools=None, documents=None)
     if not 0 < len(text) <= MAX_CHARACTERS:
         _refuse(f"it gave {len(text):,} characters.")

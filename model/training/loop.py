@@ -98,7 +98,7 @@ class Loop:
             self._do_what_is_due()
             if progress.step >= recipe.steps:
                 return "finished"
-            if recipe.patience and self._evaluations_with_no_gain() >= recipe.patience:
+            if recipe.patience and self._evaluations_since_best() >= recipe.patience:
                 return "early stop"
             if progress.step // recipe.steps_per_epoch != epoch:
                 epoch = progress.step // recipe.steps_per_epoch
@@ -182,12 +182,12 @@ class Loop:
         )
         self._warn_if_worsening()
 
-    def _evaluations_with_no_gain(self) -> int:
+    def _evaluations_since_best(self) -> int:
         result = self._saver.best
         return sum(e.step > result.step for e in self.progress.evaluations) if result else 0
 
     def _warn_if_worsening(self) -> None:
-        progress, waited = self.progress, self._evaluations_with_no_gain()
+        progress, waited = self.progress, self._evaluations_since_best()
         if progress.warned or waited < 2 or waited >= len(progress.evaluations):
             return
         best, latest = progress.evaluations[-waited - 1], progress.evaluations[-1]

@@ -63,22 +63,24 @@ def _write_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 def with_special_tokens(
-    tokenizer: Tokenizer, marks: Sequence[str], hints: TextHints, folder: Path
+    tokenizer: Tokenizer, special_tokens: Sequence[str], hints: TextHints, folder: Path
 ) -> Tokenizer:
     """Returns the tokenizer with special tokens added.
 
     Existing ids do not change. `folder` must be empty, and receives the new tokenizer's files.
     """
-    if not all(mark.strip() and mark == mark.strip() for mark in marks):
+    if not all(token.strip() and token == token.strip() for token in special_tokens):
         raise _cannot(Message("A special token cannot be empty, or begin or end with a space."))
     tokenizer.save(folder)
     if isinstance(tokenizer, Dictionary):
         file = folder / "dict.txt"
-        if any(len(mark.split()) > 1 for mark in marks):
+        if any(len(token.split()) > 1 for token in special_tokens):
             raise _cannot(Message("A fairseq dictionary cannot hold a token with a space in it."))
         lines = read_text(file).rstrip("\r\n").split("\n")
         known = {line.split(" ")[0] for line in lines} | {*SPECIAL_SYMBOLS}
-        _write_lines(file, [*lines, *(f"{m} 0" for m in dict.fromkeys(marks) if m not in known)])
+        _write_lines(
+            file, [*lines, *(f"{t} 0" for t in dict.fromkeys(special_tokens) if t not in known)]
+        )
         return open_tokenizer(file, hints).tokenizer
 
     file = folder / "tokenizer.json"
@@ -89,12 +91,14 @@ def with_special_tokens(
     # If the tokenizer splits special tokens like ordinary text, only a non-special added token is
     # matched whole.
     special = not json.loads(read_text(folder / "tokenizer_config.json"))["split_special_tokens"]
-    core.add_tokens([AddedToken(mark, special=special, normalized=False) for mark in marks])
+    core.add_tokens(
+        [AddedToken(token, special=special, normalized=False) for token in special_tokens]
+    )
     file.write_text(core.to_str(), encoding="utf-8")
     grown = open_tokenizer(file, TextHints()).tokenizer
     if tokenizer.end_ids:
         grown.start_id, grown.end_ids = tokenizer.start_id, tokenizer.end_ids
-    elif END in marks:
+    elif END in special_tokens:
         grown.end_ids = (core.token_to_id(END),)
     return grown
 

@@ -74,7 +74,9 @@ def open_origin(options: Options, folder: Path, texts: Callable[[], Iterator[str
         origin = _existing(options)
         assert origin.opened
         found = origin.opened.vocabulary
-        tokenizer = _with_marks(found.tokenizer, options, origin.checkpoint.text, scratch.path)
+        tokenizer = _with_special_tokens(
+            found.tokenizer, options, origin.checkpoint.text, scratch.path
+        )
         origin = _with_tokenizer(origin, tokenizer, options)
     if not origin.fairseq:
         _refuse(options, _CONVOLUTION_ONLY, Message("is for LightConv models"))
@@ -117,12 +119,14 @@ def _existing(options: Options) -> Origin:
     return Origin(opened.checkpoint, opened.vocabulary.tokenizer, opened, file)
 
 
-def _with_marks(tokenizer: Tokenizer, options: Options, hints: TextHints, place: Path) -> Tokenizer:
+def _with_special_tokens(
+    tokenizer: Tokenizer, options: Options, hints: TextHints, place: Path
+) -> Tokenizer:
     if not options.special_tokens:
         return tokenizer
     (place / "marked").mkdir()
-    marks = options.special_tokens
-    return new_tokenizers.with_special_tokens(tokenizer, marks, hints, place / "marked")
+    tokens = options.special_tokens
+    return new_tokenizers.with_special_tokens(tokenizer, tokens, hints, place / "marked")
 
 
 def _with_tokenizer(origin: Origin, tokenizer: Tokenizer, options: Options) -> Origin:
@@ -158,7 +162,7 @@ def _new_tokenizer(
         learn = new_tokenizers.learn_dictionary if for_fairseq else new_tokenizers.learn
         learn(_first_characters(texts()) if size else texts(), size, place)
         found = open_tokenizer(place, hints)
-    return Found(_with_marks(found.tokenizer, options, hints, place), found.path)
+    return Found(_with_special_tokens(found.tokenizer, options, hints, place), found.path)
 
 
 def _first_characters(texts: Iterator[str]) -> Iterator[str]:

@@ -96,13 +96,13 @@ def estimate(
     `accumulates` says whether an update accumulates gradients over several micro-batches.
     """
     config, kind = checkpoint.config, layout.device.type
-    table, tokens = _FLOAT * config.vocab * config.width, layout.rows * length
+    embedding, tokens = _FLOAT * config.vocab * config.width, layout.rows * length
     trained = _FLOAT * trained_weights(checkpoint, layout.method, options)
     full, mixed = layout.method == "full", layout.arithmetic != torch.float32
     frozen = 0 if full else weight_bytes(checkpoint, layout.format, torch.float32)
     lasting = 3 * trained + frozen  # each trained weight has two moments
     if not full and options.special_tokens:
-        lasting += 3 * table  # in float32, with a gradient from each of its uses
+        lasting += 3 * embedding  # in float32, with a gradient from each of its uses
 
     numbers = kept_per_token(config, length, options, kind == "cpu")
     if isinstance(config, TransformersConfig):
@@ -119,12 +119,12 @@ def estimate(
     if isinstance(config, GPTConfig) and config.logit_cap:
         logits *= 3  # the soft cap's derivative, and a temporary copy
     if mixed:  # 16-bit copies
-        logits = logits * 3 // 2 + full * (table // 2 if layout.checkpointing else trained // 2)
+        logits = logits * 3 // 2 + full * (embedding // 2 if layout.checkpointing else trained // 2)
 
     # Activations are freed as gradients are allocated. The embedding's gradient comes first, and is
     # computed twice.
-    early = (trained if accumulates else table * full) + activations + logits
-    late = trained + table * full + (activations if kind == "cpu" else 0)
+    early = (trained if accumulates else embedding * full) + activations + logits
+    late = trained + embedding * full + (activations if kind == "cpu" else 0)
     return lasting + max(early, late, _saving(checkpoint, layout)) + _WORKSPACE[kind]
 
 

@@ -21,7 +21,9 @@ class Loss:
     smoothing: float = 0.0
     cap: float | None = None  # a soft cap on the logits of a linear head
 
-    def __call__(self, hidden: Tensor, targets: Tensor, gain: float | None = None) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, targets: Tensor, gradient_scale: float | None = None
+    ) -> Tensor:
         """Returns the loss summed over `targets` [tokens].
 
         If `gradient_scale` is given, it also backpropagates the loss multiplied by that.
@@ -29,26 +31,32 @@ class Loss:
         plain = isinstance(self.head, Linear | nn.Linear)
         chunks = -(-len(hidden) // self.chunk)
         pairs = list(zip(hidden.detach().chunk(chunks), targets.chunk(chunks)))
-        losses, gradients = zip(*(self._by_hand if plain else self._by_autograd)(pairs, gain))
-        if gain is not None:
+        losses, gradients = zip(
+            *(self._by_hand if plain else self._by_autograd)(pairs, gradient_scale)
+        )
+        if gradient_scale is not None:
             hidden.backward(torch.cat(gradients).to(hidden.dtype))
         return torch.stack(losses).sum()
 
-    def _by_autograd(self, chunks: list[tuple[Tensor, Tensor]], gain: float | None) -> list[Any]:
+    def _by_autograd(
+        self, chunks: list[tuple[Tensor, Tensor]], gradient_scale: float | None
+    ) -> list[Any]:
         results = []
         for hidden, targets in chunks:
-            hidden.requires_grad_(gain is not None)
+            hidden.requires_grad_(gradient_scale is not None)
             mixed = self.arithmetic != torch.float32
             with torch.autocast(hidden.device.type, self.arithmetic, enabled=mixed):
                 logits = self.head(hidden).float()
             loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
-            if gain is not None:
-                (loss * gain).backward()
+            if gradient_scale is not None:
+                (loss * gradient_scale).backward()
             results.append((loss.detach(), hidden.grad))
         return results
 
     @torch.no_grad()
-    def _by_hand(self, chunks: list[tuple[Tensor, Tensor]], gain: float | None) -> list[Any]:
+    def _by_hand(
+        self, chunks: list[tuple[Tensor, Tensor]], gradient_scale: float | None
+    ) -> list[Any]:
         """Returns each chunk's loss and input gradient for a linear head, without autograd.
 
         One buffer holds a chunk's logits and then their gradient.
@@ -58,28 +66,30 @@ class Loss:
         buffer = head.weight.new_empty(longest, vocab, dtype=self.arithmetic)
         results: list[Any] = []
         for hidden, targets in chunks:
-            hidden, narrow = hidden.to(self.arithmetic), buffer[: len(hidden)]
-            logits = product(head, hidden, narrow).float()
+            hidden, chunk_buffer = hidden.to(self.arithmetic), buffer[: len(hidden)]
+            logits = product(head, hidden, chunk_buffer).float()
             if self.cap:
                 cap_slope = 1 - logits.div_(self.cap).tanh_().square()
                 logits *= self.cap
             logits -= logits.amax(dim=1, keepdim=True)
-            aimed_at = logits.gather(1, targets[:, None]) * (1 - self.smoothing)
+            target_logits = logits.gather(1, targets[:, None]) * (1 - self.smoothing)
             if self.smoothing:
-                aimed_at += logits.mean(dim=1, keepdim=True) * self.smoothing
-            shares = logits.clamp_(min=_LEAST_EXPONENT).exp_()
-            totals = shares.sum(dim=1, keepdim=True)
-            loss = (totals.log() - aimed_at).sum()
-            if gain is None:
+                target_logits += logits.mean(dim=1, keepdim=True) * self.smoothing
+            probabilities = logits.clamp_(min=_LEAST_EXPONENT).exp_()
+            totals = probabilities.sum(dim=1, keepdim=True)
+            loss = (totals.log() - target_logits).sum()
+            if gradient_scale is None:
                 results.append((loss, None))
                 continue
-            shares *= gain / totals
+            probabilities *= gradient_scale / totals
             if self.smoothing:
-                shares -= gain * self.smoothing / vocab
-            shares[torch.arange(len(targets)), targets] -= gain * (1 - self.smoothing)
+                probabilities -= gradient_scale * self.smoothing / vocab
+            probabilities[torch.arange(len(targets)), targets] -= gradient_scale * (
+                1 - self.smoothing
+            )
             if self.cap:
-                shares *= cap_slope
-            gradient = narrow.copy_(shares)
+                probabilities *= cap_slope
+            gradient = chunk_buffer.copy_(probabilities)
             _add_own_gradients(head, gradient, hidden)
             results.append((loss, input_gradient(head, gradient)))
         return results

@@ -36,9 +36,9 @@ def _first_words(samples: Samples, tokenizer: Tokenizer, whole: bool) -> str:
     """
     start, end = (samples.held_out if len(samples.held_out) else samples.training)[0].tolist()
     ids = samples.corpus.read(start, min(end, start + 500)).tolist()
-    marks = {*tokenizer.end_ids, *tokenizer.encode(""), tokenizer.unknown_id}
-    marks |= {tokenizer.start_id} if tokenizer.end_ids else set()
-    text = tokenizer.decode([token for token in ids if token not in marks]).replace("\ufffd", "")
+    special = {*tokenizer.end_ids, *tokenizer.encode(""), tokenizer.unknown_id}
+    special |= {tokenizer.start_id} if tokenizer.end_ids else set()
+    text = tokenizer.decode([token for token in ids if token not in special]).replace("\ufffd", "")
     lines = [words for line in text.split("\n") if (words := line.split())] or [[]]
     if not whole and start:
         lines = lines[1:] or [lines[0][1:]]

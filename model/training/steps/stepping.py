@@ -64,7 +64,7 @@ class Stepper:
             scale = progress.loss_scale if scaled else 1.0
             torch.manual_seed(zlib.crc32(f"{self._options.seed} {progress.step}".encode()))
             try:
-                loss = self._total_loss(spans, check_stop, gain=scale / tokens)
+                loss = self._total_loss(spans, check_stop, gradient_scale=scale / tokens)
                 self._learner.collect_gradients()
                 norm = self._optimiser.step(rate, scale) if math.isfinite(loss) else None
             finally:
@@ -76,27 +76,27 @@ class Stepper:
             if math.isfinite(loss) and scale > 1:
                 progress.loss_scale, progress.scaled_at = scale / 2, progress.step
             else:
-                self._widen_or_give_up()
+                self._use_float32_or_fail()
 
     @torch.no_grad()
     def mean_loss(self, spans: Spans, check_stop: Callable[[], None]) -> float:
         """Returns the mean loss per token, without dropout or label smoothing."""
-        while not math.isfinite(loss := self._total_loss(spans, check_stop, gain=None)):
-            self._widen_or_give_up()
+        while not math.isfinite(loss := self._total_loss(spans, check_stop, gradient_scale=None)):
+            self._use_float32_or_fail()
         return loss / targets_in(spans)
 
-    def _widen_or_give_up(self) -> None:
+    def _use_float32_or_fail(self) -> None:
         if self.layout.arithmetic != torch.float16:
             raise NotFinite("The loss or its gradient is no longer a number (NaN).")
         report.notice("This model overflows in float16. Going on in float32, which is slower.")
         self.layout = replace(self.layout, arithmetic=torch.float32)
 
     def _total_loss(
-        self, spans: Spans, check_stop: Callable[[], None], gain: float | None
+        self, spans: Spans, check_stop: Callable[[], None], gradient_scale: float | None
     ) -> float:
         while True:
             try:
-                return self._passes(spans, check_stop, gain)
+                return self._passes(spans, check_stop, gradient_scale)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -115,8 +115,10 @@ class Stepper:
             raise OutOfMemory("Memory ran out. Close other programs.")
         report.notice("Memory ran short. Going on in smaller pieces; the result is not affected.")
 
-    def _passes(self, spans: Spans, check_stop: Callable[[], None], gain: float | None) -> float:
-        layout, learner, training = self.layout, self._learner, gain is not None
+    def _passes(
+        self, spans: Spans, check_stop: Callable[[], None], gradient_scale: float | None
+    ) -> float:
+        layout, learner, training = self.layout, self._learner, gradient_scale is not None
         smoothing = self._options.label_smoothing if training else 0
         loss = Loss(
             learner.head,
@@ -132,5 +134,5 @@ class Stepper:
             mixed = layout.arithmetic != torch.float32
             with torch.autocast(layout.device.type, layout.arithmetic, enabled=mixed):
                 hidden = learner.hidden_states(batch.inputs)[batch.real]
-            total += loss(hidden, batch.targets[batch.real], gain)
+            total += loss(hidden, batch.targets[batch.real], gradient_scale)
         return total.item()
