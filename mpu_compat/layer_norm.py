@@ -43,10 +43,8 @@ class LayerNorm(nn.LayerNorm):
         fused = proven_fused_class(input.device) if _worth_trying(input.device) else None
         if fused is None:
             return super().forward(input)
-        if "_apex_norm" not in vars(self):  # kept out of the submodules, and so of the state dict
-            vars(self)["_apex_norm"] = fused(
-                self.normalized_shape, self.eps, self.elementwise_affine
-            )
-        apex_norm = vars(self)["_apex_norm"]
+        if "_twin" not in vars(self):  # kept out of the submodules, and so of the state dict
+            vars(self)["_twin"] = fused(self.normalized_shape, self.eps, self.elementwise_affine)
+        apex_norm = vars(self)["_twin"]
         apex_norm.weight, apex_norm.bias = self.weight, self.bias
         return _run(apex_norm, input)
