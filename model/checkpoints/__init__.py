@@ -1,4 +1,4 @@
-"""Checkpoints of every layout, told apart by their contents."""
+"""Opens checkpoints of every layout, detecting the layout from the files' contents."""
 
 import os
 from dataclasses import replace
@@ -36,7 +36,7 @@ Name = str | os.PathLike[str]
 
 
 def find(name: Name, vocabulary: bool = True, base: Name | None = None) -> Source:
-    """For an adapter, its base's files, with its own as their `adapter`."""
+    """Returns a checkpoint's files. For an adapter, returns its base's, with `adapter` set."""
     source = locate(resolve(name, weights=True, vocabulary=vocabulary))
     if source.stages[0][0].path.name not in ADAPTER_FILES:
         if base is not None:
@@ -143,7 +143,11 @@ def _by_names(root: Options, settings: Options, tensors: Tensors) -> Checkpoint 
 
 
 def adapted(base: Checkpoint, adapter: Source, note: str) -> Checkpoint:
-    """An adapter has transformers' names, so it is merged into that form, which is read again."""
+    """Returns `base` with a LoRA adapter merged in.
+
+    An adapter uses transformers' weight names, so it is merged into the base's standard form, and
+    the result is read as a new checkpoint.
+    """
     if base.qkv_by_head:
         if not base.config.heads:
             raise ModelError(

@@ -1,4 +1,4 @@
-"""PEFT's LoRA adapters, merged into their base's weights as each is read."""
+"""Merges PEFT's LoRA adapters into the base model. Each weight is merged when it is read."""
 
 import math
 import re
@@ -23,7 +23,8 @@ _HEADS = ("lm_head", "embed_out", "head")
 _HEAD = re.compile(rf"(language_model\.)?({'|'.join(_HEADS)})\.weight")
 _TABLE = re.compile(r"(.*\.)?(wte|embed_tokens|embed_in|word_embeddings|embeddings)\.weight")
 _STORED_TRANSPOSED = ("gpt2", "openai-gpt", "imagegpt")  # their layers are Conv1D: [in, out]
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # others change the base
+# Other initialisations, such as PiSSA, change the base weights.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 _VARIANT = re.compile(r"use_.*|.*_config|alora_.*|layer_replication")
 _HARMLESS = ("use_rslora", "use_dora", "eva_config", "loftq_config", "runtime_config")
 _KEY = re.compile(
@@ -36,11 +37,11 @@ _KEY = re.compile(
 
 @dataclass(frozen=True)
 class _Module:
-    """What the adapter holds for one module, under keys like `lora_A.weight` or just `weight`."""
+    """The adapter's weights for one module, under keys like `lora_A.weight` or just `weight`."""
 
     name: str
     parts: Tensors
-    saved_whole: bool  # as a trained copy, which is not tied as its original is
+    saved_whole: bool  # it is in `modules_to_save`: a trained copy, which is never tied
 
     def replacement(self, kind: str, trained: bool) -> Weight | None:
         plain = [kind] if trained == self.saved_whole else []
@@ -69,8 +70,11 @@ def check_settings(config: Options) -> None:
 
 
 def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardForm:
-    """What peft computes with the adapter loaded, and not merged: so a change to the word table
-    or to the head alone unties the two."""
+    """Returns the base with the adapter merged in.
+
+    The result matches what peft computes with the adapter loaded but unmerged, so an adapter that
+    changes only the embedding or only the head unties the two.
+    """
     settings, weights = dict(base[0]), dict(base[1])
     rows = text_settings(settings).get("vocab_size")
     tables = [n for n, w in weights.items() if len(w.shape) == 2 and w.shape[0] == rows]
@@ -90,7 +94,7 @@ def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardFor
                     name = f"{path}.{kind}"
                     weights[table if tied and name == head and not trained else name] = weight
 
-    replace_weights(trained=False)  # such as a table that was resized for added tokens
+    replace_weights(trained=False)  # such as an embedding that was resized for added tokens
     for path, module in modules.items():
         if "trainable_tokens_delta" in module.parts and f"{path}.weight" in weights:
             weights[f"{path}.weight"] = _with_rows(weights[f"{path}.weight"], module, config)
@@ -117,13 +121,13 @@ def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardFor
 
 
 def module_of(key: str) -> str:
-    """The layer that one of an adapter's weights belongs to."""
+    """Returns the name of the module that an adapter's weight belongs to, or "" if unknown."""
     found = _KEY.fullmatch(key)
     return found["module"] if found else ""
 
 
 def covers_fewer_layers(base: Tensors, config: Options, adapter: Tensors) -> bool:
-    """Whether the base has layers that the adapter's settings aim at, past its last one."""
+    """Whether the base has a layer after the adapter's last that `target_modules` also matches."""
     targets = config.get("target_modules")
     chosen = config.get("layers_to_transform") is not None or config.get("exclude_modules")
     if chosen or not isinstance(targets, list) or re.search(r"\d\.", str(targets)):
@@ -150,7 +154,7 @@ def _modules(config: Options, adapter: Tensors) -> list[_Module]:
 
 
 def _target(module: str, weights: Tensors, head: str) -> str:
-    """The base's name for a module. Either may lack the name of the model's body."""
+    """Returns the base's name for a module. Either name may lack a prefix such as `model.`."""
     if module in _HEADS:
         return head.removesuffix(".weight")
     name = f".{module}.weight"
@@ -173,7 +177,7 @@ def misfit(name: str) -> NoReturn:
 
 
 def _with_rows(table: Weight, module: _Module, config: Options) -> Weight:
-    """`trainable_token_indices`: single rows of a table were trained."""
+    """Returns the embedding with the rows in `trainable_token_indices` replaced by trained ones."""
     listed, rows = config.get("trainable_token_indices"), module.parts["trainable_tokens_delta"]
     by_module = (ids for key, ids in as_options(listed).items() if module.name.endswith(key))
     ids = listed if isinstance(listed, list) else next(by_module, None)
@@ -220,7 +224,7 @@ def _add_lora(
 
     def merge(matrix: Tensor) -> Tensor:
         matrix.addmm_(up.read().float(), down.read().float(), alpha=scale)
-        if lengths:  # DoRA gives each output's weights a length of its own
+        if lengths:  # DoRA rescales each output's weights to a learned magnitude
             matrix *= (lengths.read().float() / matrix.norm(dim=1))[:, None]
         return matrix
 

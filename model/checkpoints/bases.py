@@ -17,8 +17,8 @@ from .locate import Source, resolve
 from .options import text_of
 from .trees import Disk
 
-OWN_BASE = "base"  # the folder in which fine-tuning leaves a base that peft could not load
-OWN_BASE_NAME = re.compile(rf"{OWN_BASE}(-[0-9]+)?")  # it has a number if the name was taken
+OWN_BASE = "base"  # where fine-tuning saves a base model that peft could not load as it was
+OWN_BASE_NAME = re.compile(rf"{OWN_BASE}(-[0-9]+)?")  # a number is added if the name was taken
 ANOTHER_BASE = Message(
     "This is not the base model that the adapter was trained on, so the text may be nonsense, or "
     "lack what an earlier fine-tune had learned. Give the right one as --base."
@@ -32,7 +32,8 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
     if "config.json" in files and any(name in files for name in WEIGHT_FILES):
         return adapter.folder
     name = text_of(adapter.settings, "base_model_name_or_path")[:1000]
-    if own := OWN_BASE_NAME.fullmatch(re.split(r"[/\\]", name)[-1]):  # it moves with the run
+    # Fine-tuning saves such a base in the run's folder, which may have been moved since.
+    if own := OWN_BASE_NAME.fullmatch(re.split(r"[/\\]", name)[-1]):
         for folder in adapter.nearby()[:2]:
             if (folder / "finetune.json").is_file() and (folder / own[0]).is_dir():
                 return folder / own[0]
@@ -59,9 +60,13 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
 
 
 def _on_disk(name: str, adapter: Source) -> Path | None:
-    """A relative path began where the trainer ran, which is most often above the adapter."""
+    """Returns the local path of the base model that an adapter names, if there is one.
+
+    A relative path starts from the trainer's working directory, which is usually above the adapter.
+    """
     name = name.replace("\\", "/")
-    if not name or name.startswith("//"):  # Windows would sign in to the host that a file names
+    # On a UNC path, Windows would send credentials to the named host.
+    if not name or name.startswith("//"):
         return None
     for start in (*adapter.nearby(), Path.cwd()):
         path = Path(os.path.normpath(start / os.path.expanduser(name)))

@@ -1,4 +1,4 @@
-"""Any other Hugging Face model, as transformers would build it."""
+"""Reads a Hugging Face causal language model as a checkpoint for transformers to build."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Which file of a folder is the checkpoint, whether it is on disk, on the hub or in an archive."""
+"""Picks the checkpoint's main file in a folder, on disk, on the hub or in an archive."""
 
 import re
 from contextlib import suppress
@@ -24,7 +24,7 @@ DISTRIBUTED_INDEX = ".metadata"
 RANK_FOLDER = re.compile(r"(?:mp|tp)_rank_(\d\d)(?:(?:_pp_rank)?_(\d{3}))?")
 RANK_FILE = re.compile(r"mp_rank_(\d\d)()_model_states\.pt")
 LAYER_FILE = re.compile(r"layer_([0-9]{2,5})(?:-model_(\d\d))?-model_states\.pt")
-TRAINING_STATE = re.compile(  # what trainers save beside weights, under the same endings
+TRAINING_STATE = re.compile(  # optimizer state and other files that look like weight files
     r"(optimizer|optim|scheduler|scaler|rng_state|random_states|distrib_optim|training_args)"
     r"(_\d+)?\.\w+|.*optim_states\.pt|(bf16_)?zero_.*|(train|val)\.bin|meta\.pkl|common\.pt"
 )
@@ -59,14 +59,14 @@ class SeveralCheckpoints(ModelError):
 
 
 def stands_for_folder(name: str) -> bool:
-    """A file that is part of a checkpoint, and does not lead to the other parts by itself."""
+    """Whether naming this file means its folder, because it does not identify the weight files."""
     return name in (*TRACKERS, "checkpoint", "common.pt") or name.endswith(
         (".json", ".yaml", ".distcp")
     )
 
 
 def main_file(tree: Tree, folder: PurePath, adapters: bool = True) -> PurePath:
-    """One file of the checkpoint in or below `folder`. Its other parts follow from that."""
+    """Returns the main file of the checkpoint in or below `folder`. It determines the others."""
     for _ in range(_MAX_DEPTH):
         files, folders = _visible(tree, folder)
         if name := _standard_file(folder, files, adapters):
@@ -85,7 +85,7 @@ def main_file(tree: Tree, folder: PurePath, adapters: bool = True) -> PurePath:
 
 
 def main_file_at(listing: Listing, name: str, adapters: bool) -> PurePath:
-    """`name` is the checkpoint's main file, its folder or one of its parts."""
+    """Returns the main file, given `name`: that file, its folder or another of its parts."""
     place = listing.place(name)
     if name not in listing.names:
         return main_file(listing, place, adapters)
@@ -133,7 +133,10 @@ def _loose_file(tree: Tree, folder: PurePath, files: list[str]) -> str | None:
 
 
 def _tensorflow_index(tree: Tree, folder: PurePath, files: list[str], indexes: list[str]) -> str:
-    """The file `checkpoint` names the latest, often by its path on another machine."""
+    """Returns the index that the file `checkpoint` names, or else that of the latest step.
+
+    That file often holds a path on another machine, so only the last component is used.
+    """
     tracker = tree.text(folder / "checkpoint") if "checkpoint" in files else ""
     named = re.search(r'(?m)^model_checkpoint_path: *"(?:.*[/\\])?([^"]*)"', tracker)
     if named and f"{named[1]}.index" in indexes:
@@ -173,7 +176,7 @@ def _iteration(tree: Tree, folder: PurePath, files: list[str], folders: list[str
 def _trainer_step(tree: Tree, folder: PurePath, folders: list[str]) -> str | None:
     saved = {int(m[1]): m[0] for name in folders if (m := _TRAINER_STEP.fullmatch(name))}
     steps = [saved[number] for number in sorted(saved, reverse=True)]
-    # transformers writes this file last, so a step without it was cut off.
+    # transformers writes this file last, so a checkpoint without it is incomplete.
     whole = [name for name in steps if "trainer_state.json" in tree.entries(folder / name)[0]]
     latest = next((name for name in whole or steps if _holds_weights(tree, folder / name)), None)
     if latest:
@@ -196,7 +199,7 @@ def _only_model_folder(tree: Tree, folder: PurePath, folders: list[str]) -> str 
 
 
 def _base_named_in(tree: Tree, folder: PurePath) -> str | None:
-    """If it is an adapter's folder, the name of its base's."""
+    """Returns the folder name of the base model, or None if `folder` holds no adapter."""
     if "adapter_config.json" not in tree.entries(folder)[0]:
         return None
     pattern = r'"base_model_name_or_path": *"(?:[^"]*[/\\])?([^"/\\]+)[/\\]*"'
@@ -216,7 +219,7 @@ def _holds_weights(tree: Tree, top: PurePath) -> bool:
 
 
 def _unusual_file(tree: Tree, folder: PurePath, files: list[str]) -> str:
-    """Weights under any other ending, or else an archive."""
+    """Returns the only weight file with an unusual extension, or else the only zip archive."""
     files = [name for name in files[:_MAX_SEARCHED] if not TRAINING_STATE.fullmatch(name)]
     found = [n for n in files if n not in ADAPTER_FILES and tree.holds_tensors(folder / n)]
     found = found or [name for name in files if name.lower().endswith(".zip")]

@@ -42,7 +42,7 @@ class _Chunk:
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     region: Region
-    layer: int | None = None  # if only one of the layers in it is meant
+    layer: int | None = None  # selects one layer of a chunk that stacks several
 
     def read(self, dtype: torch.dtype) -> Tensor:
         with naming_damage(self.region):
@@ -56,7 +56,7 @@ class _Chunk:
 
 
 def open_distributed(source: Source) -> Container:
-    """As if it were one file, with the weights under `model`."""
+    """Opens a distributed checkpoint as one container, with the weights under the key `model`."""
     index = source.stages[0][0]
     if not index.name.endswith(DISTRIBUTED_INDEX):
         with index.open() as file:
@@ -90,7 +90,7 @@ def open_distributed(source: Source) -> Container:
 
 
 class _Places:
-    """Where each chunk lies. Files that hold only optimizer state may be absent."""
+    """Maps each chunk to its byte range. Files that hold only optimizer state may be absent."""
 
     def __init__(self, source: Source, storage: dict[Any, Any]) -> None:
         self._source, self._files = source, dict[str, Region]()
@@ -164,7 +164,7 @@ def _weights(name: str, entry: Options, places: _Places) -> Tensors:
 
 
 def _check_cover(name: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> None:
-    """The chunks must be the cells of a grid over the whole tensor, each once."""
+    """Raises unless the chunks tile the whole tensor as a grid, with no gaps or overlaps."""
     cells = 1
     for axis, length in enumerate(shape):
         spans = sorted({(c.offsets[axis], c.offsets[axis] + c.sizes[axis]) for c in chunks})

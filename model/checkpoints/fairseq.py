@@ -113,8 +113,10 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
 
 
 def _stored_weights(tensors: Tensors, options: Options) -> Tensors:
-    """Under the names of release 0.12.2. Later code renamed the head and stores it even if tied,
-    and gives dynamic convolutions a [1, 1, width] bias that it neither fills nor applies.
+    """Returns the weights under the names of fairseq 0.12.2.
+
+    Later versions renamed the head and store it even if it is tied. They also give dynamic
+    convolutions a [1, 1, width] bias that is never initialised or applied, so it is dropped.
     """
     weights = {
         name.removeprefix("decoder."): weight

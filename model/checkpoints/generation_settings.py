@@ -1,4 +1,4 @@
-"""What a Hugging Face folder says about writing: start and end tokens, and unused settings."""
+"""Reads a Hugging Face folder's start and end tokens, and notes its unused generation settings."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +11,10 @@ from .options import Options, as_options, read_json, text_of, whole_number
 from .record import Checkpoint, TextHints
 
 FILE = "generation_config.json"
-OPENAI, OPENAI_ROWS = "openai-community/gpt2", (50257, 50304)  # its tokenizer, and padded
-GPT2_END = 50256  # which transformers fills in, whatever the vocabulary
-_WITHOUT_EFFECT = {  # older releases wrote these defaults out, and into config.json
+# GPT-2's tokenizer on the hub, and its vocabulary size without and with padding.
+OPENAI, OPENAI_ROWS = "openai-community/gpt2", (50257, 50304)
+GPT2_END = 50256  # transformers' default `eos_token_id` for GPT-2, whatever the vocabulary
+_WITHOUT_EFFECT = {  # older transformers saved these defaults, even in config.json
     "do_sample": False,
     "early_stopping": False,
     "remove_invalid_values": False,
@@ -34,7 +35,7 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 def with_generation_settings(
     checkpoint: Checkpoint, config: Options, folders: list[Path]
 ) -> Checkpoint:
-    """`config` is its `config.json`. The first of the folders to hold `FILE` counts."""
+    """Adds the end tokens from `config` (its `config.json`) and the first `FILE` in `folders`."""
     notes, stored = list(checkpoint.notes), {}
     if file := next((f / FILE for f in folders if (f / FILE).is_file()), None):
         try:
@@ -45,7 +46,8 @@ def with_generation_settings(
     in_config = _ids(config) or _ids(as_options(config.get("text_config")))
     claimed = tuple(dict.fromkeys(in_config + _ids(stored)))
     converted = "solotron_format" in config
-    # One lone id in config.json is often its base model's. Any other was put there on purpose.
+    # A single end id in config.json is often inherited from a base model, and GPT-2's may be only a
+    # default. Any other id was set on purpose.
     meant = [i for i in claimed if converted or (i != GPT2_END and in_config != (i,))]
     text = replace(checkpoint.text, claimed_end_ids=claimed, end_ids=tuple(meant))
     text = replace(text, tuned_from=text_of(config, "_name_or_path")[:200])
@@ -55,7 +57,7 @@ def with_generation_settings(
     settings = stored if file else in_old_config(config)
     suppressed = settings.get("suppress_tokens")
     reaches_last_row = isinstance(suppressed, list) and checkpoint.config.vocab - 1 in suppressed
-    if converted or reaches_last_row:  # it suppresses padding, as we do anyway
+    if converted or reaches_last_row:  # the list bans padding rows, which we ban anyway
         settings.pop("suppress_tokens", None)
     if unused := [key[:60] for key, value in settings.items() if _matters(key, value)]:
         where, listed = FILE if file else "config.json", ", ".join(unused[:40])
@@ -64,12 +66,12 @@ def with_generation_settings(
 
 
 def in_old_config(config: Options) -> Options:
-    """The settings that transformers kept in `config.json` before it had a file for them."""
+    """Returns the generation settings that older transformers saved in `config.json`."""
     return {k: config[k] for k in _WITHOUT_EFFECT if k in config and _matters(k, config[k])}
 
 
 def _as_aitextgen_reads(text: TextHints, line_by_line: bool, rows: int) -> TextHints:
-    """It saves no tokenizer, and takes GPT-2's unless it tuned a hub model that has another."""
+    """aitextgen saves no tokenizer. It uses GPT-2's, unless it tuned a hub model with another."""
     default = "/" not in text.tuned_from or text.tuned_from.startswith(("aitextgen", "EleutherAI"))
     hub_id = OPENAI if default and rows in OPENAI_ROWS else None
     return replace(text, needs_start_token=line_by_line, hub_id=hub_id)

@@ -55,7 +55,7 @@ def recognises(tensors: Tensors) -> bool:
 
 
 def from_tensorflow(tensors: Tensors) -> Tensors:
-    """Variables outside `model/`, and the optimizer's beside each weight, are the trainer's."""
+    """Renames the variables under `model/` in PyTorch's style, and drops the optimizer's state."""
     weights = {}
     for name, weight in tensors.items():
         if name.startswith("model/") and not re.search(r"/(Adam|Adafactor)(_\d)?$", name):
@@ -81,7 +81,7 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
     stored = _plainly_named(tensors)
     head = stored.pop("lm_head.weight", None)
     untied = options.get("tie_word_embeddings") is False
-    if head and not untied:  # a tied table may be stored once, under either name, or under both
+    if head and not untied:  # a tied embedding may be stored under either name, or under both
         head = None if head.is_alias_of(stored.setdefault("wte.weight", head)) else head
     vocab, width = matrix_shape(stored, "wte.weight")
     if "wpe.weight" not in stored:
@@ -135,7 +135,7 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
 
 
 def _plainly_named(tensors: Tensors) -> Tensors:
-    """As in transformers' `GPT2Model`, with `lm_head.weight` beside them."""
+    """Returns the weights named as in transformers' `GPT2Model`, plus any `lm_head.weight`."""
     body, stored = body_prefix(tensors), {}
     for name, weight in tensors.items():
         if _MASKS.search(name):
@@ -143,7 +143,7 @@ def _plainly_named(tensors: Tensors) -> Tensors:
         plain = name.removeprefix(body)
         for older, newer in _OLDER_NAMES:
             plain = re.sub(older, newer, plain)
-        if len(weight.shape) == 3 and weight.shape[0] == 1:  # TensorFlow's matrices, for one
+        if len(weight.shape) == 3 and weight.shape[0] == 1:  # such as TensorFlow's [1, in, out]
             weight = weight.then(lambda matrix: matrix[0], weight.shape[1:])
         stored[name if plain in stored else plain] = weight
     for name in [name for name in stored if ".attn.query." in name]:
@@ -156,12 +156,12 @@ def _plainly_named(tensors: Tensors) -> Tensors:
 def _trainer(
     root: Options, options: Options, tensors: Tensors, tied: bool, notes: list[str]
 ) -> tuple[str, Activation]:
-    """Which of Karpathy's trainers wrote it, and so which GELU it uses."""
+    """Returns which of nanoGPT, build-nanogpt and minGPT saved the file, and its kind of GELU."""
     if "activation_function" in options:
         return "nanoGPT", ACTIVATIONS[options["activation_function"]]
-    if "approximate" in options:  # of a pickled GELU module
+    if "approximate" in options:  # an attribute of a pickled GELU module
         return "nanoGPT", "gelu_tanh" if options["approximate"] == "tanh" else "gelu"
-    if "model_args" in root:  # its first weeks had no `bias` setting, and the tanh form
+    if "model_args" in root:  # early nanoGPT had no `bias` setting and used tanh GELU
         return "nanoGPT", "gelu" if "bias" in options else "gelu_tanh"
     if CLASS_KEY in as_options(root.get("config")) and "step" in root:
         return "build-nanogpt", "gelu_tanh"

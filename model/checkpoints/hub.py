@@ -1,4 +1,4 @@
-"""Hugging Face repositories: the cache when it has all that is needed, else just those files."""
+"""Fetches Hugging Face models: from the hub cache if possible, else only the files needed."""
 
 import os
 import re
@@ -43,18 +43,18 @@ class _Wanted:
 
 
 def parse(text: str) -> Reference | None:
-    """`owner/name`, with a path in it or an `@revision`, or the address of its page or file."""
+    """Parses `owner/name`, with an optional path and `@revision`, or a model's or file's URL."""
     return _from_address(text) if "://" in text else parse_id(text)
 
 
 def parse_id(text: str) -> Reference | None:
-    """All that a checkpoint's own settings may name: never an address."""
+    """Parses a hub id but never a URL, so it is safe for names that a checkpoint supplies."""
     found = _SPELLING.fullmatch(text)
     if not found or _FILE_ENDING.search(found["id"]):
         return None
     path = (found["path"] + (found["later_path"] or "")).strip("/")
     if ".." in path.split("/") or (path and os.path.isdir(text.partition("/")[0])):
-        return None  # a slip in a local path
+        return None  # probably a mistyped local path
     return Reference(found["id"], found["revision"], path)
 
 
@@ -77,7 +77,7 @@ def _from_address(text: str) -> Reference:
 def fetch(
     name: Reference | str, weights: bool = True, vocabulary: bool = True, adapters: bool = True
 ) -> Path:
-    """The folder or file of its checkpoint or, without `weights`, of its tokenizer."""
+    """Returns the local path of a hub model's checkpoint or, without `weights`, its tokenizer."""
     reference = Reference(name) if isinstance(name, str) else name
     wanted = _Wanted(weights, vocabulary, adapters)
     folder = cached_folder(reference.repository, reference.revision)
@@ -129,7 +129,7 @@ def _explained(reference: Reference, error: Exception) -> str:
 
 
 def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str, list[str]]:
-    """What to open, and all that it needs, with the weights last."""
+    """Returns the path to open and all the files that it needs, with the weights last."""
     start, named = listing.place(reference.path), reference.path in listing.names
     if not wanted.weights:
         small = parts.small_files(listing, start.parent if named else start)
@@ -164,7 +164,11 @@ def _has_vocabulary(names: list[str]) -> bool:
 
 
 def _from_cache(reference: Reference, folder: Path, wanted: _Wanted, sure: bool) -> Path | None:
-    """With `sure`, only if the hub can have nothing to add."""
+    """Returns the path in a cached snapshot, or None if a needed file is missing.
+
+    With `sure`, the snapshot must also be known or appear to be complete, so that the hub need not
+    be asked.
+    """
     present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     listed = _saved_listing(reference, folder) if sure else None
     try:
@@ -183,7 +187,7 @@ def _from_cache(reference: Reference, folder: Path, wanted: _Wanted, sure: bool)
 
 
 def _looks_whole(folder: Path, wanted: _Wanted) -> bool:
-    """For a cache that another program filled, and that holds just what that one asked for."""
+    """Guesses whether a snapshot is complete. Other programs download only the files they use."""
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     described = "config.json" in names or "adapter_config.json" in names
     tokenized = "tokenizer_config.json" in names and _has_vocabulary(names)
@@ -232,7 +236,7 @@ def _progress_class(name: str) -> Any:
         return None
 
     class Relay(tqdm):  # type: ignore[type-arg]
-        """Xet counts bytes received and bytes written apart. The bar shows the larger."""
+        """Xet reports bytes received and bytes written separately. The bar shows the larger."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(total=options.get("total"), disable=True)
@@ -251,6 +255,6 @@ def _progress_class(name: str) -> Any:
             self.update(0)
 
         def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
-            """The speed, which the listener works out for itself."""
+            """Ignores the transfer speed, since the listener computes its own."""
 
     return Relay

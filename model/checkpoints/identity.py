@@ -20,7 +20,7 @@ from .options import as_options
 from .record import Checkpoint, Tensors
 
 BASE_KEY = "solotron_base_1"  # in an adapter's safetensors metadata; 1 is the format's version
-_VALUES_TO_READ = 1 << 27  # of a base, so that checking a large one stays quick
+_VALUES_TO_READ = 1 << 27  # the limit for a base model, so that checking a large one stays quick
 _VALUES_OF_A_TENSOR = 1 << 16
 _PLACES_IN_A_FILE, _BYTES_AT_A_PLACE = 512, 1024
 
@@ -30,7 +30,7 @@ def checksum(tensor: Tensor) -> str:
 
 
 def digest_of_weights(checkpoint: Checkpoint) -> str:
-    """Covers every value. A converted copy of the model has the same digest."""
+    """Returns a hash of every weight's values. A converted copy of the model has the same hash."""
     try:
         weights = checkpoint.standard_form(checkpoint)[1]
     except ModelError:
@@ -40,15 +40,15 @@ def digest_of_weights(checkpoint: Checkpoint) -> str:
 
 
 def _rounded_checksums(tensor: Tensor) -> list[str]:
-    """A copy of the tensor in either 16-bit type keeps one of the two."""
+    """Checksums a sample of the values in bf16 and fp16. A copy in either type matches one."""
     values = tensor.reshape(-1)[:: (1 + tensor.numel() // _VALUES_OF_A_TENSOR) | 1]
     return [checksum(values.to(dtype)) for dtype in (torch.bfloat16, torch.float16)]
 
 
 def base_fingerprint(weights: Tensors) -> dict[str, str]:
-    """Returns the metadata with which an adapter knows these weights of a standard form again."""
+    """Returns the metadata that lets an adapter recognise its base's standard-form weights."""
     room, checksums = _VALUES_TO_READ, {}
-    for name in sorted(weights, key=lambda name: zlib.crc32(name.encode())):  # from all over
+    for name in sorted(weights, key=lambda name: zlib.crc32(name.encode())):  # in a fixed shuffle
         if (size := torch.Size(weights[name].shape).numel()) <= room:
             room -= size
             checksums[name] = _rounded_checksums(weights[name].read())
@@ -56,16 +56,16 @@ def base_fingerprint(weights: Tensors) -> dict[str, str]:
 
 
 def is_another_base(adapter_file: Region, weights: Tensors) -> bool:
-    """False if the adapter holds no fingerprint, as other programs' do not."""
+    """Whether `weights` differ from the adapter's base. False if it stores no fingerprint."""
     if not adapter_file.name.endswith(".safetensors"):
         return False
-    with adapter_file.open() as file:  # it has been opened as a container, so its index is sound
+    with adapter_file.open() as file:  # `open_container` has validated the header already
         index = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     try:
         recorded = as_options(json.loads(as_options(index.get("__metadata__"))[BASE_KEY]))
     except (KeyError, TypeError, ValueError, RecursionError):
         return False
-    # Either copy of the base may have been saved without the name of the model's body.
+    # Either copy of the base may have been saved without the backbone's prefix, such as `model.`.
     known = {name.partition(".")[2]: weight for name, weight in weights.items()} | weights
     for name, checksums in recorded.items():
         weight = known.get(name) or weights.get(name.partition(".")[2])
@@ -77,7 +77,7 @@ def is_another_base(adapter_file: Region, weights: Tensors) -> bool:
 
 
 def digest_of_files(source: Source, tokenizer: Path) -> str:
-    """Samples the files that a model was loaded from. It takes a few milliseconds for each."""
+    """Hashes samples of the files that a model was loaded from, in a few milliseconds per file."""
     digest = hashlib.sha256()
     for part in filter(None, (source, source.adapter)):
         digest.update(repr(part.settings).encode("ascii", "backslashreplace"))

@@ -1,5 +1,7 @@
-"""From whatever the user pointed at to the files of one checkpoint. Names only find files here;
-what a file is gets decided from its contents."""
+"""Finds the files of one checkpoint, given a path or a hub id.
+
+Names are used only to find files. A file's format is detected from its contents.
+"""
 
 import os
 import re
@@ -33,10 +35,11 @@ _FOLDERS_ABOVE = 4
 class Source:
     folder: Path  # where the search for configs and a tokenizer begins
     stages: list[list[Region]]  # by pipeline stage or layer, then tensor rank
-    # What tells the files apart. "layers" are DeepSpeed's, after one file with the settings.
+    # How the weights are split across the files. "layers" means DeepSpeed's layer files, which
+    # follow one file with the settings.
     split: Literal["ranks", "names", "layers"] = "ranks"
     settings: Options = field(default_factory=dict)  # config.json, or NeMo's YAML
-    bundled: Path | None = None  # a folder with its tokenizer, away from the weights
+    bundled: Path | None = None  # the tokenizer's folder, if it is not beside the weights
     members: dict[str, Region] | None = None  # the files beside the first, if they are in a tar
     scratch: list[Scratch] = field(default_factory=list)  # kept while files may be read
     archive: tuple[Path, Path] | None = None  # a zip, and the folder that it is unpacked to
@@ -51,7 +54,7 @@ class Source:
         )
 
     def nearby(self) -> list[Path]:
-        """This folder and those above it, nearest first. Above a zip's top is its own folder."""
+        """Returns this folder and its parents, nearest first, continuing in a zip's own folder."""
         folders = [self.folder, *self.folder.parents]
         if self.archive:
             file, top = self.archive
@@ -59,7 +62,7 @@ class Source:
         return folders[: 1 + _FOLDERS_ABOVE]
 
     def includes(self, folder: Path) -> bool:
-        """Whether it is part of what the user pointed at."""
+        """Whether `folder` lies within the path that the user gave, or is the bundled one."""
         return folder == self.bundled or folder.is_relative_to(self.given or self.folder)
 
     def beside(self, name: str) -> Region | None:
@@ -71,11 +74,12 @@ class Source:
 def resolve(
     text: str | os.PathLike[str], weights: bool, vocabulary: bool, adapters: bool = True
 ) -> Path:
-    """An existing local path, downloading first if `text` names a hub repository."""
+    """Returns an existing local path, downloading first if `text` names a hub repository."""
     path = as_path(text)
-    for local in (path, f"{path}.index"):  # TensorFlow names a checkpoint without the ending
+    for local in (path, f"{path}.index"):  # TensorFlow names a checkpoint without the extension
         if os.path.exists(local):
-            return Path(os.path.abspath(local))  # not resolved: the hub's cache is made of links
+            # Symlinks are not resolved, since the hub cache is made of them.
+            return Path(os.path.abspath(local))
     if weights and zips.around(path):
         return Path(os.path.abspath(path))
     if isinstance(text, str) and (reference := hub.parse(unquoted(text).replace(os.sep, "/"))):
@@ -84,7 +88,7 @@ def resolve(
 
 
 def locate(path: Path, adapters: bool = True) -> Source:
-    """Without `adapters`, a folder's adapter is passed over."""
+    """Finds the files of the checkpoint at `path`. Without `adapters`, adapters are ignored."""
     archive = None if path.exists() else zips.around(path)
     file = archive or _main_file(path, adapters)
     if zips.is_zip(file):
@@ -143,7 +147,7 @@ def _layer_files(folder: Path) -> list[list[Region]]:
 
 
 def arrange(shards: dict[str, Region]) -> list[list[Region]]:
-    """Order shards by the stage and rank in their names."""
+    """Returns the shards by pipeline stage, then tensor rank. Raises if there is a gap."""
     places = {}
     for name, region in shards.items():
         found = RANK_FOLDER.fullmatch(name) or RANK_FILE.fullmatch(name)

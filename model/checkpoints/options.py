@@ -1,4 +1,4 @@
-"""Settings stored with a checkpoint, read with no trust in their shape."""
+"""Reads the settings stored with a checkpoint, treating their types and sizes as untrusted."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from ..errors import ModelError
 
 MAX_TEXT_BYTES = 128 << 20
 MAX_YAML_BYTES = 1 << 20
-CLASS_KEY = "_pickled_class"  # under which a pickled object's attributes name its class
+CLASS_KEY = "_pickled_class"  # the key that holds an unpickled object's class name
 Options = dict[str, Any]
 
 
@@ -30,7 +30,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or whatever Notepad and PowerShell save with a byte order mark."""
+    """Reads UTF-8, or the encodings with a byte order mark that Notepad and PowerShell save."""
     raw = read_bytes(path)
     try:
         return raw.decode(json.detect_encoding(raw))
@@ -41,12 +41,12 @@ def read_text(path: Path) -> str:
 
 
 def text_settings(config: Options) -> Options:
-    """The language model's part of a `config.json`. A vision wrapper keeps it apart."""
+    """Returns the language model's settings, which a multimodal model keeps in `text_config`."""
     return as_options(config.get("text_config")) or config
 
 
 def with_text_settings(config: Options, **changes: Any) -> Options:
-    """Returns the config with these settings of its language model changed wherever they stand."""
+    """Returns the config with its language model's settings changed, at every level they appear."""
     if not (inner := as_options(config.get("text_config"))):
         return config | changes
     repeated = {key: value for key, value in changes.items() if key in config}
@@ -87,7 +87,7 @@ def parse_yaml(text: str, where: str) -> Options:
 
 
 def _unwrap(value: Any) -> Any:
-    """The data inside a pickled Namespace, config object, dict subclass or OmegaConf node."""
+    """Returns the data in a pickled Namespace, config object, dict subclass or OmegaConf node."""
     if not isinstance(value, Foreign):
         return value
     state = value.state[0] if isinstance(value.state, tuple) and value.state else value.state
@@ -104,7 +104,7 @@ def as_options(value: Any) -> Options:
 
 
 def find_options(value: Any, *keys: str) -> Options:
-    """The outermost mapping under `value` that has one of the keys."""
+    """Returns the outermost mapping under `value` that has one of the keys, or an empty one."""
     level = [value]
     for _ in range(5):
         found = [as_options(item) for item in level[:200]]
@@ -120,7 +120,7 @@ def _holds_more(value: Any) -> bool:
 
 
 def shown(value: Any) -> str:
-    """For messages: a pickled container can take for ever to print."""
+    """Formats a value for a message. Containers are left out: a pickled one can be huge."""
     brief = isinstance(value, str | float | bool | None) or (
         isinstance(value, int) and value.bit_length() < 64
     )
@@ -128,7 +128,7 @@ def shown(value: Any) -> str:
 
 
 def whole_number(value: Any) -> int | None:
-    """From 12, 12.0 or "12". None for anything else, and for a negative one."""
+    """Converts 12, 12.0 or "12" to an int. Returns None for other values, such as negative ones."""
     if isinstance(value, str | int | float) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             if 0 <= (found := float(value)) < 1 << 40 and found.is_integer():
@@ -137,17 +137,17 @@ def whole_number(value: Any) -> int | None:
 
 
 def count(options: Options, *keys: str) -> int:
-    """The first of the keys that holds a positive whole number; else 0."""
+    """Returns the first positive integer among the keys' values, or 0."""
     return next(filter(None, (whole_number(options.get(key)) for key in keys)), 0)
 
 
 def text_of(options: Options, *keys: str) -> str:
-    """The first of the keys that holds text; else an empty one."""
+    """Returns the first non-empty string among the keys' values, or ""."""
     return next((value for value in map(options.get, keys) if value and isinstance(value, str)), "")
 
 
 def number(options: Options, *keys: str, default: float, below: float = 1e30) -> float:
-    """The first of the keys that is set, which must be a number and not negative."""
+    """Returns the value of the first key that is set. It must be a number in [0, `below`)."""
     for key in keys:
         if (value := options.get(key)) is not None:
             try:

@@ -16,7 +16,7 @@ from .options import Options
 from .record import HEAD, Checkpoint, StandardForm, Tensors, check_weights
 
 MODEL_TYPE = "solotron_gpt"
-FORMAT_VERSION = 1  # of every folder that we write
+FORMAT_VERSION = 1  # recorded in every model folder that we write
 
 
 def form_of(checkpoint: Checkpoint) -> StandardForm:
@@ -53,7 +53,7 @@ def _is_sound(config: GPTConfig, weights: int) -> bool:
         and 0 <= config.eps < 1
         and all(factor is None or factor > 0 for factor in (*factors, config.logit_cap))
         and config.position_offset >= 0
-        and config.positions != "sinusoidal"  # no weight would limit the size of their table
+        and config.positions != "sinusoidal"  # no stored weight would bound their size
         and config.parallel_residual >= config.shared_norm
         and len(rotated) <= 1
         and all(channels in range(2, config.head_size + 1, 2) for channels in rotated)

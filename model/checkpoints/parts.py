@@ -1,4 +1,4 @@
-"""The files that go with a checkpoint's main one, so that nothing else is fetched or unpacked."""
+"""Lists the files that a checkpoint needs, so that no others are downloaded or unpacked."""
 
 import re
 from pathlib import Path, PurePath, PurePosixPath
@@ -22,7 +22,7 @@ VOCABULARY = re.compile(
     r".*(tokenizer|vocab.*|encoder)\.json|.*(merges|vocab).*\.txt|dict.*\.txt|meta\.pkl"
     r"|.*\.(bpe|model|spm|tiktoken)"
 )
-BPE_CODES = re.compile(  # subword-nmt's merges, and not a script or weights with a like name
+BPE_CODES = re.compile(  # subword-nmt's merges, but not scripts or weights with similar names
     r"(?!.*(en|de)code|.*\.(py|sh|ipynb|json|md|bin|pth?|ckpt|safetensors|zip)$)"
     r".*codes?([\W_\d].*)?"
 )
@@ -37,7 +37,7 @@ _SIDE_FOLDERS = re.compile(
 
 
 def index_of(shard: str) -> str | None:
-    """The name of the index that lists a shard of a Hugging Face model."""
+    """Returns the name of the index that lists a Hugging Face shard, or None for other files."""
     found = re.fullmatch(r"(.*)-\d+-of-\d+(\.\w+)", shard)
     return f"{found[1]}{found[2]}.index.json" if found else None
 
@@ -53,7 +53,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def weight_files(listing: Listing, main: PurePath) -> list[str]:
-    """Those that an index lists are included even if the listing lacks them."""
+    """Returns the weight files for `main`, including indexed shards that the listing lacks."""
     folder, files = main.parent, listing.entries(main.parent)[0]
     if index_of(main.name) in files:
         main = folder / str(index_of(main.name))
@@ -79,7 +79,7 @@ def _belongs_with(main: str, name: str) -> bool:
 
 
 def small_files(listing: Listing, folder: PurePath) -> list[str]:
-    """Settings and tokenizers: in `folder`, above it, and where trainers put them beside those."""
+    """Returns the config and tokenizer files in `folder`, its parents and known subfolders."""
     inside = PurePosixPath(listing.name_of(folder))
     above = {inside, *inside.parents}
 

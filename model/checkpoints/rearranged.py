@@ -1,7 +1,7 @@
 """Adapters for models whose weights transformers rearranges as it loads them.
 
-An adapter names the layers as they are in memory. The files of a vision wrapper have other names,
-and those of a mixture of experts have a matrix for each expert where memory has one stack.
+An adapter uses the names of the loaded modules. A multimodal model's files use other names, and a
+mixture of experts stores one matrix per expert where the loaded module has one stacked tensor.
 """
 
 import re
@@ -76,7 +76,7 @@ def _add(changes: Callable[[], dict[str, Tensor]], name: str, matrix: Tensor) ->
 
 
 def _stacks(parameters: dict[str, Any], config: Options, adapter: Tensors) -> dict[str, list[str]]:
-    """The keys of the two factors for each stack of matrices in `target_parameters`.
+    """Returns the keys of LoRA's A and B for each stacked tensor in `target_parameters`.
 
     peft wraps a module once for each of its targets, the first innermost, and a key tells only
     how deep its wrapper lies.

@@ -1,4 +1,4 @@
-"""What every reader produces: one config, and weights that are read only when asked for."""
+"""What every checkpoint reader returns: a config, and weights that are read lazily."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from ..errors import ModelError, Unsupported
 from ..networks.config import Config, ConvConfig, GPTConfig, Shapes
 from ..networks.formats import INT8, WeightFormat
 
-HEAD = "head.linear.weight"  # in all our networks, unless it is tied to the word table
+HEAD = "head.linear.weight"  # in all our networks, unless it is tied to the embedding
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,17 @@ class Weight:
 
     @classmethod
     def in_memory(cls, tensor: Tensor) -> "Weight":
-        """Read as it then is, wherever it lies."""
+        """Wraps a live tensor on any device. Each read copies its current values to the CPU."""
         return cls(tuple(tensor.shape), tensor.dtype, lambda: tensor.detach().to("cpu", copy=True))
 
     def is_alias_of(self, other: "Weight") -> bool:
-        """As tied weights are in a torch file. Nothing is read."""
+        """Whether both share their storage, as tied weights in a torch file do. No data is read."""
         if self.stored is None or other.stored is None:
             return self is other
         return self.stored.same_data(other.stored)
 
     def computed(self, change: Callable[[Tensor], Tensor]) -> "Weight":
-        """Arithmetic, whose result stays in float32: the stored type would round it."""
+        """Applies `change` lazily in float32, and keeps that type so as not to round the result."""
 
         def read() -> Tensor:
             return aligned_empty(self.shape, torch.float32).copy_(change(self.read().float()))
@@ -58,7 +58,7 @@ class Weight:
         return Weight(self.shape, torch.float32, read)
 
     def then(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> "Weight":
-        """A rearrangement: `change` returns a view, which is copied out in order."""
+        """Rearranges the values lazily: `change`'s result is copied and viewed as `shape`."""
 
         def read() -> Tensor:
             view = change(self.read())
@@ -70,14 +70,14 @@ class Weight:
         return self.transpose or replace(self.then(Tensor.t, self.shape[::-1]), transpose=self)
 
     def split(self, sizes: list[int]) -> list["Weight"]:
-        """Runs of rows: the reverse of `stacked`."""
+        """Splits the rows into parts of the given sizes. This is the inverse of `stacked`."""
         return [
             self.then(partial(torch.narrow, dim=0, start=start, length=n), (n, *self.shape[1:]))
             for start, n in zip(accumulate(sizes, initial=0), sizes)
         ]
 
     def with_heads_sorted(self, heads: int) -> "Weight":
-        """Rows of [heads, 3, size] become all queries, all keys, all values."""
+        """Reorders QKV rows from [heads, 3, size] to all queries, all keys, then all values."""
         return self.then(lambda rows: rows.unflatten(0, (heads, 3, -1)).transpose(0, 1), self.shape)
 
     def with_heads_together(self, heads: int) -> "Weight":
@@ -86,7 +86,7 @@ class Weight:
 
     @classmethod
     def stacked(cls, parts: list["Weight"]) -> "Weight":
-        """The parts' rows, one after the other."""
+        """Concatenates the parts' rows lazily."""
         if any(not part.shape or part.shape[1:] != parts[0].shape[1:] for part in parts):
             shapes = " and ".join(str(list(part.shape)) for part in parts[:3])
             raise ModelError(
@@ -124,15 +124,15 @@ class TextHints:
     """What a checkpoint says about its tokenizer."""
 
     megatron: bool = False
-    model_type: str | None = None  # transformers' name for it, which implies a tokenizer
-    dictionary_start: int | None = None  # if it has a fairseq dictionary, the id that begins a text
-    claimed_end_ids: tuple[int, ...] = ()  # in its config, which is often another model's
-    end_ids: tuple[int, ...] = ()  # named on purpose
-    needs_start_token: bool = False  # before a prompt, though the tokenizer's files do not say so
-    file: str | None = None  # where its trainer keeps the tokenizer, from a folder above
-    from_training_text: bool = False  # its trainer may have numbered a text's characters
+    model_type: str | None = None  # the `model_type` in transformers, which implies a tokenizer
+    dictionary_start: int | None = None  # the start token's id, if it uses a fairseq dictionary
+    claimed_end_ids: tuple[int, ...] = ()  # from its config, and often inherited from a base model
+    end_ids: tuple[int, ...] = ()  # those that were set on purpose
+    needs_start_token: bool = False  # even though the tokenizer's files do not say so
+    file: str | None = None  # the trainer's path for the tokenizer, relative to a parent folder
+    from_training_text: bool = False  # the vocabulary may be the training text's characters
     hub_id: str | None = None  # the tokenizer that its trainer took from the hub
-    tuned_from: str = ""  # the model that its config was first read from, which proves nothing
+    tuned_from: str = ""  # the config's `_name_or_path`, which is only a hint
 
 
 @dataclass(frozen=True)
@@ -140,9 +140,9 @@ class Checkpoint:
     layout: str
     config: Config
     weights: dict[str, Weight]  # under the names of the network that `config` describes
-    standard_form: Callable[["Checkpoint"], StandardForm]  # how transformers would have it
+    standard_form: Callable[["Checkpoint"], StandardForm]  # converts to transformers' format
     heads_from: str = Message("stored in the checkpoint")
-    heads_open: bool = False  # the count may be given or measured, until `with_heads`
+    heads_open: bool = False  # the head count may be given or measured, until `with_heads`
     tensor_shards: int = 1
     pipeline_stages: int = 1
     qkv_by_head: bool = False  # rows are [heads, 3, size], to be sorted once heads are known
@@ -155,14 +155,17 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of most of the weights."""
+        """The dtype that holds the most parameters."""
         counts: Counter[torch.dtype] = Counter()
         for weight in self.weights.values():
             counts[weight.dtype] += math.prod(weight.shape)
         return counts.most_common(1)[0][0]
 
     def memory(self, format: WeightFormat) -> int:
-        """Bytes of weights once loaded. Beside quantised ones, an embedding or head has 16 bits."""
+        """Returns the bytes of the loaded weights.
+
+        In a quantised model the embedding and the head are counted at 16 bits.
+        """
         config, total = self.config, 0
         for name, weight in self.weights.items():
             is_table = config.vocab in weight.shape[:1] or "position_embeddings" in name
@@ -174,7 +177,7 @@ class Checkpoint:
             else:
                 total += format.matrix_bytes(*weight.shape)
         if not format.dtype and isinstance(config, GPTConfig) and config.is_like_gpt2:
-            total += INT8.matrix_bytes(config.vocab, config.width)  # its head is quantised apart
+            total += INT8.matrix_bytes(config.vocab, config.width)  # the head's int8 copy
         return total
 
     def with_heads(self, heads: int, origin: str) -> "Checkpoint":
@@ -230,7 +233,7 @@ def unknown_weights(names: Any) -> Unsupported:
 
 
 def check_weights(weights: dict[str, Weight], shapes: Shapes) -> None:
-    """Every weight is accounted for, in both directions."""
+    """Raises if a weight is unexpected, missing, of the wrong shape or quantised."""
     if extra := weights.keys() - shapes.keys():
         raise unknown_weights(extra)
     if missing := shapes.keys() - weights.keys():

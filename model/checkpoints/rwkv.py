@@ -93,7 +93,7 @@ def _standard_form(checkpoint: Checkpoint) -> StandardForm:
         "num_hidden_layers": config.layers,
         "attention_hidden_size": config.attention_width,
         "intermediate_size": config.inner,
-        "rescale_every": 0,  # it serves float16 only, and changes the weights in place
+        "rescale_every": 0,  # only float16 needs it, and it changes the weights in place
         "tie_word_embeddings": False,
     }
     return settings, {renamed(name): weight for name, weight in checkpoint.weights.items()}

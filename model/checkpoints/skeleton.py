@@ -1,4 +1,4 @@
-"""One of transformers' networks with no weights in it, for the names and shapes of its layers."""
+"""Builds a transformers network without weights, to learn its layers' names and shapes."""
 
 import json
 from contextlib import suppress
@@ -16,7 +16,7 @@ def skeleton_of(settings: Options) -> Any:
 
 
 def as_in_files(network: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Returns some of the network's weights, named and cut as `save_pretrained` stores them."""
+    """Returns some of the network's weights, named and split as `save_pretrained` stores them."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return dict(revert_weight_conversion(network, tensors))
@@ -29,7 +29,8 @@ def _built(config_json: str) -> Any:
     from ..quiet import quiet_transformers
 
     settings = json.loads(config_json)
-    with suppress(Exception), quiet_transformers(), torch.device("meta"):  # loading names the fault
+    # Errors are ignored here because loading the model reports them.
+    with suppress(Exception), quiet_transformers(), torch.device("meta"):
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
         return transformers.AutoModelForCausalLM.from_config(config)
     return None

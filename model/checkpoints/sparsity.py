@@ -22,7 +22,7 @@ _RUGPT3_XL_SPARSITY = {
 
 
 def _configs(source: Source) -> dict[Path, Options]:
-    """The `sparse_attention` sections of the nearest DeepSpeed configs, empty where dense."""
+    """Returns the `sparse_attention` section of each nearest DeepSpeed config, empty if dense."""
     for folder in source.nearby():
         found = {}
         for path in sorted(folder.glob("*.json")):
@@ -46,7 +46,10 @@ def _configs(source: Source) -> dict[Path, Options]:
 def find_sparsity(
     source: Source, root: Options, config: GPTConfig, markers: list[str], notes: list[str]
 ) -> GPTConfig:
-    """`markers` are the names of the layouts that later DeepSpeed saves in each sparse layer."""
+    """Returns `config` with the block-sparse pattern, if the model was trained with one.
+
+    `markers` are the names of the layout buffers that later DeepSpeed saves in each sparse layer.
+    """
     found = _configs(source)
     if found:
         origin, section = next(iter(found.items()))

@@ -1,5 +1,7 @@
-"""The language model's weights in whatever was saved: a state dict, a trainer's record around
-one, or a whole pickled module. Optimizer state is never among them."""
+"""Finds the language model's weights in a state dict, a trainer's checkpoint or a pickled module.
+
+Optimizer state is left out.
+"""
 
 import re
 from collections import Counter
@@ -27,7 +29,7 @@ _CONFIG_CLASS = re.compile(r"(?:\w*_)?transformers\..*configuration_(\w+)\.\w+Co
 
 
 def tensors_in(value: Any) -> Tensors:
-    """By dotted name."""
+    """Returns the weights by dotted name, without the prefixes that DDP and torch.compile add."""
     tensors = {}
     for path, node in _walk(_state(value)):
         if isinstance(node, StoredTensor | Weight):
@@ -37,7 +39,7 @@ def tensors_in(value: Any) -> Tensors:
 
 
 def is_bare(root: Options) -> bool:
-    """A state dict with nothing around it, as transformers saves one."""
+    """Whether `root` is itself a state dict, as transformers saves one."""
     named_as_weights = any("." in key or "/" in key or key in ("weight", "scale") for key in root)
     return named_as_weights and not any(key in root for key in STATE_KEYS)
 
@@ -64,7 +66,7 @@ def _walk(state: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _children(node: Options) -> Options:
-    """Of a pickled module, what its `state_dict` would hold."""
+    """Returns a node's children. A pickled module's are those that its `state_dict` includes."""
     if "_modules" not in node:
         return node
     unsaved = node.get("_non_persistent_buffers_set")
@@ -78,8 +80,11 @@ def _children(node: Options) -> Options:
 
 
 def module_settings(value: Any) -> Options:
-    """What whole pickled modules say of themselves: a transformers config, as its `config.json`
-    would have it, or else the attributes that nanoGPT's and minGPT's layers keep."""
+    """Returns the settings that a pickled module holds.
+
+    They are a transformers config in the form of its `config.json`, or else the attributes that
+    nanoGPT's and minGPT's layers keep.
+    """
     found: Options = {}
     for _, node in _walk(_state(value)):
         attributes = node if isinstance(node, dict) and "_modules" in node else {}
@@ -105,16 +110,17 @@ def _as_json(options: Options, depth: int = 2) -> Options:
 
 
 def body_prefix(tensors: Tensors) -> str:
-    """What stands before the names of the layers, such as `transformer.`."""
+    """Returns the backbone's prefix, which precedes the layers' names, such as `transformer.`."""
     found = Counter(match[1] for name in tensors if (match := _FIRST_LAYER.match(name)))
     return found.most_common(1)[0][0] if found else ""
 
 
 def without_side_heads(tensors: Tensors, notes: list[str], base: Tensors | None = None) -> Tensors:
-    """Value and classification heads read the language model, and play no part in writing.
+    """Drops value and classification heads, which generation does not use.
 
-    They are known by name, and by lying outside its body. One with a row for each token may be
-    its output layer, so that is kept, to be refused. `base` is what an adapter's weights go with.
+    They are recognised by name, and must lie outside the backbone. A head with one row per token
+    may be the output layer, so it is kept, and refused later. If `tensors` is an adapter, `base` is
+    its base model's weights.
     """
     body = body_prefix(tensors)
     tables = {w.shape[:1] for name, w in (base or tensors).items() if _WORD_TABLE.search(name)}
@@ -133,9 +139,9 @@ def without_side_heads(tensors: Tensors, notes: list[str], base: Tensors | None 
 
 
 def without_wrapper(tensors: Tensors) -> Tensors:
-    """Less the names of the modules that someone put around the language model."""
+    """Strips the prefix that wrapper modules around the language model add to every name."""
     levels = zip(*(name.split(".")[:-1] for name in tensors))
     wrapper = "".join(f"{level[0]}." for level in takewhile(lambda own: len(set(own)) == 1, levels))
-    if wrapper == body_prefix(tensors):  # there is no head, so the body's own name is shared too
+    if wrapper == body_prefix(tensors):  # with no head, the shared prefix includes the backbone's
         wrapper = re.sub(r"(\bmodel\.(decoder|language_model)|[^.]*)\.$", "", wrapper)
     return {name.removeprefix(wrapper): weight for name, weight in tensors.items()}

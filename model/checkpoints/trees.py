@@ -1,4 +1,4 @@
-"""Folders to look through: on disk, or known only by a list of names."""
+"""One interface for folders on disk and for the file listings of hub repositories and zips."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath, PurePosixPath
@@ -15,12 +15,12 @@ from .record import some
 
 class Tree(Protocol):
     def entries(self, folder: PurePath) -> tuple[list[str], list[str]]:
-        """The names of its files, and of its folders."""
+        """Returns the names of the folder's files, and those of its subfolders."""
 
     def text(self, file: PurePath) -> str: ...
 
     def holds_tensors(self, file: PurePath) -> bool:
-        """Judging by its first bytes, if they are at hand."""
+        """Whether the file's first bytes show a weight file. False if they are not available."""
 
 
 class Disk:
@@ -36,7 +36,7 @@ class Disk:
 
 
 class Listing:
-    """Files known by name, under `root`. `fetch` puts one on disk."""
+    """A list of file names under `root`. `fetch` puts a file on disk and returns its path."""
 
     def __init__(self, root: str, names: Iterable[str], fetch: Callable[[str], Path]) -> None:
         self.root, self.names, self.fetch = PurePosixPath(root), sorted(names), fetch
@@ -47,7 +47,7 @@ class Listing:
                 self._folders.setdefault(path.parent, (set(), set()))[path != file].add(path.name)
 
     def place(self, name: str) -> PurePath:
-        """Of a file or folder that someone named."""
+        """Returns the path of the named file or folder, or raises if the listing lacks it."""
         if name not in self.names and self.root / name not in self._folders:
             there = some([*self.entries(self.root)[0], *self.entries(self.root)[1]], 10)
             raise ModelError(

@@ -1,4 +1,4 @@
-"""A downloaded `.zip` of a model. What is needed of it is unpacked, for as long as it loads."""
+"""Unpacks the needed files of a zipped model into a temporary folder, for loading."""
 
 import lzma
 import os
@@ -34,12 +34,12 @@ def is_zip(file: Path) -> bool:
 
 
 def around(path: Path) -> Path | None:
-    """The zip that `path` leads into, as Windows' Explorer shows one."""
+    """Returns the zip that `path` points into, as paths from Windows Explorer do, or None."""
     return next((p for p in path.parents if os.path.isfile(p) and is_zip(p)), None)
 
 
 def unpack(file: Path, inside: str, target: Path, adapters: bool) -> Path:
-    """The main file under `target` of the checkpoint at `inside`, or the folder to look in."""
+    """Unpacks the checkpoint at `inside` to `target`. Returns its main file, or else a folder."""
     try:
         with zipfile.ZipFile(file) as archive:
             members = _members(archive, file.stat().st_size)
@@ -75,7 +75,7 @@ def unpack(file: Path, inside: str, target: Path, adapters: bool) -> Path:
 
 
 def _members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
-    """By names that lead nowhere but into the target, on any system."""
+    """Returns the members by sanitised names, which cannot escape the target on any system."""
     entries = archive.infolist()
     if len(entries) > MAX_MEMBERS:
         raise ValueError(f"it is past the limit of {MAX_MEMBERS:,} members")
@@ -83,7 +83,7 @@ def _members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
         raise ValueError(f"it claims to unpack to over {MAX_COMPRESSION} times its size")
     members = {}
     for entry in entries:
-        if not entry.flag_bits & _UTF8_FLAG:  # which Linux's zip leaves off
+        if not entry.flag_bits & _UTF8_FLAG:  # Linux's zip writes UTF-8 without this flag
             with suppress(UnicodeError):
                 entry.filename = entry.filename.encode("cp437").decode("utf-8")
         steps = [
@@ -96,11 +96,11 @@ def _members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
 
 
 def _choose(listing: Listing, inside: str, adapters: bool) -> tuple[str, list[str]]:
-    """The main file, and all that must be unpacked."""
+    """Returns the main file, or else the folder to search, and all the files to unpack."""
     start, main = listing.place(inside), None
-    with suppress(NoWeights):  # under an ending of their own, they show once they are on disk
+    with suppress(NoWeights):  # weights with an unusual extension are found after unpacking
         main = main_file_at(listing, inside, adapters)
-    if main is None or main.name in ADAPTER_FILES:  # an adapter's base may be anywhere in it
+    if main is None or main.name in ADAPTER_FILES:  # the base may be anywhere in the zip
         rest = [n for n in listing.names if not TRAINING_STATE.fullmatch(n.rpartition("/")[2])]
         wanted = rest + parts.small_files(listing, main.parent if main else start)
     else:
@@ -109,7 +109,10 @@ def _choose(listing: Listing, inside: str, adapters: bool) -> tuple[str, list[st
 
 
 def _possible_configs(members: dict[str, zipfile.ZipInfo], main: str) -> list[str]:
-    """DeepSpeed's has any name, and says whether attention is sparse."""
+    """Returns the JSON files that may be a DeepSpeed config, which can have any name.
+
+    Only that config says whether attention is sparse.
+    """
     small = (n for n, member in members.items() if member.file_size < parts.MAX_CONFIG_BYTES)
     above = PurePosixPath(main).parents
     return [n for n in small if n.endswith(".json") and PurePosixPath(n).parent in above]

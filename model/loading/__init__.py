@@ -1,1 +1,1 @@
-"""From a checkpoint to a model that fits the machine, a description, or a standard folder."""
+"""Loads a checkpoint as a model that fits the machine, inspects it, or converts it."""

@@ -55,7 +55,7 @@ def prepare(
     base: Name | None = None,
     backend: str = "auto",
 ) -> Callable[[], Model]:
-    """Do all that can fail early, and return the step that takes the memory."""
+    """Runs the checks that can fail early, and returns a function that loads the weights."""
     placement.check_choices(str(device), precision, backend)
     opened = open_model(name, tokenizer, num_attention_heads, base)
 

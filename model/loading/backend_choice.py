@@ -1,4 +1,4 @@
-"""Which backend runs a checkpoint."""
+"""Chooses and builds the backend that runs a checkpoint."""
 
 import importlib
 import threading
@@ -27,7 +27,7 @@ _CPU_LAYERS = "..backends.cpu.layers"  # its first import compiles the CPU kerne
 def make_backend(
     checkpoint: Checkpoint, gpu: Gpu | None, precision: str, backend: str = "auto"
 ) -> tuple[Backend, Plan]:
-    """With the backend `auto`, kernels that cannot be used give way to torch with a notice."""
+    """With the backend `auto`, unusable kernels fall back to torch with a notice."""
     plan = placement.plan(checkpoint, gpu, precision, kernels=backend != "torch")
     on_gpu = plan.device.type == "cuda"
     if backend == "kernels" and on_gpu:
@@ -70,7 +70,7 @@ def _in_transformers(
 def _on_cpu(
     checkpoint: Checkpoint, plan: Plan, precision: str, backend: str
 ) -> tuple[Backend, Plan]:
-    if backend != "torch":  # importing them takes as long as reading small weights does
+    if backend != "torch":  # importing the kernels takes as long as reading a small model
         threading.Thread(target=_import_early, daemon=True).start()
     network = build_network(checkpoint, plan)
     if layers := _cpu_layers(backend):
@@ -92,7 +92,7 @@ def _on_cpu(
 
 
 def _import_early() -> None:
-    with suppress(Exception):  # `_cpu_layers` meets the same fault, and reports it
+    with suppress(Exception):  # `_cpu_layers` gets the same error, and reports it
         importlib.import_module(_CPU_LAYERS, __package__)
 
 

@@ -1,4 +1,4 @@
-"""From a checkpoint to one of our networks in memory, a layer at a time."""
+"""Builds one of our networks from a checkpoint, loading a layer at a time."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -22,11 +22,11 @@ from . import calibration
 from .placement import Plan
 
 NETWORKS: dict[type, Any] = {GPTConfig: GPT, RWKVConfig: RWKV, ConvConfig: LightConv}
-_READERS = 2  # most of the time goes into faulting in fresh memory, which threads can share
+_READERS = 2  # most of the time goes to page faults, which threads take in parallel
 
 
 def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) -> Any:
-    """The `Network` that the checkpoint's config describes, frozen."""
+    """Returns the `Network` that the checkpoint describes, with frozen weights."""
     with torch.device("meta"):
         network = NETWORKS[type(checkpoint.config)](checkpoint.config)
     quantised = plan.format.dtype is None
@@ -37,7 +37,7 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
                 "This kind of model has no {} form; its weights take 16 bits.", plan.format.name
             )
         )
-    table = next(network.children())  # the word table comes first
+    table = next(network.children())  # the embedding comes first
     tied = getattr(network.head.linear, "weight", None) is table.weight
     modules: dict[str, list[str]] = {}
     for name in checkpoint.weights:
@@ -81,7 +81,7 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
     head = network.head.linear
     if tied and (HEAD not in checkpoint.weights or torch.equal(head.weight, table.weight)):
         head.weight = table.weight
-    network.to(plan.device)  # the buffers that it made itself
+    network.to(plan.device)  # moves the buffers, which do not come from the checkpoint
     rounds_head = (
         quantised and not exact_head and calibration.quantises_head(network.config, plan.device)
     )

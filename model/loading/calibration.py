@@ -1,4 +1,4 @@
-"""Rounding that looks at what a layer is given. The network reads a few random tokens for it."""
+"""Activation-aware quantisation, calibrated by a forward pass over a few random tokens."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +14,12 @@ from ..networks.formats import Head
 from ..networks.quantised import Int4Linear, Int8Linear
 
 _TOKENS = 64
-_MOST_HEAD_KL = 0.003  # that quantising the head may cost, on the random tokens
-_LEAST_IMPORTANCE = 0.05  # of the mean: so few tokens leave many inputs silent by chance
+_MOST_HEAD_KL = 0.003  # the KL divergence that an int8 head may cause on the random tokens
+_LEAST_IMPORTANCE = 0.05  # relative to the mean; with so few tokens, many inputs are zero by chance
 
 
 def read_random_tokens(network: Any) -> Tensor:
-    """Their hidden states, [tokens, width]."""
+    """Runs the network on random tokens and returns the final hidden states, [tokens, width]."""
     config, generator = network.config, torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab, (1, min(_TOKENS, config.context)), generator=generator)
     hidden: Tensor = network(tokens.to(network.device))[0]
@@ -29,8 +29,9 @@ def read_random_tokens(network: Any) -> Tensor:
 class PendingInt4(nn.Module):
     """Stands in for a layer until its first input comes, and only then reads the layer's weights.
 
-    One pass of the network thus loads it, a matrix at a time, and rounds each so as to spare the
-    inputs that are large. On GPT-2 that removes nearly half of the divergence.
+    One forward pass thus loads the network a matrix at a time. Each is quantised so that the error
+    is smallest for the input channels with large activations. On GPT-2 that removes nearly half of
+    the KL divergence.
     """
 
     def __init__(
@@ -50,18 +51,21 @@ class PendingInt4(nn.Module):
 
 
 def quantises_head(config: Config, device: torch.device) -> bool:
-    """An int8 head is faster, but it is a second copy of a tied embedding. VRAM is too scarce for
-    that with the vocabularies of later families."""
+    """Whether a quantised model also gets an int8 head.
+
+    That is faster, but it is a second copy of a tied embedding, which takes too much VRAM with the
+    large vocabularies of the families after GPT-2.
+    """
     return isinstance(config, GPTConfig) and (device.type == "cpu" or config.is_like_gpt2)
 
 
 def quantise_head(network: Any, hidden: Tensor) -> None:
     """Gives the network an int8 head, unless that changes its predictions for `hidden` too much.
 
-    A few of the hidden state's dimensions are huge, and would multiply the rounding errors. So the
-    mean hidden state goes through the exact weights into a bias, and the mean row of the weights
-    stays exact too. The final norm is changed to divide each dimension by as much as its column is
-    multiplied, so that the columns which matter most get the most of each row's 8 bits.
+    A few outlier dimensions of the hidden state would amplify the quantisation error. So the mean
+    hidden state's exact logits become a bias, and the mean row of the weights stays exact too. As
+    in SmoothQuant, each column is scaled up and the final norm divides that dimension by the same
+    factor, so the columns that matter most use more of each row's 8-bit range.
     """
     norm, exact = network.transformer.final_layernorm, network.head
     weight = exact.linear.weight
@@ -81,7 +85,7 @@ def quantise_head(network: Any, hidden: Tensor) -> None:
     head = Head(rounded, centre * gain, exact.cap)
     if can_shift := getattr(norm, "bias", None) is not None:
         rounded.bias, inputs = bias, (hidden - mean) / gain
-    else:  # the mean stays in the head's input, so the bias takes its rounded product out again
+    else:  # The norm has no bias to subtract the mean, so the head's bias cancels its product.
         rounded.bias, inputs = bias - Head(rounded, head.centre)(mean / gain), hidden / gain
     if _divergence(exact(hidden[-_TOKENS // 4 :]), head(inputs[-_TOKENS // 4 :])) > _MOST_HEAD_KL:
         return
@@ -92,6 +96,6 @@ def quantise_head(network: Any, hidden: Tensor) -> None:
 
 
 def _divergence(exact: Tensor, rounded: Tensor) -> float:
-    """Returns the mean KL divergence between two tables of logits."""
+    """Returns the mean KL divergence between the distributions of two sets of logits."""
     logs = rounded.log_softmax(-1), exact.log_softmax(-1)
     return float(F.kl_div(*logs, reduction="batchmean", log_target=True))

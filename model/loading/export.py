@@ -38,7 +38,7 @@ def convert(
     precision: str = "auto",
     base: Name | None = None,
 ) -> Checkpoint:
-    """`output` appears whole or not at all."""
+    """Converts a checkpoint to a Hugging Face folder. A failure leaves no partial `output`."""
     format = FORMATS.get(precision)  # None keeps the stored types
     if format and not format.dtype:
         raise ModelError(
@@ -70,7 +70,7 @@ def _check_free(output: Path, partial: Path) -> None:
 
 @contextmanager
 def _staging(partial: Path, output: Path) -> Iterator[None]:
-    """What is written to `partial` meanwhile becomes `output`.
+    """Locks and creates the folder `partial`, and moves it to `output` if the block succeeds.
 
     An empty folder is filled and not replaced, since it may be a link or a mount point.
     """
@@ -83,7 +83,7 @@ def _staging(partial: Path, output: Path) -> Iterator[None]:
     try:
         _check_free(output, partial)  # another run may have finished since
         with suppress(FileNotFoundError):
-            shutil.rmtree(partial)  # what a killed run left
+            shutil.rmtree(partial)  # left by a run that was killed
         partial.mkdir()
         try:
             yield
@@ -98,7 +98,7 @@ def _staging(partial: Path, output: Path) -> Iterator[None]:
 
 
 def _deliver(partial: Path, output: Path) -> None:
-    """The work is finished, so it is kept even if it cannot be moved."""
+    """Moves `partial` to `output`. If that fails, the finished files are kept in `partial`."""
 
     def move() -> None:
         if not output.is_dir():
@@ -148,7 +148,7 @@ def _special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def write_tokenizer(tokenizer: Tokenizer, rows: int, folder: Path) -> None:
-    """And `generation_config.json`, which says which of the rows end a text or are padding."""
+    """Writes the tokenizer, and a `generation_config.json` with the end and padding ids."""
     tokenizer.save(folder)
     if (description := folder / "tokenizer.json").exists():
         name_padding_rows(description, rows)
@@ -193,7 +193,7 @@ def _write_weights(weights: Tensors, dtype: torch.dtype | None, folder: Path) ->
 
 
 def give_usual_mode(folder: Path) -> None:
-    """safetensors makes files that only their owner can read."""
+    """Gives weight files the folder's permissions, since safetensors makes them owner-only."""
     usual = folder.stat().st_mode & 0o666
     for file in folder.glob("*.safetensors"):
         with suppress(OSError):  # some disks have no modes

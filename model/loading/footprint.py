@@ -13,8 +13,8 @@ from .calibration import quantises_head
 
 # For one step's activations and logits, the buffers of the kernels, and what libraries keep.
 WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}
-_FOR_A_STEP = 224 << 20  # of a GPU's workspace
-_LOGIT_TABLES = 4  # that scoring holds at once
+_FOR_A_STEP = 224 << 20  # the part of a GPU's workspace that one step may use
+_LOGIT_TABLES = 4  # the number of logit-sized tensors that scoring holds at once
 _LEAST_STEP = 16  # tokens
 _FLOAT = 4
 
@@ -24,7 +24,7 @@ def weight_bytes(checkpoint: Checkpoint, format: WeightFormat, arithmetic: torch
         from ..networks.foreign import bytes_in_format
 
         settings = checkpoint.standard_form(checkpoint)[0]
-        # Only the network's own layers show which weights can stay narrow: experts cannot.
+        # Only the network's layers show which weights can keep `format`. Experts' weights cannot.
         if (network := skeleton_of(settings)) is not None:
             return bytes_in_format(network, format, checkpoint.dtype, arithmetic)
     return checkpoint.memory(format)
@@ -50,12 +50,12 @@ def fitting_steps(config: Config, limits: Limits, spare: float) -> Limits:
 
 
 def _prefill_bytes(config: Config) -> int:
-    """Returns about what each token of a prefill takes while a layer is computed."""
+    """Estimates the activation bytes per prefill token while one layer is computed."""
     span = min(config.context, PLANNED_TOKENS)
     if isinstance(config, GPTConfig):
         inner = (1 + config.gated) * config.inner
         for_each_head = config.positions == "alibi" or isinstance(config.sparsity, Sparsity)
-        for_each_head |= bool(config.attention_cap)  # its scores are all kept
+        for_each_head |= bool(config.attention_cap)  # a soft cap materialises every score
         masks = 4 * config.heads if for_each_head else 2 * config.heads // config.kv_heads
         return _FLOAT * (8 * config.width + 3 * inner + masks * span)
     if isinstance(config, TransformersConfig):  # some keep every head's attention scores

@@ -1,4 +1,4 @@
-"""The fastest way to run one of our networks on a GPU that proves right there."""
+"""Builds the fastest GPU backend for one of our networks that passes its check on this GPU."""
 
 from dataclasses import replace
 from typing import Any
@@ -32,15 +32,15 @@ _LLAMA_BLOCK = replace(
 
 
 class Crashed(str):
-    """The reason why the kernels are not used is that they have ruined a CUDA context."""
+    """A reason for not using the kernels: they have crashed and corrupted a CUDA context."""
 
 
 class WrongResults(str):
-    """The reason is that they failed the load check."""
+    """A reason for not using the kernels: they failed the load check."""
 
 
 class NoRoom(str):
-    """The reason is that VRAM ran out. Any other reason is a plain string."""
+    """A reason for not using the kernels: VRAM ran out. Other reasons are plain strings."""
 
 
 def build_on_gpu(checkpoint: Checkpoint, plan: Plan, backend: str = "auto") -> Backend:

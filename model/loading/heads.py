@@ -1,6 +1,6 @@
 """The number of attention heads, which many checkpoints do not store.
 
-A wrong count loads cleanly and writes nonsense, so its origin is always reported.
+A wrong count loads without an error and generates nonsense, so its origin is always reported.
 """
 
 import math
@@ -37,7 +37,7 @@ def candidates(checkpoint: Checkpoint) -> list[int]:
 
 
 def from_records(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
-    """Settle the count without reading a weight, where that is possible; else it stays 0."""
+    """Sets the head count from the flag, the checkpoint or a published model; else it stays 0."""
     config = checkpoint.config
     if given is not None and config.heads not in (0, given):
         outcome = Message("The text will be nonsense unless the stored count is wrong.")
@@ -92,7 +92,7 @@ def settle(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
     (best, heads), (second, _) = sorted(
         [*((v, n) for n, v in losses.items()), *[(math.inf, 0)] * 2]
     )[:2]
-    # The winner must really copy, far better than chance, and leave the others well behind.
+    # The best count must copy the ids far better than chance, and clearly beat the second best.
     if best < math.log(checkpoint.config.vocab) / 4 and second > max(1.5 * best, best + 0.3):
         origin = Message(
             "measured: loss {:.2f} on repeated ids, against {:.2f} for the next best", best, second
@@ -109,7 +109,7 @@ def settle(checkpoint: Checkpoint, given: int | None) -> Checkpoint:
 
 
 def probe(checkpoint: Checkpoint) -> dict[int, float]:
-    """For each count, the loss on the second copy of random ids: only the right one copies them."""
+    """Returns each head count's loss on repeated random ids. Only the right count copies them."""
     config, counts = checkpoint.config, candidates(checkpoint)
     precision = FLOAT_FORMATS.get(checkpoint.dtype, FP32).name
     network = build_network(checkpoint, placement.plan(checkpoint, None, precision))
@@ -117,7 +117,7 @@ def probe(checkpoint: Checkpoint) -> dict[int, float]:
     generator = torch.Generator().manual_seed(0)
     common = max(1, config.vocab // 2)  # the rarest ids, and padding, were hardly trained
     ids = torch.randint(common, (_PROBE_ROWS, length), generator=generator).repeat(1, 2)
-    scored = max(1, length - 1)  # the second copy's first token cannot be foreseen
+    scored = max(1, length - 1)  # the second copy's first token cannot be predicted
     losses = {}
     for done, heads in enumerate(counts):
         report.progress(report.Stage.MEASURING, done + 1, len(counts))

@@ -1,4 +1,4 @@
-"""What can be said of a checkpoint without reading its weights."""
+"""Describes a checkpoint without reading its weights."""
 
 import os
 from typing import Any
@@ -76,7 +76,7 @@ def inspect(
     num_attention_heads: int | None = None,
     base: str | None = None,
 ) -> dict[str, Any]:
-    """Goes as far as it can: whatever would stop the model from running is listed as a problem."""
+    """Describes as much as it can. An error after the files are opened is listed as a problem."""
     with file_faults():
         source = checkpoints.find(name, vocabulary=tokenizer is None, base=base)
         files = checkpoints.open_files(source)

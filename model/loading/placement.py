@@ -26,7 +26,7 @@ from .footprint import WORKSPACE, fitting_steps, head_copy_bytes, weight_bytes
 
 CPU = torch.device("cpu")
 _MAX_ROWS = {"cpu": 8, "cuda": 16}
-_SPARE_SLOTS = 4  # so that a text keeps its cache while a full batch runs
+_SPARE_SLOTS = 4  # so that an idle sequence keeps its KV cache while a full batch runs
 _LEAST_WINDOW = 512  # tokens; with room for fewer, the CPU is the better place
 
 
@@ -107,7 +107,7 @@ def arithmetic_for(format: WeightFormat, gpu: Gpu | None) -> torch.dtype:
 
 
 def _lossless(checkpoint: Checkpoint, stored: WeightFormat) -> WeightFormat:
-    """Matrices that an adapter changed are float32, among others that may be narrower."""
+    """Returns a format that rounds no matrix. Those with LoRA merged in are float32."""
     if all(w.dtype == stored.dtype for w in checkpoint.weights.values() if len(w.shape) == 2):
         return stored
     one_type_only = isinstance(checkpoint.config, TransformersConfig)
@@ -115,7 +115,7 @@ def _lossless(checkpoint: Checkpoint, stored: WeightFormat) -> WeightFormat:
 
 
 def _choices(checkpoint: Checkpoint, gpu: Gpu | None, kernels: bool) -> list[WeightFormat]:
-    """What `auto` tries, best first."""
+    """Returns the weight formats that `auto` tries, best first."""
     stored = FLOAT_FORMATS.get(checkpoint.dtype, FP32)
     half = stored if stored.bits == 16 else FP16
     if gpu is None:
@@ -132,15 +132,15 @@ def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: in
     spare -= head_copy_bytes(config, format, device)
     row = max(1, config.cache_values * arithmetic.itemsize)
     if spare >= row:
-        budget = max(row, spare / 1.5)  # the rest is left for the gaps between caches
+        budget = max(row, spare / 1.5)  # the rest allows for fragmentation between KV caches
         fitting, most = int(budget / row), _MAX_ROWS[device.type]
         limits = Limits(min(fitting, most), min(fitting, most + _SPARE_SLOTS), budget)
     elif gpu and format == INT4 and isinstance(config, GPTConfig):
-        limits = Limits(1, 1, spare)  # nothing is narrower, so one KV cache takes what is left
+        limits = Limits(1, 1, spare)  # no format is smaller, so one KV cache takes what is left
     else:
         return None
     if gpu and isinstance(config, GPTConfig | TransformersConfig):
-        # One text always has room, so that the scheduler can make the others wait for it.
+        # One sequence must always fit, so that the scheduler can make the others wait for it.
         tokens = int(limits.cache_bytes * min(config.context, PLANNED_TOKENS) / row)
         if tokens < config.context:
             if tokens < _LEAST_WINDOW:
@@ -167,7 +167,10 @@ def check_choices(device: str, precision: str, backend: str = "auto") -> None:
 
 
 def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool = True) -> Plan:
-    """`kernels` says whether the CPU can use narrow weights at full speed."""
+    """Chooses the device, weight format and limits that fit in the free memory.
+
+    `kernels` says whether the CPU kernels may be used, which run 16-bit weights at full speed.
+    """
     free = gpu.free if gpu else free_memory()
     choices = _choices(checkpoint, gpu, kernels) if precision == "auto" else [FORMATS[precision]]
     where = Message("the computer has {:.1f} GiB free", free / 2**30)

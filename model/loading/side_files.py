@@ -1,4 +1,4 @@
-"""What other tools need from a model's folder, beside its weights, config and vocabulary."""
+"""Copies the files and settings that other tools need, beyond the weights, config and tokenizer."""
 
 import shutil
 from contextlib import suppress
@@ -24,7 +24,7 @@ _TOKENIZER_SETTINGS = (
 
 
 def keep_side_files(opened: Opened, folder: Path) -> None:
-    """`folder` holds the tokenizer as we write it. No code is ever copied."""
+    """Adds the side files to `folder`, which holds our tokenizer already. No code is copied."""
     sources = [part.folder for part in (opened.source.adapter, opened.source) if part]
     vocabulary = opened.vocabulary.path
     for source in sources:
@@ -49,7 +49,7 @@ def _keep_generation_settings(opened: Opened, sources: list[Path], folder: Path)
     theirs = generation_settings.in_old_config(opened.source.settings)
     files = (source / generation_settings.FILE for source in sources)
     if file := next(filter(Path.is_file, files), None):
-        with suppress(ModelError):  # opening the model has said that it is damaged
+        with suppress(ModelError):  # `open_model` has reported a damaged file already
             theirs = {key: value for key, value in read_json(file).items() if key[:1] != "_"}
     ours = read_json(folder / generation_settings.FILE)
     listed = theirs.get("suppress_tokens")
@@ -65,7 +65,7 @@ def _keep_tokenizer_settings(theirs: Options, folder: Path) -> None:
     special = {token["content"] for token in added if token["special"]}
 
     def names_special_tokens(key: str, value: object) -> bool:
-        """Naming any other piece would make transformers cut it out of a text."""
+        """Whether the key names only special tokens. transformers would make any others special."""
         if key in LISTS and isinstance(value, dict | list):
             named = value.values() if isinstance(value, dict) else value
             return set(map(piece_of, named)) <= special

@@ -20,7 +20,7 @@ from .placement import Plan
 
 
 class NeedsOneType(Exception):
-    """The network reaches into its layers' weights, so they must have the arithmetic's type."""
+    """The network uses its layers' weights directly, so they must be in the compute dtype."""
 
 
 def load(checkpoint: Checkpoint, plan: Plan, kernels: ModuleType | None) -> Transformers:

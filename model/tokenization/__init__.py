@@ -70,7 +70,7 @@ def find_tokenizer(
 
 
 def open_tokenizer(path: Path, hints: TextHints) -> Found:
-    """For a model that does not exist yet, and will get as many rows as this needs."""
+    """Opens a tokenizer for a new model, whose embedding will be sized to fit it."""
     roomy = Checkpoint("", GPTConfig(1, 1, 1, 1, 1, 1 << 30), {}, own_form.form_of, text=hints)
     candidates = _candidates(path, roomy)
     if len(candidates) > 1:
@@ -101,7 +101,7 @@ def _nearest(source: Source, checkpoint: Checkpoint) -> Found | None:
     beside = [folder for one in sources for folder in (one.bundled, one.folder) if folder]
     own = [f for one in sources for f in (one.bundled, *one.nearby()) if f and one.includes(f)]
     above = [folder for one in sources for folder in one.nearby()]
-    if checkpoint.text.file:  # nanoGPT's, which differs between the datasets of one checkout
+    if checkpoint.text.file:  # nanoGPT keeps one tokenizer for each dataset
         named = (folder / checkpoint.text.file for folder in above)
         if file := next(filter(Path.is_file, named), None):
             return _choose(from_file(file, checkpoint), checkpoint)
@@ -125,7 +125,7 @@ def _nearest(source: Source, checkpoint: Checkpoint) -> Found | None:
 
 
 def _explains_rows(size: int, checkpoint: Checkpoint) -> bool:
-    """Trainers round the rows up, and ruGPT2 keeps one for its end token."""
+    """Whether the embedding has `size` rows, allowing for usual padding and ruGPT2's end token."""
     shards, rows = checkpoint.tensor_shards, checkpoint.config.vocab
     steps = (1, 8, 128, 8 * shards, 128 * shards)
     sizes = (size, size + 1) if checkpoint.text.megatron else (size,)

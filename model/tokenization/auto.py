@@ -1,8 +1,9 @@
-"""A vocabulary with the rules of the library that saved it.
+"""Loads a vocabulary with the tokenization rules of the library that saved it.
 
-If transformers did, `AutoTokenizer` has the last word: its classes rebuild the tokenizer by rules
-of their own. Importing them takes seconds, so the two plainest are followed here, wherever the
-folder holds nothing that could make them differ.
+If transformers saved it, the result must match `AutoTokenizer`, whose classes rebuild a tokenizer
+by their own rules. Importing them takes seconds, so the two simplest, `PreTrainedTokenizerFast` and
+`GPT2Tokenizer`, are reproduced here wherever the folder holds nothing that could make the results
+differ.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,8 @@ from .standard import END, StandardTokenizer, set_prefix
 
 _STANDARD_NAMES = ("tokenizer.json", "vocab.json", "vocab.txt")
 _GPT2_TYPES = ("", "gpt2", "opt", "gpt_neo", "gptj")  # they imply GPT2Tokenizer
-_TRUSTING_TYPES = (*_GPT2_TYPES, "llama", "qwen3", "gpt_neox")  # they use the class that is named
+# For these, AutoTokenizer uses the class that the folder names.
+_TRUSTING_TYPES = (*_GPT2_TYPES, "llama", "qwen3", "gpt_neox")
 _AS_STORED = ("PreTrainedTokenizer", "TokenizersBackend")
 _GPT2_ROLES = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END)
 _UNDERSTOOD = {
@@ -39,7 +41,7 @@ _UNDERSTOOD = {
 
 
 def from_description(path: Path, rows: int, hints: TextHints) -> Tokenizer:
-    """`path` is a `tokenizer.json`. With no word from transformers, it is used as it is."""
+    """Loads a `tokenizer.json`. Without transformers' config files, it is used as it is."""
     declared, core = Declarations.read(path.parent), cores.from_description(path)
     plain = declared.class_name in _AS_STORED or (
         declared.model_type in ("", "gpt2") and not declared.exist
@@ -72,7 +74,7 @@ def from_pair(vocab: Path, merges: Path | None, rows: int, hints: TextHints) -> 
 def _build_pair(
     vocab: Path, merges: Path | None, declared: Declarations, rows: int, hints: TextHints
 ) -> tuple[Tokenizer, bool]:
-    """The tokenizer, and whether transformers is sure to build the same one."""
+    """Returns the tokenizer, and whether transformers is sure to build the same one."""
     if merges is None:
         raise ModelError(Message("{} needs its merges.txt beside it. Download that too.", vocab))
     core, sure = cores.from_pair(vocab, merges), not declared.class_name
@@ -112,7 +114,7 @@ def _has_class(declared: Declarations) -> bool:
 def _by_transformers(
     path: Path, declared: Declarations, rows: int, hints: TextHints, ours: Callable[[], Tokenizer]
 ) -> Tokenizer:
-    """`ours` serves for a file name that transformers does not read, or if it fails."""
+    """Loads with `AutoTokenizer`, or with `ours` if that fails or does not read this file name."""
     if path.name not in _STANDARD_NAMES and path.suffix not in (".model", ".spm"):
         return ours()
     try:
@@ -149,7 +151,10 @@ def _follows_stored(core: Any, declared: Declarations) -> bool:
 
 
 def _follows_gpt2(core: Any, declared: Declarations, described: bool) -> bool:
-    """Makes `core` what GPT2Tokenizer would. `described`: it is from a `tokenizer.json`."""
+    """Configures `core` as GPT2Tokenizer would, and returns whether that surely matches.
+
+    `described` means that `core` was loaded from a `tokenizer.json`.
+    """
     settings = _GPT2_ROLES | declared.settings
     implied = not declared.class_name and declared.model_type in _GPT2_TYPES
     sure = _is_understood(declared) and _is_plain_bpe(core.model)
@@ -162,13 +167,13 @@ def _follows_gpt2(core: Any, declared: Declarations, described: bool) -> bool:
 
 
 def _mark_end(core: Any) -> None:
-    """With no files to say so, GPT-2's end token is still cut out of a text whole."""
+    """Makes GPT-2's end token a special token, for folders with no files that declare it."""
     if core.token_to_id(END) is not None:
         _add(core, {}, [END])
 
 
 def _add(core: Any, added: dict[int, Any], named: list[Any]) -> bool:
-    """Adds the tokens that it lacks. False if the files disagree on a token's id or rules."""
+    """Adds missing tokens to `core`. Returns False if the files disagree on an id or flags."""
     stored, agreed = core.get_added_tokens_decoder(), True
     for token_id, wanted in sorted(added.items()):
         if token_id in stored:

@@ -14,7 +14,7 @@ class Tokenizer(ABC):
     start_id: int  # stands in for an empty prompt
     end_ids: tuple[int, ...] = ()
     banned_ids: tuple[int, ...] = ()
-    unknown_id: int | None = None  # stands for what it has no token for
+    unknown_id: int | None = None  # the id of the unknown token, if there is one
     spaces_lead = True  # a word's token carries the space before it
     spaces_trail = False  # a word's last token stands for the space after it
 
@@ -26,32 +26,32 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Write files that `AutoTokenizer` loads with the same ids."""
+        """Writes files that `AutoTokenizer` loads with the same ids."""
 
     @property
     def rows(self) -> int:
-        """How many embedding rows it needs. An end token may lie past its own tokens."""
+        """The number of embedding rows needed. An end token's id may be `size` or more."""
         return max([self.size - 1, *self.end_ids]) + 1
 
     def with_one_start(self, ids: list[int]) -> list[int]:
-        """`encode` puts the start token before a text, even one that begins with it already."""
+        """Removes the duplicate start token that `encode` adds to a text that begins with one."""
         start = self.encode("")
         return ids[len(start) :] if ids[: 2 * len(start)] == 2 * start else ids
 
     def unknown_characters(self, text: str) -> set[str]:
-        """Those that it has no token for, not even one that stands for the unknown."""
+        """Returns the characters that `encode` drops, having no token or unknown token for them."""
         return set()
 
     def unsettled(self, text: str) -> int:
-        """How many characters at the end of a decoded text a later token could still change."""
-        return len(text) - len(text.rstrip("\ufffd"))  # half a character
+        """Returns how many characters at the end of a decoded text a later token could change."""
+        return len(text) - len(text.rstrip("\ufffd"))  # an incomplete UTF-8 character
 
     def fixed_piece(self, token: int) -> str | None:
-        """What `token` adds to any settled text, leaving it settled; None if that may vary."""
+        """Returns the text that `token` adds after any final text, or None if context matters."""
         return None
 
     def piece(self, token: int) -> bytes:
-        """What it usually adds to a text. That may be a part of a character."""
+        """Returns the bytes that `token` usually adds. They may be part of a UTF-8 character."""
         if token not in self._known_pieces:
             self._known_pieces[token] = self._find_piece(token) if token < self.size else b""
         return self._known_pieces[token]
@@ -61,7 +61,8 @@ class Tokenizer(ABC):
         return {}
 
     def _find_piece(self, token: int) -> bytes:
-        once, twice = self.decode([token]), self.decode([token, token])  # once, it loses its space
+        # A token that is decoded alone loses its space, so it is also decoded after itself.
+        once, twice = self.decode([token]), self.decode([token, token])
         if "\ufffd" in once and (raw := self._raw_piece(token)):
             return raw
         return (
@@ -69,12 +70,12 @@ class Tokenizer(ABC):
         ).encode()
 
     def _raw_piece(self, token: int) -> bytes | None:
-        """The bytes of a token that does not hold whole characters."""
+        """Returns the bytes of a token that does not hold whole characters."""
         return None
 
 
 def fallback_byte(name: str) -> bytes | None:
-    """SentencePiece spells what it has no piece for as <0xD0> and the like."""
+    """Returns the byte of a byte-fallback token such as <0xD0>, or None for any other token."""
     return bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else None
 
 
@@ -83,7 +84,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def save_core(core: Any, folder: Path, roles: dict[str, str]) -> None:
-    """`core` is one of the `tokenizers` library. The class that is named uses it as it is."""
+    """Saves a `tokenizers.Tokenizer`, naming a transformers class that loads it unchanged."""
     (folder / "tokenizer.json").write_text(core.to_str(), encoding="utf-8")
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

@@ -13,7 +13,7 @@ _FILE = "chat_template.jinja"
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str
-    special_tokens: dict[str, str]  # bos_token and its kin, which templates name
+    special_tokens: dict[str, str]  # bos_token and the like, which templates refer to
 
     @classmethod
     def beside(cls, tokenizer: Path) -> Self | None:

@@ -1,4 +1,4 @@
-"""Tokens to the text that continues a prompt, released only once it can no longer change."""
+"""Incremental detokenization: generated text is released only once it can no longer change."""
 
 from copy import copy
 from typing import Self
@@ -8,12 +8,12 @@ from . import tidy
 from .base import Tokenizer
 
 _CONTEXT_TOKENS = 16
-_BROKEN = "\ufffd"  # how half a character decodes
+_BROKEN = "\ufffd"  # what an incomplete UTF-8 character decodes to
 _fixed_pieces: WeakKeyDictionary[Tokenizer, dict[int, str | None]] = WeakKeyDictionary()
 
 
 def beyond(known: str, text: str) -> str:
-    """What `text` adds to `known`, even if decoding has since removed some of its spaces."""
+    """Returns what `text` adds to `known`, even if decoding has since removed some spaces."""
     if text.startswith(known):
         return text[len(known) :]
     marks = len("".join(known.split()))
@@ -28,11 +28,11 @@ def beyond(known: str, text: str) -> str:
 
 
 class Continuation:
-    """Feed it tokens; the strings that it returns join up to `text`.
+    """A streaming detokenizer. The strings that `push` and `finish` return add up to `text`.
 
-    Decoding does not always reproduce a prompt, so new text is the difference between two
-    decodings of the last few tokens, and the user's own text plays no part but for its last spaces.
-    Most tokens add the same piece wherever they stand, and for those nothing is decoded.
+    Decoding does not always reproduce a prompt, so new text is the difference between two decodings
+    of the last few tokens. Of the prompt's own text, only the end matters. Most tokens add the same
+    piece in any context, and those skip decoding.
     """
 
     def __init__(
@@ -54,12 +54,12 @@ class Continuation:
         if prompt[-1:].isspace() and not self._known[-1:].isspace():
             self._typed_spaces = max(1, self._typed_spaces)
         self._pieces = _fixed_pieces.setdefault(tokenizer, {})
-        self._settled = False  # nothing is waiting, so a fixed piece can simply be added
+        self._settled = False  # no text is pending, so a fixed piece can simply be appended
         self._behind = False  # `_known` lacks the latest fixed pieces
         self._held = ""  # may be the beginning of a stop string
         self._released: list[str] = []
         self.stopped = False
-        self.piece = ""  # what the latest token settled, whether or not a stop string holds it back
+        self.piece = ""  # the latest token's final text, even if a stop string holds it back
 
     @property
     def text(self) -> str:
@@ -82,7 +82,7 @@ class Continuation:
         return tidy.tidy(text) if self._tidied else text
 
     def preview(self, token: int) -> str:
-        """The text that `token` would add."""
+        """Returns the text that `token` would add."""
         if self._behind:
             self._anchor(self._window)
         return beyond(self._known, self._tokenizer.decode([*self._window, token]))
@@ -114,7 +114,7 @@ class Continuation:
         return piece
 
     def finish(self) -> str:
-        """Whatever was held back, less a character that was cut short."""
+        """Returns the text that was held back, without an incomplete last character."""
         if self.stopped:
             return ""
         if self._behind:
@@ -122,7 +122,7 @@ class Continuation:
         return self._release(self._tokenizer.decode(self._window).rstrip(_BROKEN), final=True)
 
     def break_off(self) -> str:
-        """`finish`, where it was not the model that ended the text."""
+        """Finishes a text that ended for another reason than an end token."""
         return self.finish()
 
     def _release(self, settled: str, final: bool) -> str:
@@ -153,16 +153,16 @@ class Continuation:
 
 
 class OpenContinuation(Continuation):
-    """For an editor, where one sample goes on from the tokens of the last.
+    """A detokenizer for an editor, where each sample continues from the previous one's tokens.
 
-    What could still change when a sample breaks off is not given: the next one gives it, once it
-    is settled. So many short samples make the same text as one long one.
+    Text that could still change when a sample is cut off is withheld, and the next sample returns
+    it once it is final. Many short samples thus give the same text as one long one.
     """
 
     must_add = False  # stop strings count only after something other than white space
 
     def replay(self, tokens: list[int]) -> str:
-        """The text of tokens that were written earlier, which is no part of this sample's."""
+        """Pushes earlier samples' tokens and returns their text, which is left out of `text`."""
         stops, self._stops = self._stops, ()
         text = "".join(map(self.push, tokens))
         self._stops, self._released = stops, []

@@ -1,4 +1,4 @@
-"""The `tokenizers` library's objects, built from a vocabulary's own files and nothing else."""
+"""Builds `tokenizers.Tokenizer` objects, called cores here, from vocabulary files alone."""
 
 import json
 from functools import cache
@@ -33,7 +33,7 @@ def from_description(path: Path) -> Any:
 
 
 def within_rows(core: Any, rows: int) -> Any:
-    """Less the tokens that were added past the last row, which could not be looked up."""
+    """Returns `core` without the added tokens whose ids lie past the embedding's last row."""
     beyond = {t.content for i, t in core.get_added_tokens_decoder().items() if i >= rows}
     if not beyond:
         return core
@@ -49,7 +49,7 @@ def within_rows(core: Any, rows: int) -> Any:
 
 
 def from_pair(vocab: Path, merges: Path) -> Any:
-    """The two files do not say how text is cut, but the pieces show which of three ways it is."""
+    """Builds a BPE from a vocabulary and merges. The pieces imply one of three pre-tokenizers."""
     ids = read_json(vocab)
     lines = [line for line in read_text(merges).split("\n") if not line.startswith("#version")]
     pairs: Any = [tuple(line.strip("\r \t").split(" ")) for line in lines if line.strip()]
@@ -65,7 +65,7 @@ def from_pair(vocab: Path, merges: Path) -> Any:
     if sum(piece.endswith(_WORD_END) for piece in ids) > 1:
         model = models.BPE(ids, pairs, unk_token=unknown, end_of_word_suffix=_WORD_END)
         core = tokenizers.Tokenizer(model)
-        cased = any(map(str.isupper, ids))  # every letter that it met is a piece
+        cased = any(map(str.isupper, ids))  # every letter in the training text is a piece
         core.normalizer = normalizers.BertNormalizer(strip_accents=False, lowercase=not cased)
         core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         core.decoder = decoders.BPEDecoder(_WORD_END)
@@ -96,7 +96,7 @@ def as_byte_level(core: Any, add_prefix_space: bool) -> Any:
 
 @cache
 def byte_letters() -> dict[int, str]:
-    """The printable character that stands for each byte in a byte-level vocabulary."""
+    """Returns the printable character that stands for each byte in a byte-level vocabulary."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     own = {ord(letter): letter for letter in alphabet if ord(letter) < 256}
     others = [byte for byte in range(256) if byte not in own]
@@ -104,7 +104,7 @@ def byte_letters() -> dict[int, str]:
 
 
 def from_word_pieces(path: Path, settings: Options) -> Any:
-    """BERT's `vocab.txt`, used as GPT2-Chinese and Megatron use it: with no marks around a text."""
+    """Loads BERT's `vocab.txt` as GPT2-Chinese and Megatron use it: no [CLS] or [SEP] is added."""
     pieces = [line.rstrip("\r \t") for line in read_text(path).rstrip("\r\n \t").split("\n")]
     if "[UNK]" not in pieces:
         raise ModelError(
@@ -115,7 +115,7 @@ def from_word_pieces(path: Path, settings: Options) -> Any:
             )
         )
     ids = {piece: token for token, piece in enumerate(pieces)}
-    # Of a piece that occurs twice the later id counts. The earlier one keeps its place.
+    # A duplicate piece encodes to its later id. The earlier id gets a placeholder.
     ids |= {f"[twice {i}]": i for i, piece in enumerate(pieces) if ids[piece] != i}
     core = tokenizers.Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
     lowercase = settings.get("do_lower_case", not _is_cased(ids))
@@ -126,6 +126,6 @@ def from_word_pieces(path: Path, settings: Options) -> Any:
 
 
 def _is_cased(pieces: dict[str, Any]) -> bool:
-    """BERT lowers the case by default, and then learns no word with a capital."""
+    """Whether over 2% of the words have capitals. An uncased BERT vocabulary has almost none."""
     words = [piece for piece in pieces if len(piece) > 1 and piece.isalpha()]
     return sum(word != word.lower() for word in words) > len(words) / 50

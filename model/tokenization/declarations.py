@@ -1,4 +1,4 @@
-"""What transformers' files beside a vocabulary say of it: its class, roles and added tokens."""
+"""Reads the tokenizer class, special tokens and added tokens from transformers' config files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @dataclass(frozen=True)
 class Declarations:
-    settings: Options  # tokenizer_config.json, under special_tokens_map.json where that counts
+    settings: Options  # tokenizer_config.json, updated by special_tokens_map.json in older folders
     added: dict[int, Any]  # AddedTokens by id
     class_name: str  # without "Fast"; empty if none is named
     model_type: str  # of the config.json beside them, if there is one
@@ -49,7 +49,7 @@ class Declarations:
 
 
 def named_tokens(settings: Options) -> list[Any]:
-    """Those that have a role, or are listed as special, in the order that they are added in."""
+    """Returns the tokens that have a role or are listed as special, in the order of adding."""
     lists = [value for key in LISTS if isinstance(value := settings.get(key), list)]
     named = [*map(settings.get, ROLES), *(item for items in lists for item in items)]
     return [value for value in named if piece_of(value)]
@@ -61,6 +61,6 @@ def piece_of(value: Any) -> str | None:
 
 
 def token(value: Any, **overrides: bool) -> Any:
-    """From its text, or from its text and rules as a config has them."""
+    """Builds an `AddedToken` from a string, or from a config's mapping of content and flags."""
     flags = {flag: bool(value[flag]) for flag in FLAGS if flag in as_options(value)}
     return AddedToken(piece_of(value), **flags | overrides)

@@ -19,7 +19,7 @@ _LONGEST_WORD = 1000  # merging is quadratic in a word's length
 
 
 def _lines(path: Path) -> list[str]:
-    """Not `splitlines`: a symbol may be a character that it takes for a line break."""
+    """Splits only at line feeds, since `splitlines` also splits at some symbols' characters."""
     return [line.strip("\r \t") for line in read_text(path).split("\n") if line.strip("\r \t")]
 
 
@@ -31,7 +31,7 @@ class Dictionary(Tokenizer):
     def __init__(self, path: Path, start: int) -> None:
         self._symbols = list(SPECIAL_SYMBOLS)
         self._files = {"dict.txt": path}
-        self._uncut: set[str] = set()  # never counted, so added by hand and not made by merges
+        self._uncut: set[str] = set()  # symbols with a count of 0: added by hand, so never split
         for line in _lines(path):
             symbol, _, number = line.removesuffix(" #fairseq:overwrite").rpartition(" ")
             if not symbol or not number.isdecimal():
@@ -101,6 +101,6 @@ class Dictionary(Tokenizer):
         return 0
 
     def save(self, folder: Path) -> None:
-        """It has no Hugging Face form, so these are fairseq's files."""
+        """Copies fairseq's own files, since this tokenizer has no Hugging Face form."""
         for name, path in self._files.items():
             shutil.copyfile(path, folder / name)

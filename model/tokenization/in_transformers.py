@@ -16,7 +16,7 @@ from .standard import StandardTokenizer
 
 
 class CannotBuild(Exception):
-    """Its class is the repository's own, or the files are not what the class expects."""
+    """The tokenizer's class is remote code, or the files are not what the class expects."""
 
 
 def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> Tokenizer:
@@ -41,7 +41,7 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> Tok
     except Exception as error:  # the library's errors have no common base
         raise CannotBuild(" ".join(str(error).split())[:150]) from None
     name = f"{type(theirs).__name__}, {path.name}"
-    if len(theirs) <= 2 * len(theirs.all_special_ids):  # some classes make do without their files
+    if len(theirs) <= 2 * len(theirs.all_special_ids):  # some classes load without a vocabulary
         raise CannotBuild(f"{type(theirs).__name__} does not read {path.name}")
     moved = [
         t.content
@@ -89,7 +89,7 @@ class PythonTokenizer(Tokenizer):
         return str(self._theirs.decode(known, clean_up_tokenization_spaces=False))
 
     def unsettled(self, text: str) -> int:
-        joiner = re.search("@@$", text)  # it goes once the rest of the word follows
+        joiner = re.search("@@$", text)  # it is removed once the rest of the word follows
         return len(joiner[0]) if joiner else super().unsettled(text)
 
     def save(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Which files of a folder may be its tokenizer, and which kind each is, by its contents."""
+"""Finds a folder's candidate tokenizer files, and detects each one's kind from its contents."""
 
 import re
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from .dictionary import Dictionary
 from .youtokentome import YouTokenToMe
 
 Candidates = dict[Path, Callable[[], Tokenizer]]
-_BY_PRECEDENCE = (  # after those with rules of their own, the first of these that the folder has
+_BY_PRECEDENCE = (  # the first group that matches is used, unless a file `_has_own_rules`
     ("tokenizer.json",),
     ("*tokenizer.json",),
     ("*vocab*.json", "encoder.json"),
@@ -58,12 +58,12 @@ def _head(path: Path) -> bytes:
 
 
 def _has_own_rules(path: Path) -> bool:
-    """YouTokenToMe's and CPM-1's have, which a tokenizer.json only approximates."""
+    """Whether it is YouTokenToMe's or CPM-1's, whose rules a tokenizer.json only approximates."""
     return looks_like_vocabulary(path) or sentencepiece.looks_like_cpm(_head(path))
 
 
 def _is_something_else(path: Path) -> bool:
-    """Weights are called `.model` too, and a vocab.json may only repeat a SentencePiece model."""
+    """Whether it is a weight file named `.model`, or a JSON copy of a SentencePiece vocabulary."""
     if path.suffix == ".model":
         return _head(path).startswith((b"PK", b"\x80"))
     models = _files(path.parent, "*.model", "*.spm") if "vocab" in path.name else []

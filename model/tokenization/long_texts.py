@@ -1,4 +1,4 @@
-"""Encoding a text in pieces: whole, it would take some hundred bytes for each of its own."""
+"""Encodes a long text in chunks, since one call needs 100 or more bytes of RAM per byte."""
 
 import re
 from itertools import islice
@@ -11,19 +11,19 @@ _WORD_END = re.compile(r"\w(?=\W)")
 
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The ids of `tokenizer.encode(text)`."""
+    """Returns the same ids as `tokenizer.encode(text)`."""
     done = _next_seam(tokenizer, text, 0)
     ids = tokenizer.encode(text[:done])
     while done < len(text):
         end = _next_seam(tokenizer, text, done)
-        lead = text[max(0, done - _OVERLAP) : done]  # a text's start may be read otherwise
+        lead = text[max(0, done - _OVERLAP) : done]  # a text's start may tokenize differently
         ids += tokenizer.encode(lead + text[done:end])[len(tokenizer.encode(lead)) :]
         done = end
     return ids
 
 
 def _next_seam(tokenizer: Tokenizer, text: str, done: int) -> int:
-    """A place where what follows does not change the ids of what came before."""
+    """Returns the next split point at which the following text does not change the earlier ids."""
     for start in range(done + PIECE, len(text), PIECE):
         for word in islice(_WORD_END.finditer(text, start, start + PIECE), _TRIES):
             seam = word.end()

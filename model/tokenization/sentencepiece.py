@@ -20,12 +20,12 @@ _STARTED_TYPES = ("llama", "mistral", "mixtral", "gemma", "gemma2")  # trained w
 
 
 def recognises(head: bytes) -> bool:
-    """A protobuf message whose first field is a piece, whose own first field is its text."""
+    """Whether `head` starts a SentencePiece protobuf: a piece whose first field is its text."""
     return len(head) > 4 and head[0] == head[2] == 0x0A and head[3] + 2 <= head[1] < 0x80
 
 
 def looks_like_cpm(head: bytes) -> bool:
-    """Its marks are among the first pieces."""
+    """Whether CPM-1's special tokens are among the first pieces of a SentencePiece model."""
     marks = (_CPM_SPACE, _CPM_NEWLINE, _CPM_END)
     return recognises(head) and all(mark.encode("utf-8") in head for mark in marks)
 
@@ -100,13 +100,14 @@ class SentencePiece(Tokenizer):
         core = as_core(self._processor.serialized_model_proto())
         core.add_tokens([self._added[token] for token in sorted(self._added)])
         set_prefix(core, self._prefix)
-        core.encode_special_tokens = True  # their names in a text are ordinary text
+        # Special tokens in the input are encoded as ordinary text.
+        core.encode_special_tokens = True
         ids = {"bos_token": self.start_id, "eos_token": (*self.end_ids, self.start_id)[0]}
         save_core(core, folder, {role: core.id_to_token(token) for role, token in ids.items()})
 
 
 class Cpm(SentencePiece):
-    """CPM-1 puts a space between the words that jieba finds, and has marks for true spaces."""
+    """CPM-1 joins jieba's words with spaces, and has special tokens for real white space."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -116,7 +117,7 @@ class Cpm(SentencePiece):
 
     @cached_property
     def _words(self) -> Any:
-        from jieba3 import jieba3  # jieba's own cuts and dictionary, in a wheel
+        from jieba3 import jieba3  # jieba's algorithm and dictionary, available as a wheel
 
         return jieba3(model="base").cut_text
 
@@ -129,7 +130,8 @@ class Cpm(SentencePiece):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        (folder / "spiece.model").write_bytes(self._processor.serialized_model_proto())  # for us
+        # Solotron itself loads this file.
+        (folder / "spiece.model").write_bytes(self._processor.serialized_model_proto())
         report.notice(
             "No Hugging Face tokenizer cuts words as CPM-1 does. Outside Solotron, cut a text with "
             "jieba, write spaces as U+2582 and line breaks as U+2583, and join the words by spaces."

@@ -44,8 +44,11 @@ def as_core(serialized: bytes) -> Any:
 
 
 def _cuts(pieces: Any) -> Any:
-    """A user's symbol is never merged with its neighbours. A mark or a byte is never spelled out
-    in a text, so its name is cut after the first character."""
+    """Returns a pre-tokenizer that splits text as SentencePiece does.
+
+    A user-defined symbol is never merged with its neighbours. The name of a special token or a byte
+    token must not encode to that token, so it is split after its first character.
+    """
 
     def exactly(text: str) -> str:
         return "".join(f"\\x{{{ord(character):x}}}" for character in text)

@@ -1,4 +1,4 @@
-"""Tokenizers that the `tokenizers` library runs, without what belongs to training only."""
+"""Tokenizers that the `tokenizers` library runs, with truncation, padding and dropout off."""
 
 import json
 import re
@@ -41,7 +41,7 @@ class StandardTokenizer(Tokenizer):
         self._spaces_characters = isinstance(core.decoder, decoders.WordPiece)
         self.spaces_trail = isinstance(core.decoder, decoders.BPEDecoder)
         self.unknown_id = next(iter(self._ids([getattr(core.model, "unk_token", None)])), None)
-        self._alphabet: set[str] | None = None  # of a table of characters, as we save one
+        self._alphabet: set[str] | None = None  # set only for a character-level tokenizer
         if isinstance(core.decoder, decoders.Fuse) and not (core.pre_tokenizer or core.normalizer):
             self._alphabet, self.spaces_lead = {*core.get_vocab(), "\r"}, False
         self.size = core.get_vocab_size()
@@ -89,14 +89,14 @@ class StandardTokenizer(Tokenizer):
         )
 
     def save(self, folder: Path) -> None:
-        # Naming a piece makes transformers cut it out of text, so name only those that we cut out.
+        # transformers treats every token named here as special, so name only the added tokens.
         special = {token.content for token in self._core.get_added_tokens_decoder().values()}
         roles = dict.fromkeys(ROLES[:3], END) | self._roles
         save_core(self._core, folder, {r: p for r, p in roles.items() if p in special})
 
 
 def _prefix_of(core: Any) -> list[int]:
-    """The marks that it puts before a text. Those after one would close the prompt."""
+    """Returns the special tokens added before a text. Those after it would end the prompt."""
     if core.post_processor is None:
         return []
     probe = core.encode(f"a {core.id_to_token(core.get_vocab_size() // 2)}")
@@ -118,7 +118,7 @@ def _joins_pieces(decoder: Any) -> bool:
 
 
 def name_padding_rows(path: Path, rows: int) -> None:
-    """CTranslate2 wants a piece for every embedding row. No merge leads to those added here."""
+    """Adds a placeholder piece for each padding row, as CTranslate2 needs. No merge yields one."""
     description = json.loads(path.read_text(encoding="utf-8"))
     if description["model"]["type"] == "BPE":
         ids = description["model"]["vocab"]

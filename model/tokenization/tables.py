@@ -44,7 +44,7 @@ class Characters(Tokenizer):
         self.start_id = self._ids.get("\n", 0)
 
     def _as_trained(self, text: str) -> str:
-        """Python read the training text with plain line breaks."""
+        """Converts CRLF to LF, as Python did when it read the training text, unless CR is known."""
         return text if "\r" in self._ids else text.replace("\r\n", "\n")
 
     def unknown_characters(self, text: str) -> set[str]:
@@ -69,7 +69,7 @@ class Characters(Tokenizer):
 
 
 def from_nanogpt(path: Path) -> Characters:
-    """Its `meta.pkl`, which is read as data and never run."""
+    """Loads nanoGPT's `meta.pkl`, which is parsed as data and never executed."""
     region = Region.whole(path)
     with naming_damage(region), region.part(0, min(region.size, MAX_TEXT_BYTES)).open() as file:
         meta = Unpickler().load(file)
@@ -80,7 +80,7 @@ def from_nanogpt(path: Path) -> Characters:
 
 
 def from_rwkv(path: Path) -> Characters | None:
-    """Its `vocab.json`, which maps ids to characters. None for any other JSON file."""
+    """Loads RWKV's `vocab.json`, which maps ids to characters. Returns None for other JSON."""
     if path.stat().st_size > _MAX_CHARACTER_TABLE_BYTES or not re.match(
         r'\s*\{\s*"[0-9]+"\s*:\s*"', read_text(path)
     ):
@@ -92,7 +92,7 @@ def from_rwkv(path: Path) -> Characters | None:
 
 
 def from_training_text(path: Path, rows: int) -> Characters:
-    """minGPT saves no table: it numbers the text's characters in order."""
+    """minGPT saves no vocabulary: its ids number the training text's characters in sorted order."""
     characters = sorted(set(re.sub("\r\n?", "\n", read_text(path))))
     if len(characters) != rows:
         raise ModelError(
@@ -113,7 +113,7 @@ def is_world_vocabulary(head: bytes) -> bool:
 
 
 class World(Tokenizer):
-    """At each place, the longest piece that fits. Id 0 is not listed, and ends a text."""
+    """RWKV World's greedy longest-match tokenizer. Id 0 is not in the file, and ends a text."""
 
     start_id = 0
     end_ids = (0,)
@@ -149,8 +149,11 @@ class World(Tokenizer):
         return self._pieces.get(token)
 
     def save(self, folder: Path) -> None:
-        """WordPiece takes the longest piece too. It is slow on long words, so the text is first
-        cut before spaces and line breaks, wherever no piece could span the cut."""
+        """Saves it as WordPiece, which also takes the longest match.
+
+        WordPiece is slow on long words, so the text is first split before spaces and line breaks,
+        wherever no piece could span the split.
+        """
         letters = byte_letters()
         ids = {"".join(letters[b] for b in piece): token for piece, token in self._ids.items()}
         model = models.WordPiece(
@@ -180,7 +183,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _world_entry(line: str, path: Path) -> tuple[int, bytes]:
-    """An id, a Python literal, and its length in bytes."""
+    """Parses a line of the vocabulary: an id, a Python literal and its length in bytes."""
     try:
         if found := _WORLD_LINE.fullmatch(line[:5000]):
             value = ast.literal_eval(found[2])

@@ -28,6 +28,6 @@ def tidy(text: str) -> str:
 
 
 def unsettled(untidied: str) -> int:
-    """How many characters at the end could still be tidied in another way."""
+    """Returns how many characters at the end could still be tidied differently."""
     found = _UNSETTLED.search(untidied[-10:])
     return len(found[0]) if found else 0

@@ -25,7 +25,7 @@ class Rules:
     name: str
     file_name: str
     before: tuple[tuple[str, str], ...]  # replacements before encoding
-    runs: str | None  # what is encoded on its own
+    runs: str | None  # matches the spans that are encoded separately
     after: tuple[tuple[str, str], ...]  # replacements after decoding
     unsettled: str  # an end of text that may yet become one of the `after` patterns
     fixed: str | None = None  # pieces that no `after` pattern ties to their neighbours
@@ -137,7 +137,8 @@ class YouTokenToMe(Tokenizer):
                 *(decoders.Replace(Regex(pattern), new) for pattern, new in rules.after),
             ]
         )
-        core.encode_special_tokens = True  # their names in a text are ordinary text
+        # Special tokens in the input are encoded as ordinary text.
+        core.encode_special_tokens = True
         end = _END if self._has_end else "<EOS>" if vocabulary.eos >= 0 else "<UNK>"
         save_core(core, folder, {"unk_token": "<UNK>", "bos_token": end, "eos_token": end})
-        shutil.copyfile(self._path, folder / rules.file_name)  # what Solotron itself prefers
+        shutil.copyfile(self._path, folder / rules.file_name)  # Solotron itself loads this file

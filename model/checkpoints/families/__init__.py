@@ -1,7 +1,7 @@
 """The Hugging Face model families that our own network computes, read and written by one table.
 
-A folder is read only where our network computes just what transformers would. In any doubt it is
-left to transformers, which then also says what is wrong with it.
+A model runs on our network only if that computes exactly what transformers would. Any other is left
+to transformers, which also reports what is wrong with a malformed one.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ from .table import BY_MODEL_TYPE, FAMILIES, GEMMA3_SIZES
 
 
 def family_of(settings: Options) -> Family:
-    """`settings` is the `config.json` of a model that is on our network."""
+    """Returns the family for the `config.json` of a model that runs on our network."""
     return BY_MODEL_TYPE[settings["model_type"]]
 
 
@@ -29,7 +29,7 @@ def with_omitted_sizes(settings: Options) -> Options:
 
 
 def on_our_network(checkpoint: Checkpoint, settings: Options) -> Checkpoint | None:
-    """`checkpoint` is the folder as transformers would build it."""
+    """Converts a transformers checkpoint for our GPT, or returns None if that cannot run it."""
     if not (family := BY_MODEL_TYPE.get(settings["model_type"])):
         return None
     try:
@@ -41,7 +41,7 @@ def on_our_network(checkpoint: Checkpoint, settings: Options) -> Checkpoint | No
 
 
 def standard_form(checkpoint: Checkpoint) -> StandardForm:
-    """Returns one of our GPTs as the first family that computes the same."""
+    """Returns a GPT's config and weights as the first family that computes the same network."""
     config = checkpoint.config
     assert isinstance(config, GPTConfig)
     for family in FAMILIES:

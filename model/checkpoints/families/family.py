@@ -1,4 +1,4 @@
-"""One family of models: its config and its weights, read and written."""
+"""Reads and writes the config and the weights of one Hugging Face model family."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,12 +15,13 @@ from .names import Naming, their_names
 
 _EMBEDDING = "word_embeddings.weight"
 _MAX_LAYERS = 10_000
-# transformers' shared code acts on these in any family, so they must be its own keys or absent.
+# transformers' shared code acts on these keys in any family, so a config may set one only if its
+# family handles that key.
 _SHARED_KEYS = """
     sliding_window layer_types attention_chunk_size per_layer_config num_kv_shared_layers
     text_config add_cross_attention
 """.split()  # noqa: SIM905
-# Older files hold masks and position tables that are computed.
+# Older files store attention masks and position buffers, which we compute instead.
 _BUFFERS = re.compile(r"\.(inv_freq|embed_positions\.weights|(attn|attention)\.(masked_)?bias)$")
 _VOCABULARY = Size("vocab", "vocab_size")
 
@@ -30,20 +31,21 @@ class Family:
     model_type: str
     architecture: str
     naming: Naming
-    block: GPTConfig  # with the options that no key changes
+    block: GPTConfig  # the starting config, with the options that are fixed for this family
     keys: tuple[Key, ...]  # in the order in which they are read
     tied: bool = False  # the default of `tie_word_embeddings`
 
-    # How its files hold the weights.
+    # How the family's files store the weights.
     qkv_by_head: bool = False  # each head's query, key and value rows lie together
     transposed: bool = False  # a block's matrices are [inputs, outputs]
     norms_less_one: bool = False  # a norm multiplies by 1 + its weight
-    # The beginnings of names that differ between the files and transformers' modules.
+    # Maps a name's prefix in the files to its prefix in transformers' modules, where they differ.
     in_modules: Mapping[str, str] = field(default_factory=dict)
-    # A wrapper's other networks, such as a vision tower. Its config has a `text_config`.
+    # The prefixes of a multimodal wrapper's other networks, such as a vision tower, which are
+    # ignored. A wrapper's config keeps the language model's settings in `text_config`.
     other_networks: tuple[str, ...] = ()
 
-    # Whether to write a block as this family when it fits, or to leave it to a later one.
+    # Whether to export a config that fits as this family, instead of trying the later families.
     is_preferred: Callable[[GPTConfig], bool] = lambda config: True
 
     def read_config(self, settings: Options) -> GPTConfig:
@@ -74,10 +76,11 @@ class Family:
     def fitted(self, config: GPTConfig) -> GPTConfig | None:
         """Returns `config` with the biases that this family adds, or None if it does not fit.
 
-        It fits if its written settings read back as the same network. Zeros stand in for the
-        added biases, and RoPE's pairs of channels can be moved apart.
+        A config fits if writing it and reading it back gives the same network. The added biases are
+        zeros, and interleaved RoPE may be converted to the rotate-half layout.
         """
-        wanted = replace(config, heads=config.heads or 1)  # a GPT-2's count may not be known yet
+        # A GPT-2's head count may still be unknown.
+        wanted = replace(config, heads=config.heads or 1)
         try:
             theirs = self.read_config(self.write_config(wanted, tied=True))
         except NotOurs:
@@ -121,7 +124,10 @@ class Family:
         return weights
 
     def write_weights(self, ours: Tensors, config: GPTConfig) -> Tensors:
-        """Returns the weights as its files hold them. The number of columns does not matter."""
+        """Returns the weights with the family's names and layout.
+
+        A matrix may have any number of columns, so this also converts a LoRA's B matrices.
+        """
         weights: Tensors = {}
         for name, weight in ours.items():
             if config.rotary and config.rotary.interleaved and not self.block.rotary:
@@ -146,7 +152,7 @@ class Family:
         body, _, bare_embedding = their_names(_EMBEDDING, self.naming)[0].partition(".")
         if bare_embedding not in weights:
             return weights
-        head = f"{self.naming['head.linear']}."  # the body was saved alone, or beside the head
+        head = f"{self.naming['head.linear']}."  # the backbone was saved without its prefix
         return {n if n.startswith(head) else f"{body}.{n}": w for n, w in weights.items()}
 
     def module_name(self, name: str) -> str:
@@ -171,7 +177,7 @@ def _renamed(name: str, beginnings: Mapping[str, str]) -> str:
 
 
 def _simplified(config: GPTConfig) -> GPTConfig:
-    """Drops a window that hides nothing, and a RoPE override that changes nothing."""
+    """Drops a sliding window that masks nothing, and a RoPE override that changes nothing."""
     if config.sliding and (config.sliding.window >= config.context or not config.sliding.layers):
         config = replace(config, sparsity=None)
     override: RotaryOverride | None = config.rotary_override
@@ -181,7 +187,7 @@ def _simplified(config: GPTConfig) -> GPTConfig:
 
 
 def _comparable(config: GPTConfig) -> GPTConfig:
-    """Two configs give the same result here if they are the same network, biases aside."""
+    """Normalises a config, so that two of the same network compare equal, ignoring biases."""
     return replace(
         _simplified(config),
         query_groups=config.kv_heads,
@@ -199,16 +205,17 @@ def _row_counts(config: GPTConfig, rows: int, parts: int) -> list[int]:
 
 
 def _with_pairs_apart(name: str, weight: Weight, config: GPTConfig, rotated: int) -> Weight:
-    """Reorders the channels of interleaved RoPE so that each pair is half of `rotated` apart.
+    """Permutes each head's channels from interleaved RoPE to the rotate-half layout.
 
-    Queries and keys are reordered alike, which leaves their products as they were.
+    `rotated` is the number of RoPE channels. Queries and keys are permuted alike, so the attention
+    scores do not change.
     """
     size = config.head_size
     order = torch.tensor([*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size)])
 
     def reordered(rows: Tensor) -> Tensor:
         heads = rows.unflatten(0, (-1, size))
-        values = config.heads + config.kv_heads  # where they begin
+        values = config.heads + config.kv_heads  # the index of the first value head
         return torch.cat([heads[:values, order], heads[values:]])
 
     affected = any(part in name for part in ("query_key_value", "q_layernorm", "k_layernorm"))

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ...networks.config import Activation, Biased, GPTConfig
 from ..options import Options, whole_number
 
-ACTIVATIONS: dict[str, Activation] = {  # the first name of each is the one that we write
+ACTIVATIONS: dict[str, Activation] = {  # the first name for each activation is the one written
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Activation] = {  # the first name of each is the one that
     "relu": "relu",
     "relu2": "squared_relu",
 }
-_MOST_SINUSOIDS = 1 << 27  # they are computed, so no weight's shape limits their number
+_MOST_SINUSOIDS = 1 << 27  # they are computed, so no stored weight bounds their size
 
 
 class NotOurs(Exception):
@@ -29,10 +29,10 @@ class NotOurs(Exception):
 
 class Key(Protocol):
     def read(self, settings: Options, config: GPTConfig) -> GPTConfig:
-        """Returns `config` with this key's fields set. It has those of the earlier keys."""
+        """Returns `config` with this key's fields set. The earlier keys' are set already."""
 
     def write(self, config: GPTConfig) -> Options:
-        """Returns the nearest settings. They need not describe `config`: reading them tells."""
+        """Returns the closest settings. Only reading them back shows if they match `config`."""
 
 
 def require(condition: object) -> None:
@@ -96,7 +96,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class InnerWidth:
-    """The MLP is four times as wide as the model, unless the family has a key that says more."""
+    """The MLP's width: the value of the key `name` if it is set, else 4 times the model's width."""
 
     name: str | None
 
@@ -198,7 +198,7 @@ class Biases:
 
 @dataclass(frozen=True)
 class Only:
-    """Our network has just these values of the key, of which one is its default."""
+    """A key that must be absent or have one of `values`, which include its default."""
 
     name: str
     values: tuple[object, ...] = (False, None)
@@ -227,7 +227,7 @@ class SoftCap:
 
 @dataclass(frozen=True)
 class EmbeddingScale:
-    """Embeddings are multiplied by the root of the width, unless a `switch` turns that off."""
+    """Embeddings are multiplied by sqrt(width), unless the key `switch` turns that off."""
 
     switch: str | None = None
 
@@ -241,7 +241,7 @@ class EmbeddingScale:
 
 
 class QueryScalar:
-    """Gemma divides the attention scores by the root of this number."""
+    """Gemma divides the attention scores by the square root of `query_pre_attn_scalar`."""
 
     def read(self, settings: Options, config: GPTConfig) -> GPTConfig:
         scalar = positive_count(settings.get("query_pre_attn_scalar", 256))

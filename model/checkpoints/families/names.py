@@ -1,7 +1,8 @@
 """What each family calls the parts of our network.
 
-A naming maps one of our parts to theirs, or to several of theirs whose rows we stack. A block's
-parts come after "layers" and the block's number. One that is not listed has the same name as ours.
+A naming maps each of our modules to the family's module, or to several whose rows we concatenate.
+Names within a block are relative to the "layers" prefix and the block's number. A module that is
+not listed has the same name as ours.
 """
 
 import re
@@ -106,7 +107,7 @@ WRAPPED_GEMMA: Naming = GEMMA | {
 
 
 def their_names(name: str, naming: Naming) -> list[str]:
-    """Returns their names for the rows of one of our weights, in order."""
+    """Returns the family's names for the tensors that make up one of our weights, in row order."""
     part, _, kind = name.rpartition(".")
     block = ""
     if found := re.fullmatch(r"transformer\.layers\.(\d+)\.(.*)", part):

@@ -1,4 +1,4 @@
-"""The keys of RoPE. We read the spellings of transformers 4 and 5, and write that of 4."""
+"""RoPE's config keys. The spellings of transformers 4 and 5 are read, and that of 4 is written."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ _TRAINED = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Rope:
-    """`fraction` is the default share of a head that is rotated, if the family can change it."""
+    """`fraction` is the default `partial_rotary_factor`, or None if RoPE covers whole heads."""
 
     fraction: float | None = None
     base: float = 10_000
@@ -35,7 +35,7 @@ class Rope:
         require(base > 1 and channels in range(2, config.head_size + 1, 2))
         require(self.fraction or fraction == 1)
         kind = section.get("rope_type", section.get("type", "default"))
-        if kind in ("default", "dynamic"):  # dynamic scaling begins past the context
+        if kind in ("default", "dynamic"):  # dynamic scaling only acts beyond the context
             return Rotary(channels, base)
         require(self.scalable)
         trained = positive_count(settings.get(_TRAINED) or section.get(_TRAINED, config.context))
@@ -85,7 +85,7 @@ class LayersWithoutRope:
 
 
 class RopeByLayerType:
-    """Gemma 3 gives its sliding layers a RoPE of their own. It follows the key of the windows."""
+    """Gemma 3's sliding-window layers have their own RoPE. The window's key must be read first."""
 
     _FULL, _LOCAL = Rope(base=1_000_000), Rope(base_name="rope_local_base_freq")
 

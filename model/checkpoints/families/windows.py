@@ -24,7 +24,7 @@ def _kinds(config: GPTConfig, sliding: str, full: str) -> list[str]:
 
 @dataclass(frozen=True)
 class OneWindow:
-    """Every layer slides, or none does."""
+    """Either every layer has the sliding window, or none does."""
 
     default: int | None = None
 
@@ -38,11 +38,11 @@ class OneWindow:
 
 @dataclass(frozen=True)
 class LayerWindows:
-    """`layer_types` says which layers slide. Older configs leave that to the family's rule."""
+    """`layer_types` lists the sliding-window layers. In configs without it, `rule` decides."""
 
     rule: LayerRule
     default: int | None = 4096
-    switch: str | None = None  # if the family has one, it must be on too
+    switch: str | None = None  # a boolean key that must also be true, if the family has one
 
     def read(self, settings: Options, config: GPTConfig) -> GPTConfig:
         window = settings.get("sliding_window", self.default)

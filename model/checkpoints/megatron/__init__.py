@@ -45,11 +45,15 @@ _BIASES: dict[Biased, str] = {
     "mlp": "mlp.dense_h_to_4h",
     "norm": "input_layernorm",
 }
-_BUFFERS = re.compile(r"rotary_(pos_)?emb\.inv_freq$|alibi_embed\.slopes$")  # computed afresh
+_BUFFERS = re.compile(r"rotary_(pos_)?emb\.inv_freq$|alibi_embed\.slopes$")  # we compute these
 
 
 def wrote(tensors: Tensors, described: bool, root: Options) -> bool:
-    """With a config.json (`described`), BLOOM and others have names much like Megatron's."""
+    """Whether Megatron saved these weights.
+
+    BLOOM and other Hugging Face models have similar names, so the test is stricter if there is a
+    config.json (`described`).
+    """
     pattern = r"word_embeddings|\.(query_key_value|linear_qkv)\."
     if described:
         pattern = r"(transformer|encoder|decoder)\.layers\.\d+\.\w+\.(query_key_value|linear_qkv)\."
@@ -73,7 +77,7 @@ def read(source: Source, root: Options, stages: list[list[Tensors]]) -> Checkpoi
     if any("inv_freq" in name for name in unused) and recipe.positions != "rotary":
         raise Unsupported("rotary positions that its settings do not describe")
     if recipe.tied and HEAD in ranks[0]:
-        unused.append(HEAD)  # a copy of the word table
+        unused.append(HEAD)  # a copy of the embedding
     ranks = [{n: weight for n, weight in rank.items() if n not in unused} for rank in ranks]
 
     config = _config(recipe, ranks[0], len(ranks))
@@ -85,7 +89,8 @@ def read(source: Source, root: Options, stages: list[list[Tensors]]) -> Checkpoi
     notes = list(recipe.notes)
     if markers or recipe.may_be_sparse:
         config = find_sparsity(source, root, config, markers, notes)
-    by_settings = source.is_distributed or source.split == "layers"  # the files do not show them
+    # These layouts do not have one file per pipeline stage, so the settings give the count.
+    by_settings = source.is_distributed or source.split == "layers"
     return Checkpoint(
         recipe.layout,
         config,
@@ -159,7 +164,7 @@ def _check_whole(source: Source, recipe: Recipe, ranks: list[Tensors], stages: i
 
 
 def _config(recipe: Recipe, shard: Tensors, ranks: int) -> GPTConfig:
-    """Sizes and biases go by the weights, and all else by the recipe."""
+    """Takes the sizes and biases from the weights, and everything else from the recipe."""
     rows, width = matrix_shape(shard, "word_embeddings.weight")
     query_width = ranks * matrix_shape(shard, _FIRST + "attention.dense.weight")[1]
     present = {part for part, name in _BIASES.items() if f"{_FIRST}{name}.bias" in shard}

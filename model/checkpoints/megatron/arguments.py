@@ -13,7 +13,8 @@ from ..record import TextHints
 from .core import with_core_settings, with_scaling
 from .recipe import Recipe, Refusals, meaning, refuse
 
-# Weights named as in 2019, under `language_model`, in DeepSpeed's layer files, or as in Core.
+# How the weights are named: as in 2019 (flat), under `language_model` (nested), in DeepSpeed's
+# layer files (piped), or as in Megatron Core.
 Era = Literal["flat", "nested", "piped", "core"]
 Positions = Literal["learned", "rotary", "alibi"]
 
@@ -38,7 +39,7 @@ _SINCE_CORE_019 = ("tensor_parallel_num_weight_shards", "mtp_detach_heads", "fre
 
 
 def recipe(root: Options, args: Options, era: Era, names: list[str]) -> Recipe:
-    """`args` is empty for ruGPT, and for files that were trimmed."""
+    """`args` is empty for ruGPT, and for checkpoints that were saved without their arguments."""
     refuse(args, _REFUSED)
     later_names = any(".self_attention." in name for name in names)
     version = _version(root, era != "flat" and (later_names or "bias_gelu_fusion" in args))
@@ -78,7 +79,7 @@ def recipe(root: Options, args: Options, era: Era, names: list[str]) -> Recipe:
 
 def _version(root: Options, looks_late: bool) -> int:
     version = root.get("checkpoint_version")
-    if version is None:  # later code left other traces of its row order
+    if version is None:  # without a version, signs of later code imply the later QKV order
         return 2 if looks_late else 0
     if not isinstance(version, int | float) or version not in (0, 1, 2, 3):
         raise Unsupported("a checkpoint version past 3")
@@ -102,7 +103,7 @@ def _with_activation(found: Recipe, args: Options, era: Era, later_names: bool) 
     if args.get("glu_activation"):  # BigScience's
         activation = meaning(args, "glu_activation", "", _GLUS)
         return replace(found, activation=activation, gated=True, gate_second=True)
-    if args.get("openai_gelu") and era != "core":  # Core ignores it; before, it came first
+    if args.get("openai_gelu") and era != "core":  # Core ignores it; earlier, it took precedence
         return found
     if args.get("swiglu"):
         return replace(found, activation="silu", gated=True)
@@ -110,7 +111,7 @@ def _with_activation(found: Recipe, args: Options, era: Era, later_names: bool) 
         return replace(found, activation="squared_relu")
     if args:
         return found if args.get("bias_gelu_fusion") else replace(found, activation="gelu")
-    note = (  # the fused form was the default by the time of the later names
+    note = (  # fused tanh GELU was already the default when `self_attention` was named
         Message(
             "The checkpoint does not say which GELU it used; taking the default of its time, "
             "the {} form. The other would move logits only slightly.",

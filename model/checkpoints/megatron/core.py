@@ -69,7 +69,7 @@ def _with_window(recipe: Recipe, options: Options) -> Recipe:
 
 
 def with_scaling(recipe: Recipe, interpolation: float, llama3: Options | None) -> Recipe:
-    """`llama3` holds the settings of Llama 3's scheme, if that is on."""
+    """Adds RoPE scaling. `llama3` holds the settings of Llama 3's scaling, or None if it is off."""
     if recipe.positions != "rotary":
         return recipe
     interpolated = interpolation not in (0, 1)

@@ -78,7 +78,7 @@ def recipe(source: Source, args: Options, names: list[str]) -> Recipe:
 
 
 def _configs(source: Source) -> Options:
-    """A run is described by several files together, whose keys may have hyphens."""
+    """Merges a run's YAML files into one mapping, with hyphens in keys changed to underscores."""
     for folder in source.nearby()[:2]:
         found: Options = {}
         for path in sorted(folder.glob("configs/*.y*ml"))[:100]:
@@ -104,7 +104,7 @@ def _configs(source: Source) -> Options:
 
 
 def _check_attention(kinds: Any) -> None:
-    """Nested lists of kinds of layer, and how often each pattern repeats."""
+    """Refuses all but dense attention. `kinds` is nested lists of layer types and repeats."""
     if isinstance(kinds, list):
         for item in kinds:
             _check_attention(item)

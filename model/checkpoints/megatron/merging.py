@@ -1,4 +1,4 @@
-"""Tensor ranks' shards as whole weights, with their rows in our network's order."""
+"""Merges tensor-parallel shards into whole weights, with the rows in our network's order."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ _OUTPUTS = ("attention.dense.", "mlp.dense_4h_to_h.")  # split by columns; the o
 
 
 def merged(ranks: list[Tensors], config: GPTConfig, recipe: Recipe, sort_heads: bool) -> Tensors:
-    """Nothing is read yet, so a shard of a wrong shape is left for the check of shapes."""
+    """Merges the ranks lazily. A shard of the wrong shape is left for `check_weights` to find."""
     weights = {}
     for name in ranks[0]:
         parts = [rank[name] for rank in ranks]
@@ -43,7 +43,7 @@ def merged(ranks: list[Tensors], config: GPTConfig, recipe: Recipe, sort_heads: 
 
 
 def _joined(parts: list[Weight], axis: int, sections: list[int] | None = None) -> Weight:
-    """If each shard is made of `sections`, the whole has every shard's first, then second, ..."""
+    """Concatenates shards. With `sections`, all first sections come first, then all second ones."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -88,7 +88,7 @@ def _query_key_value(
     if recipe.qkv_order == "by kind":
         widths = [config.query_width, config.kv_width, config.kv_width]
         return _joined(parts, 0, _shares(widths, len(parts)))
-    weight = _joined(parts, 0)  # a shard may be part of a group, so they are joined first
+    weight = _joined(parts, 0)  # a shard may hold only part of a query group, so join first
     if recipe.qkv_order == "by channel":
         return weight.then(lambda rows: rows.unflatten(0, (-1, 3)).transpose(0, 1), weight.shape)
     return weight.then(partial(_ungrouped, config=config), weight.shape) if sort_heads else weight

@@ -1,4 +1,4 @@
-"""From every era's names, stages and layer files to one set of our names for each tensor rank."""
+"""Maps Megatron's weight names, stages and layer files to our names, for each tensor rank."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ from ...errors import Unsupported
 from ..record import HEAD, Tensors, Weight, count_layers
 
 LAYER = r"transformer\.layers\.(\d+)\."
-PIPED = "pipeline."  # before the names that are made up for the parts of a DeepSpeed pipeline
+PIPED = "pipeline."  # the prefix of the names that we give a DeepSpeed pipeline's weights
 _STORED_LAYER = re.compile(r"(?:transformer|encoder|decoder)\.layers\.([0-9]{1,6})\.(.*)")
 _LINEAR_HALF = "mlp.linear_half."
 _IN_A_LAYER = (
@@ -39,7 +39,7 @@ _ELSEWHERE = (
 
 
 def from_layers(layers: list[list[Tensors]]) -> list[Tensors]:
-    """DeepSpeed numbers every step of a pipeline, so what each is shows only in its keys."""
+    """Names the weights of DeepSpeed's layer files. Only a file's keys show what it holds."""
     ranks: list[Tensors] = [{} for _ in layers[0]]
     blocks = 0
     for layer in layers:
@@ -60,7 +60,7 @@ def from_layers(layers: list[list[Tensors]]) -> list[Tensors]:
 
 
 def from_sequence(ranks: list[Tensors]) -> list[Tensors]:
-    """GPT-NeoX without a pipeline keeps the same steps in one file, as `sequential.N.`."""
+    """Without a pipeline, GPT-NeoX stores the same layers in one file, as `sequential.N.`."""
     layers: dict[int, list[Tensors]] = defaultdict(lambda: [{} for _ in ranks])
     for rank, tensors in enumerate(ranks):
         for name, weight in tensors.items():
