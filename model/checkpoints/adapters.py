@@ -21,10 +21,10 @@ MERGE_IT = Message(
 )
 _HEADS = ("lm_head", "embed_out", "head")
 _HEAD = re.compile(rf"(language_model\.)?({'|'.join(_HEADS)})\.weight")
-_TABLE = re.compile(r"(.*\.)?(wte|embed_tokens|embed_in|word_embeddings|embeddings)\.weight")
+_EMBEDDING = re.compile(r"(.*\.)?(wte|embed_tokens|embed_in|word_embeddings|embeddings)\.weight")
 _STORED_TRANSPOSED = ("gpt2", "openai-gpt", "imagegpt")  # their layers are Conv1D: [in, out]
 # Other initialisations, such as PiSSA, change the base weights.
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal")
 _VARIANT = re.compile(r"use_.*|.*_config|alora_.*|layer_replication")
 _HARMLESS = ("use_rslora", "use_dora", "eva_config", "loftq_config", "runtime_config")
 _KEY = re.compile(
@@ -57,7 +57,7 @@ def check_settings(config: Options) -> None:
         raise Unsupported(
             Message("a PEFT adapter of the type {}", shown(config["peft_type"])), MERGE_IT
         )
-    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+    if (start := config.get("init_lora_weights")) not in _PLAIN_INITS:
         raise Unsupported(
             Message(
                 "a LoRA that began by changing its base (init_lora_weights is {})", shown(start)
@@ -77,11 +77,11 @@ def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardFor
     """
     settings, weights = dict(base[0]), dict(base[1])
     rows = text_settings(settings).get("vocab_size")
-    tables = [n for n, w in weights.items() if len(w.shape) == 2 and w.shape[0] == rows]
-    others = (name for name in tables if not _HEAD.fullmatch(name))
-    table = next(filter(_TABLE.fullmatch, weights), None) or next(others, "")
+    vocab_sized = [n for n, w in weights.items() if len(w.shape) == 2 and w.shape[0] == rows]
+    others = (name for name in vocab_sized if not _HEAD.fullmatch(name))
+    embedding = next(filter(_EMBEDDING.fullmatch, weights), None) or next(others, "")
     head = next(filter(_HEAD.fullmatch, weights), "")
-    tied = (text_settings(settings) | settings).get("tie_word_embeddings", not head) and table
+    tied = (text_settings(settings) | settings).get("tie_word_embeddings", not head) and embedding
     if tied:
         weights.pop(head, None)
     head = head or "lm_head.weight"
@@ -92,31 +92,31 @@ def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardFor
             for kind in ("weight", "bias"):
                 if weight := module.replacement(kind, trained):
                     name = f"{path}.{kind}"
-                    weights[table if tied and name == head and not trained else name] = weight
+                    weights[embedding if tied and name == head and not trained else name] = weight
 
     replace_weights(trained=False)  # such as an embedding that was resized for added tokens
     for path, module in modules.items():
         if "trainable_tokens_delta" in module.parts and f"{path}.weight" in weights:
             weights[f"{path}.weight"] = _with_rows(weights[f"{path}.weight"], module, config)
     if tied:
-        weights[head] = weights[table]
+        weights[head] = weights[embedding]
     replace_weights(trained=True)
     for path, module in modules.items():
         if any(key.startswith("lora_") for key in module.parts):
             transposed = settings["model_type"] in _STORED_TRANSPOSED and f"{path}.weight" != head
             _add_lora(weights, path, module, config, transposed)
 
-    resizable = (table, head, head.replace(".weight", ".bias"))
+    resizable = (embedding, head, head.replace(".weight", ".bias"))
     for name, weight in weights.items():
         if name in base[1] and name not in resizable and weight.shape != base[1][name].shape:
             misfit(name)
-    if tied and weights[head] is weights[table]:
+    if tied and weights[head] is weights[embedding]:
         del weights[head]
-    if table:
+    if embedding:
         settings = with_text_settings(settings, tie_word_embeddings=head not in weights)
         settings["tie_word_embeddings"] = head not in weights
-        if weights[table].shape[:1] != base[1][table].shape[:1]:
-            settings = with_text_settings(settings, vocab_size=weights[table].shape[0])
+        if weights[embedding].shape[:1] != base[1][embedding].shape[:1]:
+            settings = with_text_settings(settings, vocab_size=weights[embedding].shape[0])
     return settings, weights
 
 
@@ -176,18 +176,20 @@ def misfit(name: str) -> NoReturn:
     )
 
 
-def _with_rows(table: Weight, module: _Module, config: Options) -> Weight:
+def _with_rows(embedding: Weight, module: _Module, config: Options) -> Weight:
     """Returns the embedding with the rows in `trainable_token_indices` replaced by trained ones."""
     listed, rows = config.get("trainable_token_indices"), module.parts["trainable_tokens_delta"]
     by_module = (ids for key, ids in as_options(listed).items() if module.name.endswith(key))
     ids = listed if isinstance(listed, list) else next(by_module, None)
     if (
         not isinstance(ids, list)
-        or not all(type(i) is int and 0 <= i < table.shape[0] for i in ids)
-        or rows.shape != (len(ids), *table.shape[1:])
+        or not all(type(i) is int and 0 <= i < embedding.shape[0] for i in ids)
+        or rows.shape != (len(ids), *embedding.shape[1:])
     ):
         misfit(module.name)
-    return table.computed(lambda all: all.index_copy_(0, torch.tensor(ids), rows.read().float()))
+    return embedding.computed(
+        lambda all: all.index_copy_(0, torch.tensor(ids), rows.read().float())
+    )
 
 
 def _add_lora(
@@ -203,8 +205,8 @@ def _add_lora(
     if missing := [f"{module.name}.{key}" for key in keys if key not in parts]:
         raise ModelError(Message("The adapter lacks {}. Give a complete one.", some(missing)))
     down, up = (parts[key] for key in keys)  # [rank, in] and [out, rank]
-    lengths = parts.get("lora_magnitude_vector") or parts.get("lora_magnitude_vector.weight")
-    if bool(lengths) != bool(config.get("use_dora")):
+    magnitudes = parts.get("lora_magnitude_vector") or parts.get("lora_magnitude_vector.weight")
+    if bool(magnitudes) != bool(config.get("use_dora")):
         raise ModelError(
             Message("use_dora and the weights of {} disagree. Mend the config.", module.name)
         )
@@ -217,21 +219,21 @@ def _add_lora(
         len(base.shape) != 2
         or not rank
         or (down.shape, up.shape) != ((rank, base.shape[1]), (base.shape[0], rank))
-        or (lengths and lengths.shape != base.shape[:1])
+        or (magnitudes and magnitudes.shape != base.shape[:1])
     ):
         misfit(module.name)
     scale = scale_of(config, module.name, rank)
 
     def merge(matrix: Tensor) -> Tensor:
         matrix.addmm_(up.read().float(), down.read().float(), alpha=scale)
-        if lengths:  # DoRA rescales each output's weights to a learned magnitude
-            matrix *= (lengths.read().float() / matrix.norm(dim=1))[:, None]
+        if magnitudes:  # DoRA rescales each output's weights to a learned magnitude
+            matrix *= (magnitudes.read().float() / matrix.norm(dim=1))[:, None]
         return matrix
 
     weights[name] = base.computed(merge).transposed() if flipped else base.computed(merge)
     if shift := parts.get("lora_B.bias"):
         bias = weights.get(f"{path}.bias")
-        if bias is None or bias.shape != shift.shape or lengths:
+        if bias is None or bias.shape != shift.shape or magnitudes:
             raise Unsupported(
                 Message("lora_bias on {}, which has no bias to take it", module.name),
                 Message("Run it with peft."),

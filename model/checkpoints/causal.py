@@ -9,7 +9,7 @@ from ..networks.config import PLANNED_TOKENS, RECURRENT_CONTEXT, TransformersCon
 from .options import Options, count, shown, text_settings
 from .record import Checkpoint, Tensors, TextHints
 
-_WRITERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_GENERATIVE_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WITH_SIDE_HEAD = re.compile(r"(For(Sequence|Token)Classification|(ForCausalLM)?WithValueHead\w*)$")
 _RECURRENT = ("rwkv", "mamba", "mamba2", "falcon_mamba")
 
@@ -25,7 +25,7 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
     has_head = any(name.startswith(("lm_head.", "embed_out.")) for name in tensors)
     if has_head or settings.get("tie_word_embeddings") is not False:
         classes = [_WITH_SIDE_HEAD.sub("ForCausalLM", str(name)[:200]) for name in classes]
-    if classes and not any(str(name)[:200].endswith(_WRITERS) for name in classes):
+    if classes and not any(str(name)[:200].endswith(_GENERATIVE_CLASSES) for name in classes):
         feature = Message("a network that does not continue text ({})", shown(classes[0]))
         raise Unsupported(feature, GIVE_A_WRITER)
     if settings.get("quantization_config"):
@@ -39,8 +39,8 @@ def read(settings: Options, tensors: Tensors) -> Checkpoint:
     heads = count(text, "num_attention_heads", "n_head", "num_heads", "attention_heads")
     context = count(text, "max_position_embeddings", "n_positions", "max_seq_len") or 2048
     head_size = count(text, "head_dim") or width // (heads or 1)
-    kept = head_size * (count(text, "num_key_value_heads") or heads or 1)
-    cache_values = 2 * layers * min(context, PLANNED_TOKENS) * kept
+    kv_width = head_size * (count(text, "num_key_value_heads") or heads or 1)
+    cache_values = 2 * layers * min(context, PLANNED_TOKENS) * kv_width
     if kind in _RECURRENT:
         context, cache_values = RECURRENT_CONTEXT, 64 * layers * width
     vocab = count(text, "vocab_size")

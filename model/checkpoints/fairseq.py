@@ -82,13 +82,13 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
 
     context = RECURRENT_CONTEXT
     if learned := "embed_positions.weight" in weights:
-        places = matrix_shape(weights, "embed_positions.weight")[0]
-        shapes["embed_positions.weight"], context = (max(places, 4), width), places - 2
+        rows = matrix_shape(weights, "embed_positions.weight")[0]
+        shapes["embed_positions.weight"], context = (max(rows, 4), width), rows - 2
     shapes |= _output_shapes(weights, options, vocab, width)
     check_weights(weights, shapes)
     weights = dict(_as_ours(name, weight, heads) for name, weight in weights.items())
     bands = range(count_layers(weights, r"head\.linear\.tail\.(\d+)\."))
-    unplaced = options.get("no_token_positional_embeddings")
+    no_positions = options.get("no_token_positional_embeddings")
     config = ConvConfig(
         width=width,
         inner=inner,
@@ -99,7 +99,7 @@ def read(root: Options, tensors: Tensors) -> Checkpoint:
         dynamic="layers.0.conv.weight" not in weights,
         glu=glu,
         softmax=_is_on(options.get("weight_softmax", True)),
-        positions="learned" if learned else "none" if unplaced else "sinusoidal",
+        positions="learned" if learned else "none" if no_positions else "sinusoidal",
         tied=not any(name.startswith("head.") for name in weights),
         bands=tuple(matrix_shape(weights, f"head.linear.tail.{band}.2.weight") for band in bands),
     )
@@ -149,8 +149,8 @@ def _output_shapes(weights: dict[str, Weight], options: Options, vocab: int, wid
     bands = count_layers(weights, r"adaptive_softmax\.tail\.(\d+)\.")
     shapes: Shapes = {}
     for band in range(bands):
-        words, narrow = matrix_shape(weights, f"adaptive_softmax.tail.{band}.2.weight")
-        shapes[f"adaptive_softmax.tail.{band}.0.weight"] = (narrow, width)
-        shapes[f"adaptive_softmax.tail.{band}.2.weight"] = (words, narrow)
-        vocab -= words
+        band_size, band_width = matrix_shape(weights, f"adaptive_softmax.tail.{band}.2.weight")
+        shapes[f"adaptive_softmax.tail.{band}.0.weight"] = (band_width, width)
+        shapes[f"adaptive_softmax.tail.{band}.2.weight"] = (band_size, band_width)
+        vocab -= band_size
     return shapes | {"adaptive_softmax.head.weight": (vocab + bands, width)}

@@ -168,8 +168,8 @@ class Checkpoint:
         """
         config, total = self.config, 0
         for name, weight in self.weights.items():
-            is_table = config.vocab in weight.shape[:1] or "position_embeddings" in name
-            stays_float = format.dtype or is_table or isinstance(config, ConvConfig)
+            is_embedding_or_head = config.vocab in weight.shape[:1] or "position_embeddings" in name
+            stays_float = format.dtype or is_embedding_or_head or isinstance(config, ConvConfig)
             if len(weight.shape) != 2:
                 total += math.prod(weight.shape) * (format.dtype or torch.float32).itemsize
             elif stays_float:

@@ -19,12 +19,12 @@ from .record import Tensors, Weight
 
 MAX_ENTRIES = 200_000
 STATE_KEYS = ("model", "module", "state_dict", "model_state_dict")
-_TRAINERS_OWN = re.compile(r"optim|^opt($|_)|sched|scaler|rng|random|^amp$|^loops$|^callbacks$")
+_TRAINER_STATE = re.compile(r"optim|^opt($|_)|sched|scaler|rng|random|^amp$|^loops$|^callbacks$")
 _FIRST_LAYER = re.compile(r"((?:.*?\.)??)(?:h|layers|blocks)\.0\.")
 _SIDE_HEAD = re.compile(
     r"(?!lm_)\w+_heads?\d*|(v|value|reward|critic|score|classifier|regressor|cls|clf|qa_outputs)\d*"
 )
-_WORD_TABLE = re.compile(r"(wte|emb|embed_tokens|embed_in|word_embeddings|lm_head)\.weight$")
+_EMBEDDING_OR_HEAD = re.compile(r"(wte|emb|embed_tokens|embed_in|word_embeddings|lm_head)\.weight$")
 _CONFIG_CLASS = re.compile(r"(?:\w*_)?transformers\..*configuration_(\w+)\.\w+Config")
 
 
@@ -50,7 +50,7 @@ def _state(value: Any) -> Any:
         return root
     if state := next((root[key] for key in STATE_KEYS if isinstance(root.get(key), dict)), None):
         return state
-    return {k: v for k, v in root.items() if isinstance(v, dict) and not _TRAINERS_OWN.search(k)}
+    return {k: v for k, v in root.items() if isinstance(v, dict) and not _TRAINER_STATE.search(k)}
 
 
 def _walk(state: Any) -> Iterator[tuple[str, Any]]:
@@ -123,14 +123,16 @@ def without_side_heads(tensors: Tensors, notes: list[str], base: Tensors | None 
     its base model's weights.
     """
     body = body_prefix(tensors)
-    tables = {w.shape[:1] for name, w in (base or tensors).items() if _WORD_TABLE.search(name)}
+    vocab_sizes = {
+        w.shape[:1] for name, w in (base or tensors).items() if _EMBEDDING_OR_HEAD.search(name)
+    }
     heads = {}
     for name in tensors:
         steps = name.split(".")[:-1]
         steps = [] if body and name.startswith(body) else steps if body else steps[:1]
         if head := next(filter(_SIDE_HEAD.fullmatch, steps), None):
             heads[name] = head
-    kept = {head for name, head in heads.items() if tensors[name].shape[:1] in tables}
+    kept = {head for name, head in heads.items() if tensors[name].shape[:1] in vocab_sizes}
     if ignored := sorted(set(heads.values()) - kept):
         notes.append(
             Message("Ignoring {}: a head that plays no part in writing.", ", ".join(ignored))

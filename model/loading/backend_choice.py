@@ -85,9 +85,9 @@ def _on_cpu(
             raise _no_kernels()
 
     if backend == "auto" and plan.format.bits == 16:  # torch would cast the weights at every step
-        wide = placement.plan(checkpoint, None, precision, kernels=False)
-        if wide.format == FP32:
-            network, plan = network.float(), wide
+        torch_plan = placement.plan(checkpoint, None, precision, kernels=False)
+        if torch_plan.format == FP32:
+            network, plan = network.float(), torch_plan
     return (Eager if isinstance(network, GPT) else Recurrent)(network, plan.limits), plan
 
 

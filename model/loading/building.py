@@ -22,7 +22,7 @@ from . import calibration
 from .placement import Plan
 
 NETWORKS: dict[type, Any] = {GPTConfig: GPT, RWKVConfig: RWKV, ConvConfig: LightConv}
-_READERS = 2  # most of the time goes to page faults, which threads take in parallel
+_LOADING_THREADS = 2  # most of the time goes to page faults, which threads take in parallel
 
 
 def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) -> Any:
@@ -37,8 +37,8 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
                 "This kind of model has no {} form; its weights take 16 bits.", plan.format.name
             )
         )
-    table = next(network.children())  # the embedding comes first
-    tied = getattr(network.head.linear, "weight", None) is table.weight
+    embedding = next(network.children())  # the embedding comes first
+    tied = getattr(network.head.linear, "weight", None) is embedding.weight
     modules: dict[str, list[str]] = {}
     for name in checkpoint.weights:
         path, _, kind = name.rpartition(".")
@@ -57,7 +57,7 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
         report.progress(report.Stage.LOADING, next(loaded), len(modules))
 
     def load(path: str) -> nn.Module:
-        if path in rounded:
+        if path in quantised_paths:
             return Int8Linear(*read_layer(path), plan.device)
         for kind in modules[path]:
             layers[path].register_parameter(
@@ -68,10 +68,10 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
     layers: dict[str, nn.Module] = dict(network.named_modules())
     loaded = count(1)
     matrices = {path for path in modules if isinstance(layers[path], Linear)}
-    rounded = {path for path in matrices if quantised and not path.startswith("head.")}
-    pending = rounded if plan.format == INT4 else set()
+    quantised_paths = {path for path in matrices if quantised and not path.startswith("head.")}
+    pending = quantised_paths if plan.format == INT4 else set()
     at_once = [path for path in modules if path not in pending]
-    with ThreadPoolExecutor(_READERS) as pool:
+    with ThreadPoolExecutor(_LOADING_THREADS) as pool:
         for path, module in zip(at_once, pool.map(load, at_once)):
             install(path, module)
     for path in pending:
@@ -79,14 +79,14 @@ def build_network(checkpoint: Checkpoint, plan: Plan, exact_head: bool = False) 
         network.set_submodule(path, stand_in)
 
     head = network.head.linear
-    if tied and (HEAD not in checkpoint.weights or torch.equal(head.weight, table.weight)):
-        head.weight = table.weight
+    if tied and (HEAD not in checkpoint.weights or torch.equal(head.weight, embedding.weight)):
+        head.weight = embedding.weight
     network.to(plan.device)  # moves the buffers, which do not come from the checkpoint
-    rounds_head = (
+    int8_head = (
         quantised and not exact_head and calibration.quantises_head(network.config, plan.device)
     )
-    if pending or rounds_head:
-        hidden = calibration.read_random_tokens(network)
-        if rounds_head:
+    if pending or int8_head:
+        hidden = calibration.random_hidden_states(network)
+        if int8_head:
             calibration.quantise_head(network, hidden)
     return network.eval()

@@ -14,11 +14,11 @@ from ..networks.formats import Head
 from ..networks.quantised import Int4Linear, Int8Linear
 
 _TOKENS = 64
-_MOST_HEAD_KL = 0.003  # the KL divergence that an int8 head may cause on the random tokens
-_LEAST_IMPORTANCE = 0.05  # relative to the mean; with so few tokens, many inputs are zero by chance
+_MAX_HEAD_KL = 0.003  # the KL divergence that an int8 head may cause on the random tokens
+_MIN_IMPORTANCE = 0.05  # relative to the mean; with so few tokens, many inputs are zero by chance
 
 
-def read_random_tokens(network: Any) -> Tensor:
+def random_hidden_states(network: Any) -> Tensor:
     """Runs the network on random tokens and returns the final hidden states, [tokens, width]."""
     config, generator = network.config, torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab, (1, min(_TOKENS, config.context)), generator=generator)
@@ -45,7 +45,7 @@ class PendingInt4(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self._read()
         squares = x.flatten(0, -2).double().nan_to_num(0, 0, 0).square().mean(dim=0)
-        importance = (squares / (squares.mean() + 1e-30)).float() + _LEAST_IMPORTANCE
+        importance = (squares / (squares.mean() + 1e-30)).float() + _MIN_IMPORTANCE
         self._replace(Int4Linear(weight, bias, x.device, importance))
         return linear(x, weight.to(x.device), bias)
 
@@ -71,31 +71,31 @@ def quantise_head(network: Any, hidden: Tensor) -> None:
     weight = exact.linear.weight
     mean, some_rows = hidden.mean(dim=0), weight[:: max(1, len(weight) // 1024)].float()
     centre = some_rows.mean(dim=0)
-    gain = ((hidden.std(dim=0, correction=0) + 1e-6) / (some_rows.std(dim=0) + 1e-6)).sqrt()
+    scales = ((hidden.std(dim=0, correction=0) + 1e-6) / (some_rows.std(dim=0) + 1e-6)).sqrt()
     # No column may grow far past the typical one, or it alone would set every row's scale.
     room = (some_rows.std(dim=0).median() + 1e-6) / (some_rows.std(dim=0) + 1e-6)
-    gain = torch.minimum(gain / gain.median(), 2 * room).clamp(1, 1000)
+    scales = torch.minimum(scales / scales.median(), 2 * room).clamp(1, 1000)
 
     bias = mean.new_empty(len(weight))
-    for band, band_bias in zip(weight.split(256), bias.split(256)):
-        torch.mv(band.float(), mean, out=band_bias)
+    for chunk, chunk_bias in zip(weight.split(256), bias.split(256)):
+        torch.mv(chunk.float(), mean, out=chunk_bias)
     if exact.linear.bias is not None:
         bias += exact.linear.bias
-    rounded = Int8Linear(weight, None, weight.device, lambda band: band.sub_(centre).mul_(gain))
-    head = Head(rounded, centre * gain, exact.cap)
+    int8 = Int8Linear(weight, None, weight.device, lambda chunk: chunk.sub_(centre).mul_(scales))
+    head = Head(int8, centre * scales, exact.cap)
     if can_shift := getattr(norm, "bias", None) is not None:
-        rounded.bias, inputs = bias, (hidden - mean) / gain
+        int8.bias, inputs = bias, (hidden - mean) / scales
     else:  # The norm has no bias to subtract the mean, so the head's bias cancels its product.
-        rounded.bias, inputs = bias - Head(rounded, head.centre)(mean / gain), hidden / gain
-    if _divergence(exact(hidden[-_TOKENS // 4 :]), head(inputs[-_TOKENS // 4 :])) > _MOST_HEAD_KL:
+        int8.bias, inputs = bias - Head(int8, head.centre)(mean / scales), hidden / scales
+    if _divergence(exact(hidden[-_TOKENS // 4 :]), head(inputs[-_TOKENS // 4 :])) > _MAX_HEAD_KL:
         return
     network.head = head
-    norm.weight.data = (norm.weight / gain).to(norm.weight.dtype)
+    norm.weight.data = (norm.weight / scales).to(norm.weight.dtype)
     if can_shift:
-        norm.bias.data = ((norm.bias - mean) / gain).to(norm.bias.dtype)
+        norm.bias.data = ((norm.bias - mean) / scales).to(norm.bias.dtype)
 
 
-def _divergence(exact: Tensor, rounded: Tensor) -> float:
+def _divergence(exact: Tensor, quantised: Tensor) -> float:
     """Returns the mean KL divergence between the distributions of two sets of logits."""
-    logs = rounded.log_softmax(-1), exact.log_softmax(-1)
+    logs = quantised.log_softmax(-1), exact.log_softmax(-1)
     return float(F.kl_div(*logs, reduction="batchmean", log_target=True))

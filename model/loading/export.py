@@ -153,8 +153,8 @@ def write_tokenizer(tokenizer: Tokenizer, rows: int, folder: Path) -> None:
     if (description := folder / "tokenizer.json").exists():
         name_padding_rows(description, rows)
     padding = sorted(set(range(tokenizer.size, rows)) - set(tokenizer.end_ids))
-    writing = _special_ids(tokenizer) | {"suppress_tokens": padding or None}
-    write_json(folder / "generation_config.json", writing)
+    generation = _special_ids(tokenizer) | {"suppress_tokens": padding or None}
+    write_json(folder / "generation_config.json", generation)
 
 
 def write_config(

@@ -13,9 +13,9 @@ from .calibration import quantises_head
 
 # For one step's activations and logits, the buffers of the kernels, and what libraries keep.
 WORKSPACE = {"cpu": 128 << 20, "cuda": 512 << 20}
-_FOR_A_STEP = 224 << 20  # the part of a GPU's workspace that one step may use
-_LOGIT_TABLES = 4  # the number of logit-sized tensors that scoring holds at once
-_LEAST_STEP = 16  # tokens
+_STEP_BYTES = 224 << 20  # the part of a GPU's workspace that one step may use
+_LOGIT_COPIES = 4  # the number of logit-sized tensors that scoring holds at once
+_MIN_STEP = 16  # tokens
 _FLOAT = 4
 
 
@@ -43,9 +43,9 @@ def fitting_steps(config: Config, limits: Limits, spare: float) -> Limits:
 
     `spare` is the VRAM that is left beside the weights, the workspace and the KV caches.
     """
-    room = _FOR_A_STEP + spare / 2
-    chunk = max(_LEAST_STEP, int(room / _prefill_bytes(config)) // _LEAST_STEP * _LEAST_STEP)
-    logits = max(_LEAST_STEP, int(room / (_LOGIT_TABLES * _FLOAT * config.vocab)))
+    room = _STEP_BYTES + spare / 2
+    chunk = max(_MIN_STEP, int(room / _prefill_bytes(config)) // _MIN_STEP * _MIN_STEP)
+    logits = max(_MIN_STEP, int(room / (_LOGIT_COPIES * _FLOAT * config.vocab)))
     return replace(limits, chunk=min(limits.chunk, chunk), logits=min(limits.logits, logits))
 
 

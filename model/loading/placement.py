@@ -27,7 +27,7 @@ from .footprint import WORKSPACE, fitting_steps, head_copy_bytes, weight_bytes
 CPU = torch.device("cpu")
 _MAX_ROWS = {"cpu": 8, "cuda": 16}
 _SPARE_SLOTS = 4  # so that an idle sequence keeps its KV cache while a full batch runs
-_LEAST_WINDOW = 512  # tokens; with room for fewer, the CPU is the better place
+_MIN_WINDOW = 512  # tokens; with room for fewer, the CPU is the better place
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: in
         # One sequence must always fit, so that the scheduler can make the others wait for it.
         tokens = int(limits.cache_bytes * min(config.context, PLANNED_TOKENS) / row)
         if tokens < config.context:
-            if tokens < _LEAST_WINDOW:
+            if tokens < _MIN_WINDOW:
                 return None
             limits = replace(limits, tokens=tokens // 256 * 256)
     if gpu:

@@ -49,7 +49,7 @@ def from_description(path: Path, rows: int, hints: TextHints) -> Tokenizer:
     if plain or path.name not in _STANDARD_NAMES:
         sure = not declared.exist or _follows_stored(core, declared)
         if not declared.exist:
-            _mark_end(core)
+            _make_end_special(core)
     else:
         sure = _follows_gpt2(core, declared, described=True)
     as_stored = partial(StandardTokenizer, path.name, declared=declared, rows=rows, hints=hints)
@@ -82,7 +82,7 @@ def _build_pair(
     if byte_level and (declared.exist or declared.model_type):
         sure = _follows_gpt2(core, declared, described=False)
     else:
-        _mark_end(core)
+        _make_end_special(core)
     name = f"{'byte-level BPE' if byte_level else 'BPE'}, {vocab.name}"
     return StandardTokenizer(name, core, declared, rows, hints), sure
 
@@ -166,7 +166,7 @@ def _follows_gpt2(core: Any, declared: Declarations, described: bool) -> bool:
     return sure and (implied or declared.class_name == "GPT2Tokenizer")
 
 
-def _mark_end(core: Any) -> None:
+def _make_end_special(core: Any) -> None:
     """Makes GPT-2's end token a special token, for folders with no files that declare it."""
     if core.token_to_id(END) is not None:
         _add(core, {}, [END])

@@ -16,10 +16,10 @@ def beyond(known: str, text: str) -> str:
     """Returns what `text` adds to `known`, even if decoding has since removed some spaces."""
     if text.startswith(known):
         return text[len(known) :]
-    marks = len("".join(known.split()))
+    non_spaces = len("".join(known.split()))
     at = 0
-    while marks and at < len(text):
-        marks -= not text[at].isspace()
+    while non_spaces and at < len(text):
+        non_spaces -= not text[at].isspace()
         at += 1
     trailing = known[len(known.rstrip()) :]
     while trailing and text[at : at + 1] == trailing[0]:
@@ -66,9 +66,9 @@ class Continuation:
         return "".join(self._released)
 
     def fork(self) -> Self:
-        twin = copy(self)
-        twin._window, twin._released = list(self._window), list(self._released)
-        return twin
+        forked = copy(self)
+        forked._window, forked._released = list(self._window), list(self._released)
+        return forked
 
     def _anchor(self, ids: list[int]) -> None:
         for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):  # begin on a whole character

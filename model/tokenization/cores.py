@@ -14,7 +14,7 @@ from ..checkpoints.options import Options, read_json, read_text
 from ..errors import ModelError
 
 _WORD_END, _WORD_START, _BYTE_SPACE = "</w>", "\u2581", "\u0120"
-_BERT_MARKS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_BERT_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 def from_description(path: Path) -> Any:
@@ -121,7 +121,7 @@ def from_word_pieces(path: Path, settings: Options) -> Any:
     lowercase = settings.get("do_lower_case", not _is_cased(ids))
     core.normalizer = normalizers.BertNormalizer(lowercase=bool(lowercase))
     core.pre_tokenizer, core.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    core.add_special_tokens([mark for mark in _BERT_MARKS if mark in ids])
+    core.add_special_tokens([special for special in _BERT_SPECIAL_TOKENS if special in ids])
     return core
 
 

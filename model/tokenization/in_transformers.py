@@ -72,8 +72,8 @@ class PythonTokenizer(Tokenizer):
         self.size = min(len(theirs), max(rows, theirs.vocab_size))
         self.end_ids = tuple(i for i in [theirs.eos_token_id] if i is not None and i < rows)
         self.spaces_trail = any(name.endswith(("@@", "</w>")) for name in theirs.get_vocab())
-        marked = theirs.build_inputs_with_special_tokens([-1])
-        self._prefix = marked[: marked.index(-1)]
+        with_special = theirs.build_inputs_with_special_tokens([-1])
+        self._prefix = with_special[: with_special.index(-1)]
         starts = [i for i in [theirs.bos_token_id, *self.end_ids] if i is not None and i < rows]
         self.start_id = (starts or [0])[0]
 

@@ -72,9 +72,9 @@ def _is_something_else(path: Path) -> bool:
 
 
 def _merges_for(vocab: Path) -> Path | None:
-    twin = vocab.with_name(vocab.stem.replace("vocab", "merges") + ".txt")
-    if twin.is_file():
-        return twin
+    sibling = vocab.with_name(vocab.stem.replace("vocab", "merges") + ".txt")
+    if sibling.is_file():
+        return sibling
     others = _files(vocab.parent, "*merges*.txt", "vocab.bpe")
     return next((path for path in others if not looks_like_vocabulary(path)), None)
 

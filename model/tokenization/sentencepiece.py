@@ -26,8 +26,8 @@ def recognises(head: bytes) -> bool:
 
 def looks_like_cpm(head: bytes) -> bool:
     """Whether CPM-1's special tokens are among the first pieces of a SentencePiece model."""
-    marks = (_CPM_SPACE, _CPM_NEWLINE, _CPM_END)
-    return recognises(head) and all(mark.encode("utf-8") in head for mark in marks)
+    special = (_CPM_SPACE, _CPM_NEWLINE, _CPM_END)
+    return recognises(head) and all(piece.encode("utf-8") in head for piece in special)
 
 
 def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> "SentencePiece":
@@ -61,15 +61,15 @@ class SentencePiece(Tokenizer):
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self.size = max([self._own_size - 1, *self._added]) + 1
 
-        marks = [i for i in hints.claimed_end_ids if i in self._added or self._is_mark(i)]
-        ends = [self._id(declared.roles.get("eos_token")), processor.eos_id(), *marks]
+        special = [i for i in hints.claimed_end_ids if i in self._added or self._is_special(i)]
+        ends = [self._id(declared.roles.get("eos_token")), processor.eos_id(), *special]
         self.end_ids = tuple(dict.fromkeys(token for token in ends if token >= 0))
         bos = processor.bos_id()
         started = hints.needs_start_token or hints.model_type in _STARTED_TYPES
         self._prefix = [bos] if declared.settings.get("add_bos_token", started) and bos >= 0 else []
         self.start_id = next(i for i in (bos, *self.end_ids, processor.unk_id()) if i >= 0)
 
-    def _is_mark(self, token: int) -> bool:
+    def _is_special(self, token: int) -> bool:
         in_range = 0 <= token < self._own_size and token != self._processor.unk_id()
         piece = self._processor.id_to_piece(token) if in_range else ""
         return re.fullmatch(r"<(?!0x).+>|\[.+]", piece) is not None
@@ -122,8 +122,8 @@ class Cpm(SentencePiece):
         return jieba3(model="base").cut_text
 
     def encode(self, text: str) -> list[int]:
-        marks = str.maketrans(" \n", _CPM_SPACE + _CPM_NEWLINE)
-        return super().encode(" ".join(word.translate(marks) for word in self._words(text)))
+        white_space = str.maketrans(" \n", _CPM_SPACE + _CPM_NEWLINE)
+        return super().encode(" ".join(word.translate(white_space) for word in self._words(text)))
 
     def decode(self, ids: list[int]) -> str:
         return super().decode(ids).translate(str.maketrans(_CPM_SPACE + _CPM_NEWLINE, " \n", " "))

@@ -29,7 +29,7 @@ def as_core(serialized: bytes) -> Any:
     if rules.add_dummy_prefix:
         steps.append(normalizers.Prepend(" "))
     core.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
-    core.pre_tokenizer = _cuts(proto.pieces)
+    core.pre_tokenizer = _pre_tokenizer(proto.pieces)
     core.decoder = decoders.Sequence(
         [
             decoders.Replace(_SPACE, " "),
@@ -38,12 +38,12 @@ def as_core(serialized: bytes) -> Any:
             *([decoders.Strip(" ", 1, 0)] if rules.add_dummy_prefix else []),
         ]
     )
-    marks = (p.piece for p in proto.pieces if p.type in (_Kind.CONTROL, _Kind.UNKNOWN))
-    core.add_special_tokens([AddedToken(mark, normalized=False) for mark in marks])
+    special = (p.piece for p in proto.pieces if p.type in (_Kind.CONTROL, _Kind.UNKNOWN))
+    core.add_special_tokens([AddedToken(name, normalized=False) for name in special])
     return core
 
 
-def _cuts(pieces: Any) -> Any:
+def _pre_tokenizer(pieces: Any) -> Any:
     """Returns a pre-tokenizer that splits text as SentencePiece does.
 
     A user-defined symbol is never merged with its neighbours. The name of a special token or a byte

@@ -51,8 +51,8 @@ class StandardTokenizer(Tokenizer):
         # Many configs carry their base's end id over to a vocabulary where it is an ordinary word.
         claimed = [core.id_to_token(i) for i in hints.claimed_end_ids if 0 <= i < self.size]
         added = {token.content for token in core.get_added_tokens_decoder().values()}
-        marks = [p for p in claimed if p and (p in added or re.fullmatch(r"<.+>|\[.+]", p))]
-        ends = [self._roles.get("eos_token"), *marks]
+        special = [p for p in claimed if p and (p in added or re.fullmatch(r"<.+>|\[.+]", p))]
+        ends = [self._roles.get("eos_token"), *special]
         self.end_ids = self._ids([*ends, END, None if any(ends) else "</s>"])
         starts = self._ids([self._roles.get("bos_token"), "<s>"]) or self.end_ids
         set_prefix(core, prefix or list(starts[: hints.needs_start_token]))
@@ -100,8 +100,8 @@ def _prefix_of(core: Any) -> list[int]:
     if core.post_processor is None:
         return []
     probe = core.encode(f"a {core.id_to_token(core.get_vocab_size() // 2)}")
-    marked = zip(probe.ids, probe.special_tokens_mask)
-    return [token for token, _ in takewhile(lambda pair: pair[1], marked)]
+    flagged = zip(probe.ids, probe.special_tokens_mask)
+    return [token for token, _ in takewhile(lambda pair: pair[1], flagged)]
 
 
 def set_prefix(core: Any, ids: list[int]) -> None:

@@ -117,7 +117,7 @@ class Family:
             weight = Weight.stacked(parts) if parts[1:] else parts[0]
             if self._is_by_head(name, config):
                 weight = weight.with_heads_sorted(config.heads)
-            if self._is_less_one(name):
+            if self._is_zero_centred(name):
                 weight = weight.computed(lambda gains: gains + 1)
             weights[name] = weight
         require(not stored)
@@ -131,12 +131,12 @@ class Family:
         weights: Tensors = {}
         for name, weight in ours.items():
             if config.rotary and config.rotary.interleaved and not self.block.rotary:
-                weight = _with_pairs_apart(name, weight, config, config.rotary.channels)
+                weight = _deinterleaved(name, weight, config, config.rotary.channels)
             if self._is_by_head(name, config):
                 weight = weight.with_heads_together(config.heads)
             if self._is_transposed(name, weight):
                 weight = weight.transposed()
-            if self._is_less_one(name):
+            if self._is_zero_centred(name):
                 weight = weight.computed(lambda gains: gains - 1)
             names = their_names(name, self.naming)
             counts = _row_counts(config, weight.shape[0], len(names))
@@ -165,12 +165,12 @@ class Family:
     def _is_transposed(self, name: str, weight: Weight) -> bool:
         return self.transposed and ".layers." in name and len(weight.shape) == 2
 
-    def _is_less_one(self, name: str) -> bool:
+    def _is_zero_centred(self, name: str) -> bool:
         return self.norms_less_one and name.endswith("layernorm.weight")
 
 
-def _renamed(name: str, beginnings: Mapping[str, str]) -> str:
-    for old, new in beginnings.items():
+def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    for old, new in prefixes.items():
         if name.startswith(old):
             return new + name.removeprefix(old)
     return name
@@ -204,7 +204,7 @@ def _row_counts(config: GPTConfig, rows: int, parts: int) -> list[int]:
     return [rows // parts] * parts
 
 
-def _with_pairs_apart(name: str, weight: Weight, config: GPTConfig, rotated: int) -> Weight:
+def _deinterleaved(name: str, weight: Weight, config: GPTConfig, rotated: int) -> Weight:
     """Permutes each head's channels from interleaved RoPE to the rotate-half layout.
 
     `rotated` is the number of RoPE channels. Queries and keys are permuted alike, so the attention

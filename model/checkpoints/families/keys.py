@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Activation] = {  # the first name for each activation is 
     "relu": "relu",
     "relu2": "squared_relu",
 }
-_MOST_SINUSOIDS = 1 << 27  # they are computed, so no stored weight bounds their size
+_MAX_SINUSOIDS = 1 << 27  # they are computed, so no stored weight bounds their size
 
 
 class NotOurs(Exception):
@@ -256,7 +256,7 @@ class Sinusoids:
 
     def read(self, settings: Options, config: GPTConfig) -> GPTConfig:
         require(settings.get("pad_token_id") in (None, 0, 1))
-        require(config.width >= 4 and config.context * config.width <= _MOST_SINUSOIDS)
+        require(config.width >= 4 and config.context * config.width <= _MAX_SINUSOIDS)
         return replace(config, positions="sinusoidal", position_offset=2)
 
     def write(self, config: GPTConfig) -> Options:

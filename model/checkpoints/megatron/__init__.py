@@ -27,7 +27,7 @@ from .merging import merged
 from .recipe import Recipe
 
 _FIRST = "transformer.layers.0."
-_NOT_WRITERS = {
+_NOT_GENERATIVE = {
     r"tokentype_embeddings|pooler\.|binary_head|lm_head\.dense|bert\.": Message("a BERT encoder"),
     r"inter_attention|cross_attention|enc_dec_model": Message("an encoder and a decoder (T5)"),
 }
@@ -66,7 +66,7 @@ def read(source: Source, root: Options, stages: list[list[Tensors]]) -> Checkpoi
     elif any(name.startswith("sequential.") for name in stages[0][0]):
         stages = [names.from_sequence(stages[0])]
     stored = [name for stage in stages for name in stage[0]]
-    refuse_features(stored, _NOT_WRITERS, GIVE_A_WRITER)
+    refuse_features(stored, _NOT_GENERATIVE, GIVE_A_WRITER)
     recipe = _recipe(source, root, stored)
     refuse_features(stored, _FEATURES)
 

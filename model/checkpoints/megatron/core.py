@@ -63,8 +63,8 @@ def _with_window(recipe: Recipe, options: Options) -> Recipe:
             return recipe
         case int(every) if every > 0:
             return replace(recipe, slides=lambda layer: (layer + 1) % every != 0)
-        case list(marks) if len(marks) == recipe.layers:
-            return replace(recipe, slides=lambda layer: bool(marks[layer]))
+        case list(is_sliding) if len(is_sliding) == recipe.layers:
+            return replace(recipe, slides=lambda layer: bool(is_sliding[layer]))
     raise Unsupported("a pattern of sliding windows that is not understood (window_attn_skip_freq)")
 
 

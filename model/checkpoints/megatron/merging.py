@@ -76,7 +76,7 @@ def _norm(name: str, parts: list[Weight], recipe: Recipe) -> Weight:
 
 
 def _gated(parts: list[Weight], gate_second: bool) -> Weight:
-    weight = _joined(parts, 0, _shares([parts[0].shape[0]] * 2, 2))
+    weight = _joined(parts, 0, _divided([parts[0].shape[0]] * 2, 2))
     if gate_second:
         return weight.then(lambda rows: rows.unflatten(0, (2, -1)).flip(0), weight.shape)
     return weight
@@ -87,7 +87,7 @@ def _query_key_value(
 ) -> Weight:
     if recipe.qkv_order == "by kind":
         widths = [config.query_width, config.kv_width, config.kv_width]
-        return _joined(parts, 0, _shares(widths, len(parts)))
+        return _joined(parts, 0, _divided(widths, len(parts)))
     weight = _joined(parts, 0)  # a shard may hold only part of a query group, so join first
     if recipe.qkv_order == "by channel":
         return weight.then(lambda rows: rows.unflatten(0, (-1, 3)).transpose(0, 1), weight.shape)
@@ -101,7 +101,7 @@ def _ungrouped(rows: Tensor, config: GPTConfig) -> Tensor:
     return torch.cat([kind.flatten(0, 1) for kind in kinds])
 
 
-def _shares(sizes: list[int], count: int) -> list[int]:
+def _divided(sizes: list[int], count: int) -> list[int]:
     if any(size % count for size in sizes):
         raise ModelError("The checkpoint's shards do not divide evenly. Give a complete one.")
     return [size // count for size in sizes]
