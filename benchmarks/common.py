@@ -13,6 +13,14 @@ import psutil
 
 APP = [sys.executable, "-m", "app"]
 PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+THREADS, TOP_K = 2, 50
+TOP_K_ONLY = {"top_k": TOP_K, "top_p": 0, "temperature": 1, "no_repeat_ngram_size": 0}
+
+
+def write(loaded, prompt, new: int, samples: int = 1) -> list:
+    """Generates exactly `new` tokens, with the sampling that every peer has too."""
+    lengths = {"max_new_tokens": new, "min_new_tokens": new}
+    return loaded.generate(prompt, num_samples=samples, **lengths, **TOP_K_ONLY)
 
 
 @contextmanager

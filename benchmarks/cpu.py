@@ -16,7 +16,8 @@ import torch
 
 import model
 from benchmarks import peers, synthetic
-from benchmarks.common import PROSE
+from benchmarks.common import PROSE, THREADS, TOP_K, write
+from benchmarks.quantised import SMOLLM2, against_llama_cpp, divergence
 from benchmarks.timing import heading, interleaved, row
 from model.backends import sampling
 from model.generation.penalties import Penalties
@@ -24,20 +25,14 @@ from model.generation.request import Request, Vocabulary
 from model.generation.sentences import Sentences
 from model.loading import export
 
-GPT2, OTHER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, NEW, THREADS = "The old lighthouse keeper had", 128, 2
+GPT2 = "openai-community/gpt2"
+PROMPT, NEW = "The old lighthouse keeper had", 128
 BELOW_FP32 = ("fp16", "int8", "int4")
-TOP_K_ONLY = {"top_k": peers.TOP_K, "top_p": 0, "temperature": 1, "no_repeat_ngram_size": 0}
 
 
 @cache
 def ours(precision: str, name: str = GPT2):
     return model.load(name, device="cpu", precision=precision)
-
-
-def write(loaded, prompt, new: int, samples: int = 1) -> object:
-    lengths = {"max_new_tokens": new, "min_new_tokens": new}
-    return loaded.generate(prompt, num_samples=samples, **lengths, **TOP_K_ONLY)
 
 
 def memory_speed() -> float:
@@ -88,11 +83,8 @@ def one_stream(
 
 def stream(rounds: int, scratch: Path) -> None:
     one_stream(GPT2, PROMPT, NEW, ("fp32", *BELOW_FP32), rounds, scratch)
-    ids = ours("fp32").encode(PROSE)
-    exact = ours("fp32").logits(ids).log_softmax(-1)
     for precision in BELOW_FP32:
-        kl = (exact.exp() * (exact - ours(precision).logits(ids).log_softmax(-1))).sum(-1).mean()
-        print(f"KL of {precision} from fp32 over {len(ids)} tokens of prose: {kl:.5f}")
+        print(f"KL of {precision} from fp32: {divergence(ours('fp32'), ours(precision)):.5f}")
 
 
 def large(rounds: int, scratch: Path) -> None:
@@ -220,7 +212,7 @@ def filters(rounds: int, scratch: Path) -> None:
             sentences.push(loaded.tokenizer.piece(token).decode(errors="replace"))
             sampling.choose(step[None], [sampling.Draw(settings, history.edits(0), 0.5)])
 
-    runs = {f"top-k {k}": partial(sample, model.Settings(top_k=k, **on)) for k in (peers.TOP_K, 0)}
+    runs = {f"top-k {k}": partial(sample, model.Settings(top_k=k, **on)) for k in (TOP_K, 0)}
     seconds = interleaved(runs | {"token": partial(write, loaded, PROMPT, NEW)}, rounds)
     heading("Sampling with every filter, penalty and ban", "With", "Share of an int8 token's time")
     for label in runs:
@@ -228,13 +220,14 @@ def filters(rounds: int, scratch: Path) -> None:
 
 
 def other(rounds: int, scratch: Path) -> None:
-    ids = ours("auto", OTHER).encode(PROMPT)
+    ids = ours("auto", SMOLLM2).encode(PROMPT)
     kinds = {"transformers fp32": torch.float32, "transformers bf16": torch.bfloat16}
     runs = {
-        k: partial(peers.with_transformers(OTHER, dtype), ids, 48, 1) for k, dtype in kinds.items()
+        k: partial(peers.with_transformers(SMOLLM2, dtype), ids, 48, 1)
+        for k, dtype in kinds.items()
     }
-    runs["Solotron"] = partial(write, ours("auto", OTHER), PROMPT, 48)
-    heading(f"One stream of {OTHER}", "Engine", "Tokens/s")
+    runs["Solotron"] = partial(write, ours("auto", SMOLLM2), PROMPT, 48)
+    heading(f"One stream of {SMOLLM2}", "Engine", "Tokens/s")
     for label, taken in interleaved(runs, rounds).items():
         row(label, f"{48 / taken:.1f}")
 
@@ -254,15 +247,33 @@ def recurrent(rounds: int, scratch: Path) -> None:
     row(f"{48 / one:.1f}", f"{8 * 48 / eight:.0f}", f"{prompt * 1e3:.0f}")
 
 
+def families(rounds: int, scratch: Path) -> None:
+    runs = {}
+    for name, config in synthetic.AT_125M.items():
+        synthetic.write_random(scratch / name, config)
+        for samples in (1, 8):
+            loaded = ours("fp16", str(scratch / name))
+            runs[f"{name} {samples}"] = partial(write, loaded, synthetic.prompt(5), NEW, samples)
+    seconds = interleaved(runs, rounds)
+    heading("Families at 125M in fp16, tokens/s", "Family", "One stream", "Eight samples, in all")
+    for name in synthetic.AT_125M:
+        row(name, *(f"{samples * NEW / seconds[f'{name} {samples}']:.0f}" for samples in (1, 8)))
+
+
 def main() -> None:
-    parts = {
-        f.__name__: f
-        for f in (stream, batch, long_prompt, start_up, busy, filters, other, recurrent, large)
-    }
+    on_gpt2 = (stream, batch, long_prompt, start_up, busy, filters)
+    parts = {f.__name__: f for f in (*on_gpt2, other, families, recurrent, large)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join([*parts, "quantised"]))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--llama-cpp",
+        type=Path,
+        metavar="FOLDER",
+        help="holds llama-bench and llama-quantize, built for this machine; also needs gguf",
+    )
     args = parser.parse_args()
+    parts["quantised"] = partial(against_llama_cpp, programs=args.llama_cpp)
     torch.set_num_threads(THREADS)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         for name in args.parts or parts:

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 import transformers
 
-TOP_K = 50
+from benchmarks.common import TOP_K
+
 Engine = Callable[[list[int], int, int], object]
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

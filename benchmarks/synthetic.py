@@ -16,6 +16,27 @@ from model.tokenization import find_tokenizer
 from model.tokenization.base import Tokenizer
 
 VOCABULARY = 50000
+AT_125M = {
+    "GPT-2": {"model_type": "gpt2"},
+    "GPT-Neo": {
+        "model_type": "gpt_neo",
+        "num_layers": 12,
+        "hidden_size": 768,
+        "num_heads": 12,
+        "attention_types": [[["global", "local"], 6]],
+    },
+    "OPT": {"model_type": "opt"},
+}
+LLAMA_1B = {  # the sizes of Llama 3.2 1B
+    "model_type": "llama",
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
 
 
 def write_rugpt2(folder: Path, layers: int = 24, width: int = 1024, optimizer: bool = False) -> int:
@@ -75,6 +96,17 @@ def write_rwkv(folder: Path, layers: int = 12, width: int = 768) -> None:
     folder.mkdir(parents=True)
     torch.save({name.replace(".linear", ""): w for name, w in weights.items()}, folder / "rwkv.pth")
     _write_vocabulary(folder)
+
+
+def write_random(folder: Path, settings: dict) -> None:
+    """Saves an untrained transformers model in fp16. `settings` differ from its defaults."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**settings)
+    network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    network.save_pretrained(folder)
+    _write_vocabulary(folder, config.vocab_size)
 
 
 def _write_vocabulary(folder: Path, size: int = VOCABULARY) -> None:

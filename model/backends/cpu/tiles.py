@@ -38,8 +38,7 @@ def _emit_dots(tokens: int, outputs: int, b: Any, kind: int, *arguments: Any) ->
     def accumulate(start: Any, stop: Any, lanes: int, initial: list[Any]) -> list[Any]:
         sums = [cgutils.alloca_once_value(b, value) for value in initial]
         with cgutils.for_range_slice(b, start, stop, I64(lanes)) as (k, _):
-            # With several tokens, loads come too seldom for the hardware to run ahead by itself.
-            for row in ws if tokens > 2 else []:
+            for row in ws:  # the hardware's own prefetcher falls short of the memory's bandwidth
                 prefetch_ahead(b, row, b.mul(k, I64(ITEM_BYTES[kind])))
             # Each operand is loaded just before its first use, or the registers would not suffice.
             w, v = {}, {}
