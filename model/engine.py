@@ -9,6 +9,8 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from mpu_compat.messages import Message
+
 from . import inputs, report
 from .backends import Backend
 from .errors import ModelError, SettingError
@@ -53,7 +55,9 @@ class Model:
         """Returns float32 [len(ids), embedding rows] on the CPU, before any masking or filter."""
         tokens = self.checked_ids(ids)
         if not 0 < len(tokens) <= self.context:
-            raise ModelError(f"Give between 1 and {self.context} ids, the model's context.")
+            raise ModelError(
+                Message("Give between 1 and {} ids, the model's context.", self.context)
+            )
         logits = torch.empty(len(tokens), self.vocab, dtype=torch.float32, device="cpu")
         for first, table in self.scheduler.drive(scoring.logit_tables(self.scheduler, tokens)):
             logits[first : first + len(table)] = table
@@ -122,27 +126,39 @@ class Model:
             if not (given := shared_prefix(before, ids)):
                 ids, given = [tokenizer.start_id, *ids], 1
         if len(ids) <= given:
-            least = "two tokens" if context is None else "a token"
-            raise ModelError(f"The text is too short to score. Give one of {least} or more.")
+            least = Message("two tokens") if context is None else Message("a token")
+            raise ModelError(
+                Message("The text is too short to score. Give one of {} or more.", least)
+            )
         if tokenizer.unknown_id is not None and (lost := ids[given:].count(tokenizer.unknown_id)):
             report.notice(
-                f"The tokenizer has no token for {lost} parts of the text. They are scored as its "
-                "unknown token, so the score does not compare with another tokenizer's."
+                Message(
+                    "The tokenizer has no token for {} parts of the text. They are scored as "
+                    "its unknown token, so the score does not compare with another "
+                    "tokenizer's.",
+                    lost,
+                )
             )
         return ids, given, size
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         tokens = inputs.as_ids(ids.tolist() if torch.is_tensor(ids) else ids)
         if not all(0 <= token < self.vocab for token in tokens):
-            raise ModelError(f"Ids must lie between 0 and {self.vocab - 1} for this model.")
+            raise ModelError(
+                Message("Ids must lie between 0 and {} for this model.", self.vocab - 1)
+            )
         return tokens
 
     def _checked_text(self, given: object, limit: int) -> str:
         text = inputs.as_text(given, limit)
         if unknown := sorted(self.tokenizer.unknown_characters(text)):
             raise ModelError(
-                f"The model knows only the {self.tokenizer.size} characters that it was trained "
-                f"on, and not {', '.join(map(repr, unknown[:10]))}. Write the text without them."
+                Message(
+                    "The model knows only the {} characters that it was trained on, and not "
+                    "{}. Write the text without them.",
+                    self.tokenizer.size,
+                    ", ".join(map(repr, unknown[:10])),
+                )
             )
         return text
 
@@ -171,10 +187,12 @@ class Model:
                 else:
                     self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
             except ModelError as error:
-                where = f"Prompt {number} of {len(prompts)}: " if len(prompts) > 1 else ""
-                raise SettingError(f"{where}{error}", "prompt") from None
+                placed = Message("Prompt {} of {}: {}", number, len(prompts), error)
+                raise SettingError(placed if len(prompts) > 1 else str(error), "prompt") from None
         if any(token >= self.vocab for token, _ in settings.logit_bias):
-            raise SettingError(f"The ids in logit_bias must be below {self.vocab}.", "logit_bias")
+            raise SettingError(
+                Message("The ids in logit_bias must be below {}.", self.vocab), "logit_bias"
+            )
         memory = self._checked_memory(settings.memory)
         remembered = self.prompt_ids(memory) if memory else []
         seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
@@ -206,8 +224,12 @@ class Model:
             raise SettingError(str(error), "memory") from None
         if tokens > self.context // 2:
             raise SettingError(
-                f"The memory has {tokens} tokens, and may take {self.context // 2}: half of the "
-                "model's context. Shorten it.",
+                Message(
+                    "The memory has {} tokens, and may take {}: half of the model's context. "
+                    "Shorten it.",
+                    tokens,
+                    self.context // 2,
+                ),
                 "memory",
             )
         return memory

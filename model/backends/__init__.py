@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpu_compat.messages import Message
+
 from ..networks.config import Config
 from .draws import Choice, Draw
 from .sampling import choose
@@ -63,7 +65,7 @@ class Backend(ABC):
 
     def with_kernel_layers(self, cores_for: CoresFor) -> Self:
         """Records that the torch network's linear layers now run on the CPU kernels."""
-        self.name, self._cores_for = f"{self.name} on CPU kernels", cores_for
+        self.name, self._cores_for = Message("{} on CPU kernels", self.name), cores_for
         return self
 
     @abstractmethod

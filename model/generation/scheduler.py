@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..backends import Backend, Feed, is_finite, is_out_of_memory
 from ..errors import GpuLost, NotFinite, OutOfMemory
@@ -22,11 +24,11 @@ from .slots import Slots
 from .task import Task, as_failure
 
 Item = TypeVar("Item")
-_NO_MEMORY = (
+_NO_MEMORY = Message(
     "Memory ran out while writing. The model stays loaded: close other programs, "
     "or give a shorter text, and try again."
 )
-_DAMAGED = (
+_DAMAGED = Message(
     "The model gives NaN or infinite logits even in float32, so its weights are damaged. "
     "Download it again, or use an earlier iteration."
 )

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mpu_compat.messages import Message
+
 from .. import report
 from ..errors import ModelError
 from .scheduler import Scheduler
@@ -73,7 +75,9 @@ def check_stride(stride: int | None, context: int) -> int:
     if isinstance(stride, str):
         raise ModelError("To score a continuation, call score(continuation, context=...).")
     if not isinstance(stride, int) or not 1 <= stride <= context:
-        raise ModelError(f"The stride must lie between 1 and the model's context of {context}.")
+        raise ModelError(
+            Message("The stride must lie between 1 and the model's context of {}.", context)
+        )
     return stride
 
 

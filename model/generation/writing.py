@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from mpu_compat.messages import Message
+
 from ..backends.draws import Choice, Draw
 from ..report import WindowSlid
 from .penalties import Penalties
@@ -16,7 +18,9 @@ from .sentences import Sentences
 from .sequence import Sequence
 
 END_PIECE = "<|endoftext|>"
-_NO_SENTENCE = "No sentence ended in a sample, so it is left unfinished. Give it a greater length."
+_NO_SENTENCE = Message(
+    "No sentence ended in a sample, so it is left unfinished. Give it a greater length."
+)
 
 
 def window_start(length: int, context: int) -> int:

@@ -76,11 +76,11 @@ class Options(BaseModel):
 
     data: Names = _option((), "data", "text files, JSON lines, CSV, or folders of them")
     eval_data: Names = _option((), "data", "texts to measure on, instead of a part of the data")
-    held_out: Share = _option(0.05, "data", "share of the data to measure on; 0 is none")
+    held_out: Share = _option(0.05, "data", "fraction of the data to measure on; 0 is none")
     line_by_line: bool = _option(False, "data", "each line or row is a sample of its own")
     text_column: Names = _option((), "data", "of a table; several are joined by line breaks")
     encoding: str | None = _option(None, "data", "of the files, if it is not detected")
-    special_tokens: Names = _option((), "data", "marks that become one token each")
+    special_tokens: Names = _option((), "data", "strings that become one token each")
 
     method: Method | Literal["auto"] = _option("auto", "method", "every weight, or a LoRA")
     lora_rank: Size = _option(16, "method", "of each matrix's change")
@@ -89,7 +89,7 @@ class Options(BaseModel):
     epochs: float | None = _option(None, "run", "passes over the data", gt=0, le=1e6)
     max_steps: Count | None = _option(None, "run", "updates; the earlier limit ends the run")
     patience: CountOrZero | None = _option(
-        None, "run", "end after this many evaluations with no gain; 0 is never"
+        None, "run", "end after this many evaluations with no improvement; 0 is never"
     )
     batch_size: Count | None = _option(None, "run", "samples in one update")
     block_size: Size | None = _option(None, "run", "most tokens in a sample")
@@ -104,7 +104,7 @@ class Options(BaseModel):
     adam_beta1: Share = _option(0.9, "optimiser", "memory of the gradient")
     adam_beta2: Share = _option(0.999, "optimiser", "memory of its square")
     adam_epsilon: float = _option(1e-8, "optimiser", "added to its root", gt=0, le=1)
-    label_smoothing: Share = _option(0, "optimiser", "share spread over all tokens")
+    label_smoothing: Share = _option(0, "optimiser", "probability spread over all tokens")
     dropout: Share = _option(0, "optimiser", "of embeddings, attention and each block's results")
     input_dropout: Share = _option(0, "optimiser", "LightConv: before a convolution")
     relu_dropout: Share = _option(0, "optimiser", "LightConv: after the ReLU")

@@ -1,4 +1,4 @@
-"""Attention over each token's own cache, which is float32 [layers, 2, G, capacity, D].
+"""Attention over each token's own KV cache, which is float32 [layers, 2, G, capacity, D].
 
 A token's place is its cache's address, that cache's capacity, its position, and the length of the
 run that it begins: consecutive tokens of one text are done together, so that they share the reading
@@ -23,17 +23,17 @@ from .tiles import BLOCK, PANEL
 from .vectors import compiled, exp, f32, float_of, floats, inlined, tanh, total_of
 
 LONGEST_RUN = 8 * BLOCK
-_mix_one, _mix_block = tiles.mix(1, 64), tiles.mix(BLOCK, PANEL)
+_sum_values_one, _sum_values_block = tiles.weighted_sum(1, 64), tiles.weighted_sum(BLOCK, PANEL)
 
 
 def scratch_floats(head_size: int, run: int, longest: int) -> int:
-    """Packed queries, their scores, and a panel of keys."""
+    """Returns the room for the packed queries, their scores, and a panel of keys."""
     return LONGEST_RUN * head_size + run * longest + 2 * PANEL + panel_floats(head_size)
 
 
 @compiled
 def _head_in_cache(op: Attention, place: Any, part: int, group: int) -> Any:
-    """The address of a head's keys (`part` 0) or values (1)."""
+    """Returns the address of a head's keys (`part` 0) or values (1)."""
     return place[0] + 4 * ((2 * op.layer + part) * op.kv_heads + group) * place[1] * op.size
 
 
@@ -72,7 +72,7 @@ def _score(keys: Any, queries: int, stride: int, run: int, scores: int, packed: 
 
 
 @compiled
-def _weigh(op: Attention, head: int, position: int, address: int, count: int) -> Any:
+def _softmax_numerators(op: Attention, head: int, position: int, address: int, count: int) -> Any:
     """Exponentiates the scores of the `count` keys up to `position`, and returns their sum."""
     scores, scale, window = floats(address, 0, count), float_of(op.scale), op.window
     if op.cap:
@@ -110,7 +110,9 @@ def attend(op: Attention, t: int, head: int, place: Any, scratch: int) -> None:
         begin, end = _first_visible(op, position + i) - first, position + i + 1 - first
         row = floats(scores, i * seen, seen)
         row[:begin], row[end:] = 0, 0
-        totals[i] = _weigh(op, head, position + i, scores + 4 * (i * seen + begin), end - begin)
+        totals[i] = _softmax_numerators(
+            op, head, position + i, scores + 4 * (i * seen + begin), end - begin
+        )
 
     result, width, i = op.out + 4 * (t * heads + head) * size, heads * size, 0
     while i < run:
@@ -126,9 +128,9 @@ def attend(op: Attention, t: int, head: int, place: Any, scratch: int) -> None:
             width,
         )
         if together == BLOCK:
-            _mix_block(arguments)
+            _sum_values_block(arguments)
         else:
-            _mix_one(arguments)
+            _sum_values_one(arguments)
         i += together
     for i in range(run):
         y, shrink = floats(result, i * width, size), f32(1) / totals[i]

@@ -111,7 +111,7 @@ def _compile(version: int) -> Any:
         The mailbox holds the latest job's address, and how many helpers are looking at any job.
         """
         if version < 0:
-            return  # never: the mention alone puts it in the closure
+            return  # never reached; using `version` puts it in the closure
         posted = np.int64(mailbox.ctypes.data)
         visitors, latest, idle = posted + 8, 0, 0
         if me == 0:

@@ -16,12 +16,12 @@ from .int4 import TiledInt4
 from .operations import Product
 from .program import product
 
-_MAX_TOKENS = 64  # past this, torch's own operations are worth its threads
+_MAX_TOKENS = 64  # for more tokens, torch's own product repays waking its threads
 _X, _OUT, _PACKED = (1 + Product._fields.index(name) for name in ("x", "out", "packed"))
 
 
 def cores_for(tokens: int) -> AbstractContextManager[None]:
-    """Run a network that has `KernelLinear` layers inside this."""
+    """Returns the context in which to run a network that has `KernelLinear` layers."""
     return threads.taking_all_cores() if tokens <= _MAX_TOKENS else nullcontext()
 
 
@@ -40,7 +40,7 @@ def use_kernels(network: nn.Module) -> None:
 
 
 class KernelLinear(nn.Module):
-    """A linear layer of any format on float32 input: by the kernels up to `max_tokens`."""
+    """A linear layer of any format. The kernels run it for up to `max_tokens` float32 rows."""
 
     def __init__(self, layer: Any, max_tokens: float = _MAX_TOKENS) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ class KernelLinear(nn.Module):
 
 
 class KernelHead(Head):
-    """`Head` without waking torch's threads."""
+    """An output layer that runs on the kernels and NumPy, so torch's threads stay asleep."""
 
     def __init__(self, head: Head) -> None:
         super().__init__(KernelLinear(head.linear, max_tokens=np.inf), head.centre, head.cap)

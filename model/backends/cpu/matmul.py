@@ -1,8 +1,8 @@
-"""Tokens times a matrix of any stored type, in two ways that give the same bits.
+"""Multiplies tokens by a matrix of any stored type, in two ways that give the same bits.
 
-A few tokens wait on memory, so they take dot products straight from the weights. Many wait on
-arithmetic, so both sides are first packed in the order in which they will be read. 4-bit weights
-have their own way, in `int4`.
+Decoding is bound by memory, so it takes dot products straight from the weights. Prefill is bound
+by arithmetic, so both sides are first packed in the order in which they will be read. 4-bit
+weights have their own product, in `int4`.
 """
 
 from typing import Any
@@ -23,12 +23,12 @@ _PACKED_ROWS = 32  # likewise
 
 
 def panel_floats(size: int) -> int:
-    """The scratch space that `packed_product` needs."""
+    """Returns the scratch space that `packed_product` needs."""
     return PANEL * (size + LANES)
 
 
 def packed_floats(size: int) -> int:
-    """The room that `pack` needs for each token, whatever the kind of weights."""
+    """Returns the room that `pack` needs for each token, whatever the kind of weights."""
     return size + PAIR
 
 

@@ -52,7 +52,7 @@ class Norm(NamedTuple):
     stride: int
     vectors: int
     size: int
-    gain: int
+    weight: int
     bias: int
     eps: int
     centred: int

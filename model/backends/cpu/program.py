@@ -102,7 +102,7 @@ class Program:
             stride=x.stride(0),
             vectors=heads,
             size=len(norm.weight),
-            gain=_address(norm.weight),
+            weight=_address(norm.weight),
             bias=_address(norm.bias if centred else None),
             eps=bits_of(norm.eps),
             centred=centred,

@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from mpu_compat.messages import Message
+
 from ...errors import UnsuitableProcessor
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
@@ -23,7 +25,7 @@ INT4 = len(ITEM_BYTES)  # it has loops of its own, in `int4`
 _features = binding.get_host_cpu_features()
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 if X86 and not all(_features.get(name) for name in ("avx2", "fma", "f16c")):
-    raise UnsuitableProcessor("this processor lacks AVX2")
+    raise UnsuitableProcessor(Message("this processor lacks AVX2"))
 LANES = 16 if _features.get("avx512bw") else 8
 
 if sys.platform == "win32":
@@ -46,7 +48,7 @@ def pointer(b: Any, address: Any, pointee: Any) -> Any:
 
 
 def load(b: Any, base: Any, index: Any, kind: int, lanes: int) -> Any:
-    """`lanes` numbers of the given kind, as float32."""
+    """Loads `lanes` numbers of the given kind, and casts them to float32."""
     address = b.add(base, b.mul(index, I64(ITEM_BYTES[kind])))
     value = b.load(pointer(b, address, ir.VectorType(_STORED[kind], lanes)), align=1)
     floats, integers = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
@@ -66,7 +68,7 @@ def shuffle(b: Any, left: Any, right: Any, lanes: list[int]) -> Any:
 
 
 def broadcast(b: Any, base: Any, index: Any, lanes: int) -> Any:
-    """One float32 in every lane."""
+    """Loads one float32 into every lane."""
     one = load(b, base, index, FLOAT32, 1)
     return shuffle(b, one, one, [0] * lanes)
 
@@ -116,12 +118,12 @@ def add_product(b: Any, total: Any, left: Any, right: Any) -> None:
 
 
 def clamped(b: Any, count: int, last: Any) -> list[Any]:
-    """0 to `count` - 1, but none past `last`: at an edge, the last row is simply done again."""
+    """Returns 0 to `count` - 1, each at most `last`. At an edge the last row is done again."""
     return [b.select(b.icmp_signed("<", I64(i), last), I64(i), last) for i in range(count)]
 
 
 def procedure(emit: Callable[..., None], integers: int) -> Any:
-    """An intrinsic that takes a tuple of integers and has `emit(b, *integers)` as its body."""
+    """Returns an intrinsic whose body is `emit(b, *integers)`. It takes a tuple of integers."""
 
     def typed(_: Any, arguments: Any) -> Any:
         def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
@@ -164,7 +166,7 @@ def _atomic_add(b: Any, arguments: Any) -> Any:
 
 
 def _largest(b: Any, arguments: Any) -> Any:
-    """The largest of `count` float32 numbers, of which there is at least one."""
+    """Returns the largest of `count` float32 numbers, of which there is at least one."""
     numbers, count = cgutils.unpack_tuple(b, arguments)
     top = cgutils.alloca_once_value(b, broadcast(b, numbers, I64(0), LANES))
     whole = b.and_(count, I64(-LANES))

@@ -20,7 +20,7 @@ _AHEAD_BYTES = 2048
 
 
 def fold(b: Any, vector: Any) -> Any:
-    """The sum of the lanes, as a vector of one."""
+    """Returns the sum of the lanes, as a vector of one element."""
     while (half := vector.type.count // 2) > 0:
         low, high = (simd.shuffle(b, vector, vector, [*range(s, s + half)]) for s in (0, half))
         vector = b.fadd(low, high)
@@ -67,7 +67,7 @@ def prefetch_ahead(b: Any, row: Any, offset: Any) -> None:
 
 
 def dots(tokens: int, outputs: int) -> Any:
-    """`tokens` x `outputs` dot products, straight from the stored weights.
+    """Returns a kernel for `tokens` x `outputs` dot products with the weights as stored.
 
     Takes (kind, x, last token, weights, last output, size, out, out stride, rows between outputs).
     """
@@ -75,7 +75,7 @@ def dots(tokens: int, outputs: int) -> Any:
 
 
 def _transposed(b: Any, rows: list[Any]) -> list[Any]:
-    """LANES vectors, by swapping the blocks off the diagonal at every scale."""
+    """Transposes LANES vectors, by swapping the blocks off the diagonal at every scale."""
     rows, span = list(rows), LANES // 2
     while span:
         low = [LANES + lane - span if lane & span else lane for lane in range(LANES)]
@@ -88,7 +88,7 @@ def _transposed(b: Any, rows: list[Any]) -> list[Any]:
 
 
 def _panel_index(b: Any, lane: Any, step: Any, steps: Any) -> Any:
-    """A spare step keeps the lanes' parts out of each other's cache sets."""
+    """One step of padding keeps the lanes' parts in different sets of the CPU's cache."""
     return b.mul(b.add(b.mul(lane, b.add(steps, I64(1))), step), I64(PANEL))
 
 
@@ -113,7 +113,7 @@ def _emit_pack_panel(b: Any, kind: int, weights: Any, size: Any, panel: Any) -> 
 def _emit_multiply(
     b: Any, block: Any, last_token: Any, panel: Any, size: Any, out: Any, out_stride: Any
 ) -> None:
-    """A packed block of tokens times a packed panel. Here a vector's lanes are outputs."""
+    """Multiplies a packed block of tokens by a packed panel. Here a vector's lanes are outputs."""
     steps, vector = b.udiv(size, I64(LANES)), simd.zeros(LANES).type
     by_lane = cgutils.alloca_once(b, vector, size=2 * BLOCK * LANES)  # [sum, lane]
     with cgutils.for_range(b, I64(LANES)) as lane:
@@ -138,8 +138,8 @@ def _emit_multiply(
             simd.store(b, parts[0], out, b.add(b.mul(row, out_stride), I64(half * LANES)))
 
 
-def _emit_mix(tokens: int, widths: tuple[int, ...], b: Any, *arguments: Any) -> None:
-    shares, shares_stride, count, rows, size, out, out_stride = arguments
+def _emit_weighted_sum(tokens: int, widths: tuple[int, ...], b: Any, *arguments: Any) -> None:
+    weights, weights_stride, count, rows, size, out, out_stride = arguments
     start = I64(0)
     for lanes in widths:
         stop = b.and_(size, I64(-lanes))
@@ -148,19 +148,19 @@ def _emit_mix(tokens: int, widths: tuple[int, ...], b: Any, *arguments: Any) -> 
             with cgutils.for_range(b, count) as loop:
                 row = simd.load(b, rows, b.add(b.mul(loop.index, size), column), FLOAT32, lanes)
                 for token, total in enumerate(sums):
-                    at = b.add(b.mul(I64(token), shares_stride), loop.index)
-                    simd.add_product(b, total, simd.broadcast(b, shares, at, lanes), row)
+                    at = b.add(b.mul(I64(token), weights_stride), loop.index)
+                    simd.add_product(b, total, simd.broadcast(b, weights, at, lanes), row)
             for token, total in enumerate(sums):
                 simd.store(b, b.load(total), out, b.add(b.mul(I64(token), out_stride), column))
         start = stop
 
 
-def mix(tokens: int, widest: int) -> Any:
-    """For each token, the sum of `count` float32 rows, each times the token's share of it.
+def weighted_sum(tokens: int, widest: int) -> Any:
+    """Returns a kernel that sums `count` float32 rows, weighted for each token by its attention.
 
-    Takes (shares, their stride, count, rows, size, out, out stride).
+    Takes (weights, their stride, count, rows, size, out, out stride).
     """
-    return simd.procedure(partial(_emit_mix, tokens, (widest, 8, 1)), 7)
+    return simd.procedure(partial(_emit_weighted_sum, tokens, (widest, 8, 1)), 7)
 
 
 pack_panel = simd.procedure(simd.for_each_kind(_emit_pack_panel), 4)

@@ -26,7 +26,7 @@ def floats(address: int, start: int, count: int) -> Any:
 
 @compiled
 def exp(x: Any) -> Any:
-    """exp, to float32 accuracy, in a form that vectorises."""
+    """Computes exp to float32 accuracy, in a form that vectorises."""
     x = f32(-87) if x < f32(-87) else f32(87) if x > f32(87) else x
     n = np.floor(x * f32(1.4426950408889634) + f32(0.5))
     r = x - n * f32(0.693359375) + n * f32(2.12194440e-4)  # ln 2 in two parts
@@ -52,7 +52,7 @@ def _gelu_tanh(x: Any) -> Any:
 
 @compiled
 def _gelu(x: Any) -> Any:
-    """With erfc from Abramowitz and Stegun, 7.1.26."""
+    """Computes exact GELU, with erfc from Abramowitz and Stegun, 7.1.26."""
     z = abs(x) * f32(0.7071067811865476)
     t = f32(1) / (f32(1) + f32(0.3275911) * z)
     series = f32(1.421413741) + t * (f32(-1.453152027) + t * f32(1.061405429))
@@ -113,15 +113,15 @@ def add(op: Add, t: int) -> None:
 @compiled
 def normalise(op: Norm, t: int) -> None:
     size, first = op.size, t * op.stride
-    gain, bias = floats(op.gain, 0, size), floats(op.bias, 0, size)
+    weight, bias = floats(op.weight, 0, size), floats(op.bias, 0, size)
     for start in range(first, first + op.vectors * size, size):
         x, y = floats(op.x, start, size), floats(op.out, start, size)
         mean = total_of(x) / f32(size) if op.centred else f32(0)
         for i in range(size):
             y[i] = x[i] - mean
-        shrink = f32(1) / np.sqrt(_dot(y, y) / f32(size) + float_of(op.eps))
+        inverse_deviation = f32(1) / np.sqrt(_dot(y, y) / f32(size) + float_of(op.eps))
         for i in range(size):
-            y[i] = y[i] * shrink * gain[i]
+            y[i] = y[i] * inverse_deviation * weight[i]
         if op.bias:
             for i in range(size):
                 y[i] += bias[i]

@@ -13,6 +13,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mpu_compat.messages import Message
+
 from ...networks.config import Config, GPTConfig
 from ...networks.gpt import GPT
 from .. import Backend, Feed, Limits, chunks_for
@@ -35,7 +37,7 @@ _OPTIONS = """
 
 
 class Fused(Backend):
-    name = "CUDA kernels"
+    name = Message("CUDA kernels")
 
     def __init__(self, network: GPT, limits: Limits, arithmetic: torch.dtype, gpu: CudaGpu) -> None:
         """`network` has float32 vectors. KV caches and cuBLAS's inputs use `arithmetic`."""

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from mpu_compat.gpu import gpu_failure
+from mpu_compat.messages import Message
 
 from ...errors import GpuLost
 from .. import is_gpu_lost
@@ -45,6 +46,9 @@ def loss_of(gpu: CudaGpu) -> GpuLost | None:
         return None
     store.write(_key(gpu), failure.encode())
     return GpuLost(
-        f"The CUDA kernels crashed ({failure}). Start Solotron again: it will then use the GPU "
-        "without them."
+        Message(
+            "The CUDA kernels crashed ({}). Start Solotron again: it will then use the GPU "
+            "without them.",
+            failure,
+        )
     )

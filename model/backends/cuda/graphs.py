@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from mpu_compat.messages import Message
+
 from ... import report
 from ...errors import cause_of
 from ...machine import vram
@@ -77,7 +79,9 @@ def _give_up(backend: Backend, error: Exception, rows: int) -> None:
     if is_out_of_memory(error) and rows > 1:
         raise error  # the scheduler retries with fewer rows
     backend.name = Eager.name
-    report.notice(f"CUDA graphs failed ({cause_of(error)}). Continuing without them, slower.")
+    report.notice(
+        Message("CUDA graphs failed ({}). Continuing without them, slower.", cause_of(error))
+    )
 
 
 def _check_replay(replayed: Tensor, expected: Tensor, arithmetic: torch.dtype) -> None:
@@ -89,7 +93,7 @@ def _check_replay(replayed: Tensor, expected: Tensor, arithmetic: torch.dtype) -
 class Graphed(Eager):
     """Captures a CUDA graph for each bucket of batch size and sequence length."""
 
-    name = "CUDA graphs"
+    name = Message("CUDA graphs")
 
     def __init__(
         self,

@@ -69,6 +69,12 @@ def _traits(config: GPTConfig) -> list[str]:
         "a norm after the embedding": config.embedding_norm,
         "norms on queries and keys": config.qk_norm,
         "a parallel residual": config.parallel_residual,
+        "one norm for attention and the MLP": config.shared_norm,
+        "norms after attention and the MLP": config.output_norms,
+        "a scaled embedding": "embedding_scale" in config.options,
+        "another attention scale": "attention_scale" in config.options,
+        "soft caps": config.attention_cap or config.logit_cap,
+        "RoPE that differs by layer": config.rotary_override,
         "a sliding window": config.sliding,
         "block-sparse attention": isinstance(config.sparsity, Sparsity),
     }
