@@ -9,6 +9,7 @@ import torch
 import model
 from model import ModelError
 from model.backends import Limits
+from model.backends.cpu import backend as cpu_backend
 from model.backends.cpu import layers
 from model.backends.cpu.backend import Kernels
 from model.backends.eager import Eager
@@ -43,7 +44,7 @@ from tests.support import (
 
 RECURRENT = ["rwkv4", "lightconv", "dynamicconv", "dynamicconv_adaptive"]
 OTHERS = {
-    "phi": ATTENDING | {"num_key_value_heads": 2},
+    "olmo2": ATTENDING | {"num_key_value_heads": 2},
     "starcoder2": ATTENDING | {"num_key_value_heads": 4, "sliding_window": 8},
     "mamba": SMALL,
     "gpt2": {
@@ -147,7 +148,7 @@ def test_other_causal_models(kind, tmp_path):
     check_contract(backend, lambda ids: theirs(torch.tensor([ids])).logits[0], 320, 2e-4, steps=18)
 
 
-@pytest.mark.parametrize("kind", ["rwkv4", "dynamicconv", "phi", "mamba"])
+@pytest.mark.parametrize("kind", ["rwkv4", "dynamicconv", "olmo2", "mamba"])
 def test_a_new_token_is_read_alone(kind, tmp_path):
     if kind in OTHERS:
         save_model(tmp_path, kind, OTHERS[kind])
@@ -193,8 +194,9 @@ def test_remote_code_and_other_tasks_are_refused(tmp_path, config, message):
         GPTConfig(2, 192, 336, 3, 300, 1001, "gelu"),
         replace(CONFIGS["qwen3"], width=192, context=300, vocab=1001),
         replace(CONFIGS["grouped alibi"], width=192, context=300, vocab=1001),
+        replace(CONFIGS["gemma2"], width=192, context=300, vocab=1001),
     ],
-    ids=["odd", "even", "qwen3", "alibi"],
+    ids=["odd", "even", "qwen3", "alibi", "gemma2"],
 )
 @pytest.mark.windows
 def test_kernels_equal_eager_and_never_depend_on_threads_chunks_or_batching(
@@ -262,6 +264,18 @@ def test_the_backend_torch_does_without_the_cpu_kernels(name, precision, monkeyp
     assert loaded.facts["running"]["backend"] == "torch"
     assert not [notice for notice in notices if "no int8 form" not in notice]
     assert_close(loaded.logits([5, 6, 7]), wanted, 1e-3)
+
+
+def test_an_option_that_the_kernels_lack_runs_on_our_network_in_torch(monkeypatch, tmp_path):
+    theirs = save_model(tmp_path, "gemma2", ATTENDING | {"num_key_value_heads": 2, "head_dim": 8})
+    assert model.load(tmp_path, device="cpu").facts["running"]["backend"] == "CPU kernels"
+    known = [option for option in cpu_backend._OPTIONS if option != "logit_cap"]
+    monkeypatch.setattr(cpu_backend, "_OPTIONS", known)
+    loaded = model.load(tmp_path, device="cpu")
+    assert type(loaded.scheduler.backend) is Eager
+    assert_close(loaded.logits([5, 6, 7]), theirs(torch.tensor([[5, 6, 7]])).logits[0])
+    with pytest.raises(ModelError, match="--backend"):
+        model.load(tmp_path, device="cpu", backend="kernels")
 
 
 def test_an_unknown_backend_is_refused_by_name():

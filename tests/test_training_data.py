@@ -159,4 +159,6 @@ def test_every_token_is_a_target_once_and_none_held_out_is_trained_on(
     )
     assert samples.longest <= block and targets_in(samples.training) > 0
     if not by_line:
-        assert bool(len(samples.held_out)) == (share > 0 and ends[-1] > 200) or ends[-1] <= 200
+        can_spare_a_sample = len(spans) > 1 and round(share * len(spans)) > 0
+        can_spare_a_part = share > 0 and ends[-1] - 1 >= 200
+        assert bool(len(samples.held_out)) == (can_spare_a_sample or can_spare_a_part)

@@ -11,7 +11,7 @@ from model.backends.cuda.check import Mismatch, check
 from model.backends.cuda.gpu import gpu_of
 from model.networks.config import GPTConfig, SlidingWindow, Sparsity
 from model.networks.positions import Rotary
-from tests.contract import LLAMA
+from tests.contract import CONFIGS, LLAMA
 from tests.gpu import CUDA, cases, fused
 from tests.gpu.branches import Branches
 
@@ -56,6 +56,7 @@ MODELS = {  # each with its weights' format and its arithmetic
         "fp16",
         F32,
     ),
+    "gemma2": (replace(CONFIGS["gemma2"], layers=1, heads=2, query_groups=1), "fp32", F32),
     "bf16 on an old GPU": (replace(SMALL, context=64, channels_per_head=24), "bf16", F32),
 }
 

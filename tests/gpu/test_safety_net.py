@@ -6,8 +6,16 @@ import model
 from app.commands import doctor
 from model.errors import GpuLost
 from model.loading import gpu_backends
+from model.networks.config import GPTConfig
 from tests.gpu import cases
-from tests.support import CONTINUATION, PROMPT, RUGPT2, assert_matches_upstream, load_fixture
+from tests.support import (
+    CONTINUATION,
+    PROMPT,
+    RUGPT2,
+    assert_close,
+    assert_matches_upstream,
+    load_fixture,
+)
 from tests.tuning import our_gpt
 
 pytestmark = pytest.mark.any_capability
@@ -54,6 +62,14 @@ def test_a_join_of_attentions_blocks_that_writes_zeros_is_caught(plant, notices,
     folder = our_gpt(tmp_path / "model", gpu_backends._GPT2_BLOCK)
     assert backend_of(model.load(folder, device="cuda")) == "CUDA graphs"
     assert "attention differs" in notices[0]
+
+
+@pytest.mark.gpu
+def test_heads_too_large_for_the_kernels_run_as_graphs(tmp_path):
+    folder = our_gpt(tmp_path / "model", GPTConfig(1, 264, 32, 1, 64, 256))
+    loaded = model.load(folder, device="cuda", precision="fp32")
+    assert backend_of(loaded) == "CUDA graphs"
+    assert_close(loaded.logits([5, 6]), model.load(folder, device="cpu").logits([5, 6]), 1e-3)
 
 
 @pytest.mark.gpu
