@@ -52,7 +52,7 @@ OTHERS = {
         "n_embd": 32,
         "n_layer": 2,
         "n_head": 4,
-        "activation_function": "relu",
+        "activation_function": "mish",
     },
 }
 

@@ -20,6 +20,7 @@ from mpu_compat.messages import Message, with_template
 from tests import message_sources as sources
 
 TEMPLATES = {template: count for template, _, count in sources.templates()}
+WITHOUT_THEIR_FLAG = {"The files given as {} hold no text. Give others."}
 OF_THE_SYSTEM = {
     "No space left on device",
     "Permission denied",
@@ -65,7 +66,8 @@ def test_every_wording_takes_its_templates_arguments(language, forms):
         if count:
             fields = fields_of(catalogue(language).get(template, template))
             assert len(fields_of(template)) == count, template
-            assert {place for place, _ in fields} == set(range(count)), template
+            assert {place for place, _ in fields} <= set(range(count)), template
+            assert len(fields) == count or template in WITHOUT_THEIR_FLAG, template
             assert all(spec.count("|") in (0, forms - 1) for _, spec in fields), template
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import model
+from model.loading import calibration
 from tests.support import DATA, FIXTURES, load_fixture
 
 CASES = [
@@ -19,7 +20,11 @@ CORRECTED = {"dynamicconv", "lightning", "megatron-v3"}
 
 
 @pytest.mark.parametrize(("name", "precision"), MODELS)
-def test_recorded_seeds(name, precision, request):
+def test_recorded_seeds(name, precision, request, monkeypatch):
+    # The first release quantised the output layer only in GPT-2's kind of network.
+    monkeypatch.setattr(
+        calibration, "quantises_head", lambda config, _: getattr(config, "is_like_gpt2", False)
+    )
     if name in FIXTURES:
         loaded = load_fixture(name, precision=precision)
     else:

@@ -55,7 +55,7 @@ def fingerprints(folder):
 
 
 @METHODS
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "xglm"])  # no form of ours
 @pytest.mark.slow
 def test_every_variant_of_the_block(name, method, tmp_path):
     outcome = tune(our_gpt(tmp_path / "source", CONFIGS[name]), tmp_path, method=method)

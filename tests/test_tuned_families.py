@@ -145,8 +145,8 @@ def test_a_result_that_would_not_open_is_refused_before_training(method, tmp_pat
         if method == "lora":
             edit_json(folder / "adapter_config.json", use_dora=True)
         else:
-            size = read_json(folder / "config.json")["intermediate_size"]
-            edit_json(folder / "config.json", intermediate_size=size + 1)
+            size = read_json(folder / "config.json")["ffn_hidden_size"]
+            edit_json(folder / "config.json", ffn_hidden_size=size + 1)
 
     monkeypatch.setattr(TransformersLearner, "write", faulty)
     with pytest.raises(ModelError, match="would not open"):

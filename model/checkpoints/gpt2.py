@@ -129,7 +129,7 @@ def read(holder: str, root: Options, options: Options, tensors: Tensors) -> Chec
 
     def form(checkpoint: Checkpoint) -> StandardForm:
         settings, stored = standard_form(checkpoint)
-        return kept | settings, stored
+        return settings | kept, stored
 
     return Checkpoint(layout, config, weights, form, heads_open=True, text=text, notes=notes)
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any
 
+from mpu_compat.messages import Message
+
 from .sequence import Sequence
 
 
@@ -86,4 +88,4 @@ def as_failure(error: BaseException) -> Exception:
     """
     if isinstance(error, Exception):
         return error
-    return RuntimeError("It was interrupted in the middle of a step. Ask again.")
+    return RuntimeError(Message("It was interrupted in the middle of a step. Ask again."))

@@ -10,7 +10,7 @@ from ... import checkpoints, report
 from ...checkpoints.locate import locate
 from ...checkpoints.record import Checkpoint
 from ...checkpoints.skeleton import as_in_files, skeleton_of
-from ...errors import ModelError, cause_of
+from ...errors import ModelError
 from ...loading.assemble import open_model
 from ...networks.config import TransformersConfig
 from ...tokenization import find_tokenizer
@@ -47,7 +47,7 @@ def _open(origin: Origin, learner: Learner, folder: Path) -> None:
             Message(
                 "The result of this run would not open ({}), so nothing is trained. Try the "
                 "other --method, or leave out any --special-tokens.",
-                cause_of(error),
+                error,
             )
         ) from None
 
