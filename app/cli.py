@@ -129,7 +129,7 @@ def _convert(args: argparse.Namespace) -> int:
 
 @windows.staying_awake()
 def _perplexity(args: argparse.Namespace) -> int:
-    texts = [files.read_file(path, args.encoding) for path in args.files]
+    texts = [files.read_documents(path, args.encoding, args.text_column) for path in args.files]
     for name in args.models:
         _score_files(_load(name, args), texts, args)
         if name != args.models[-1]:  # gc.freeze() holds this model; the next needs its memory
@@ -138,12 +138,21 @@ def _perplexity(args: argparse.Namespace) -> int:
     return 0
 
 
-def _score_files(loaded: "Model", texts: list[str], args: argparse.Namespace) -> None:
+def _score_files(loaded: "Model", texts: list[list[str]], args: argparse.Namespace) -> None:
     from model.generation.scoring import Score
 
     console.tell(facts.headline(loaded.facts))
-    for path, text in zip(args.files, texts):
-        if len(loaded.encode(text[:1000])) < 2 and len(loaded.encode(text)) < 2:
+
+    def is_long_enough(text: str) -> bool:
+        return len(loaded.encode(text[:1000])) > 1 or len(loaded.encode(text)) > 1
+
+    def together(scores: list[Score]) -> Score:
+        total, tokens = sum(s.loss * s.tokens for s in scores), sum(s.tokens for s in scores)
+        return Score.of(total, tokens, scores[0].stride, sum(s.bytes for s in scores))
+
+    texts = [list(filter(is_long_enough, of_a_file)) for of_a_file in texts]
+    for path, of_a_file in zip(args.files, texts):
+        if not of_a_file:
             raise ModelError(f"{path} is too short to score. Give two tokens or more.")
 
     def show(name: str | None, score: Score) -> None:
@@ -160,16 +169,22 @@ def _score_files(loaded: "Model", texts: list[str], args: argparse.Namespace) ->
             )
 
     scores = []
-    for path, text in zip(args.files, texts):
-        scores.append(loaded.score(text, args.stride))
+    for path, of_a_file in zip(args.files, texts):
+        each = [loaded.score(text, args.stride) for text in of_a_file]
+        scores.append(together(each) if each[1:] else each[0])
         show(str(path), scores[-1])
     if len(scores) > 1:
-        total, tokens = sum(s.loss * s.tokens for s in scores), sum(s.tokens for s in scores)
-        show(None, Score.of(total, tokens, scores[0].stride, sum(s.bytes for s in scores)))
+        show(None, together(scores))
 
 
 def _finetune(args: argparse.Namespace) -> int:
     return finetune.run(args, _need_torch)
+
+
+def _data(args: argparse.Namespace) -> int:
+    from app.commands import data
+
+    return data.run(args)
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -192,6 +207,7 @@ _COMMANDS = {
     None: _serve,
     "generate": lambda args: generate.run(args, lambda: _load(args.model, args)),
     "finetune": _finetune,
+    "data": _data,
     "inspect": _inspect,
     "convert": _convert,
     "perplexity": _perplexity,

@@ -35,13 +35,30 @@ def read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             return within_limit(file, path.name)
     except OSError as error:
-        raise ModelError(
-            Message("Cannot read {}: {}. Check the path.", path, reason_of(error))
-        ) from None
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: OSError) -> ModelError:
+    return ModelError(Message("Cannot read {}: {}. Check the path.", path, reason_of(error)))
 
 
 def read_file(path: Path, encoding: str | None = None) -> str:
     return decode(read_bytes(path), path.name, encoding)
+
+
+def read_documents(path: Path, encoding: str | None, text_columns: list[str]) -> list[str]:
+    """Returns the texts of a file of any format that training reads."""
+    from model.readers.reader import Choices, read_texts
+    from model.readers.sources import Source
+
+    try:
+        is_regular = path.is_file()  # a pipe can be read only once
+        source = (
+            Source.on_disk(path) if is_regular else Source.in_memory(path.name, read_bytes(path))
+        )
+        return read_texts(source, Choices(text_columns, encoding), MAX_FILE_BYTES)
+    except OSError as error:
+        raise _unreadable(path, error) from None
 
 
 def prompt_lines(text: str, name: str) -> list[str]:

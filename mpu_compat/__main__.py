@@ -45,7 +45,7 @@ def main() -> int:
     # The current folder must not shadow libraries. Only the script's own folder is added, later.
     home = str(Path(__file__).resolve().parents[1])
     sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd()) or entry == home]
-    from mpu_compat.files.stored import CheckpointError
+    from mpu_compat.files.errors import CheckpointError
     from mpu_compat.standins import install
 
     install()

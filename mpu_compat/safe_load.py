@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mpu_compat.files.containers import open_container
-from mpu_compat.files.stored import CheckpointError, Region, StoredTensor
+from mpu_compat.files.errors import CheckpointError
+from mpu_compat.files.stored import Region, StoredTensor
 from mpu_compat.files.unpickle import Foreign
 from mpu_compat.parallel import ONE_PROCESS
 

@@ -15,7 +15,8 @@ from model import ModelError
 from mpu_compat import safe_load
 from mpu_compat.files import read_ahead
 from mpu_compat.files.containers import open_container
-from mpu_compat.files.stored import CheckpointError, Region, Storage, StoredTensor
+from mpu_compat.files.errors import CheckpointError
+from mpu_compat.files.stored import Region, Storage, StoredTensor
 from mpu_compat.files.unpickle import Foreign, Unpickler
 from tests import fuzz
 from tests.support import RUGPT2, assert_matches_upstream, copy_fixture, load_fixture, rewrite

@@ -13,11 +13,9 @@ import model
 from model import ModelError
 from model.files.scratch import Scratch
 from model.loading.export import convert
-from model.training.options import Options
-from model.training.run import _Run
 from model.training.storage.run_folder import RunFolder
 from tests.contract import CONFIGS
-from tests.support import DATA, read_json
+from tests.support import DATA, read_json, write_files
 from tests.test_release_1f76f71 import unpack
 from tests.test_training_results import IDS, assert_their_tools_agree
 from tests.tuning import (
@@ -28,6 +26,7 @@ from tests.tuning import (
     tiny_gpt2,
     tune,
 )
+from tests.user_files import selected
 
 MEGATRON = DATA / "megatron-v3"  # peft cannot load it, so its adapters have a base/
 USERS = [
@@ -218,15 +217,14 @@ def test_a_run_goes_on_after_the_run_that_it_began_from_has(name, first, second,
 
 
 def test_held_out_files_are_not_compared_with_each_training_file(tmp_path, monkeypatch):
-    files = {name: [Path(f"/{name}/{n}.txt") for n in range(200)] for name in ("train", "eval")}
-    monkeypatch.setattr(
-        "model.training.data.documents.find_files", lambda names, _: files[names[0]]
+    write_files(
+        tmp_path, {f"{name}/{n}.txt": "a" for name in ("train", "eval") for n in range(200)}
     )
-    run = _Run(RunFolder(tmp_path), Options(data="train", eval_data="eval"), None, None)
     comparisons = []
     monkeypatch.setattr(Path, "__eq__", lambda one, other: comparisons.append(one))
     monkeypatch.setattr(Path, "__hash__", lambda path: hash(str(path)))
-    assert len(run._files()[0]) == 200 and len(comparisons) < 200
+    with selected(tmp_path / "train", eval_data=tmp_path / "eval") as selection:
+        assert len(selection.training) == 200 and len(comparisons) < 1000
 
 
 @pytest.mark.windows

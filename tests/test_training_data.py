@@ -11,20 +11,17 @@ from hypothesis import strategies as st
 
 import model
 from model import ModelError
+from model.readers import reader
 from model.readers.encodings import decode, decode_blocks
-from model.training.data import documents
+from model.training.data import tidying
 from model.training.data.corpus import Corpus, Encoder, write_corpus
 from model.training.data.samples import Samples, targets_in
 from model.training.options import Options
 from tests.support import DATA, load_fixture, open_tokenizer, saved_path, write_files
 from tests.tuning import RUSSIAN, TOKENIZER, sentences, text_file, tune
+from tests.user_files import read, selected
 
 TEXTS = ['Он сказал: "да; нет", и ушёл.', "Две\nстроки", "=1+1"]
-
-
-def read(path, **options):
-    reader = documents.Reader([path], Options(**options), options.get("line_by_line", False))
-    return [text for document in reader.documents(path) if (text := "".join(document))]
 
 
 def as_csv(rows, separator=","):
@@ -70,11 +67,12 @@ def test_columns_can_be_named_and_joined(tmp_path):
         ("a.csv", 'id,text\n1,"open\n2,b\n', "stray quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 of a.jsonl is not a JSON object"),
         ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
-        ("a.jsonl", '{"messages": [{"content": "a"}]}', "no plain text"),
-        ("a.docx", "PK\x03\x04", "Save it as plain text"),
+        ("a.jsonl", '{"messages": [{"content": "a"}]}', "not a conversation in a known form"),
+        ("a.jsonl", '{"id": 1}\n{"text": "a"}', "Line 1 of a.jsonl has no column 'text'"),
+        ("a.docx", "PK\x03\x04", "a.docx is cut short or damaged"),
         ("a.txt", " \n\n", "hold no text"),
         ("a.npy", "no ids", "token ids"),
-        ("books/a.fb2", "<book/>", r"holds no \.txt.*a\.fb2"),
+        ("books/a.xml", "<book/>", r"holds no texts.*a\.xml"),
     ],
 )
 def test_bad_data_is_named_and_leaves_nothing_behind(name, content, message, tmp_path):
@@ -82,23 +80,6 @@ def test_bad_data_is_named_and_leaves_nothing_behind(name, content, message, tmp
     with pytest.raises(ModelError, match=message):
         tune(DATA / "rwkv4", tmp_path, data=tmp_path / name.split("/")[0])
     assert not (tmp_path / "out").exists()
-
-
-def test_a_folder_gives_its_texts_in_order_and_names_the_rest(tmp_path, notices):
-    names = [
-        "b.TXT",
-        "a.md",
-        "z/c.jsonl",
-        "cover.jpg",
-        ".git/x.txt",
-        "Thumbs.db",
-        "run/finetune.json",
-        "run/log.jsonl",
-    ]
-    write_files(tmp_path, dict.fromkeys(names, "text"))
-    found = documents.find_files([tmp_path, tmp_path / "a.md"], tmp_path / "out")
-    assert [path.name for path in found] == ["a.md", "b.TXT", "c.jsonl"]
-    assert len(notices) == 1 and "(cover.jpg)" in notices[0]
 
 
 @given(st.text("aя\r\n猫 ", max_size=30), st.sampled_from(["utf-8", "utf-16"]), st.integers(1, 5))
@@ -112,15 +93,17 @@ def test_decoding_in_blocks_equals_decoding_at_once(text, encoding, size):
     "name", ["rugpt2-fp16", "rugpt3", "dynamicconv", "sentencepiece", "add-bos-token", "rwkv-world"]
 )
 def test_a_document_in_parts_has_the_ids_of_the_whole(name, tmp_path, monkeypatch):
-    for limit in ("_PART", "_BLOCK", "_FIRST_BLOCK"):
-        monkeypatch.setattr(documents, limit, 41)
+    for limit in ("PART", "_BLOCK", "_FIRST_BLOCK"):
+        monkeypatch.setattr(reader, limit, 41)
+    monkeypatch.setattr(tidying, "_PART", 41)
     tokenizer = (
         load_fixture(name) if (DATA / name).is_dir() else model.load(saved_path(name))
     ).tokenizer
     text = "  " + "\n\n".join(sentences(9, RUSSIAN) + sentences(9))
     path = text_file(tmp_path, ["", " ", text, ""])
-    [document] = documents.Reader([path], Options(), by_line=False).documents(path)
-    parts = list(Encoder(tokenizer, False).encode(document))
+    with selected(path) as selection:
+        document = next(selection.documents(selection.training[0]))
+        parts = list(Encoder(tokenizer, False).encode(document))
     assert len(parts) > 8
     assert [i for part in parts for i in part] == [*tokenizer.encode(text), tokenizer.end_ids[0]]
 
@@ -129,7 +112,8 @@ def test_each_document_ends_with_one_end_token(tmp_path):
     tokenizer = open_tokenizer(TOKENIZER, 320)
     write_files(tmp_path, {"a.txt": "one\ntwo\n", "b.txt": "", "c.txt": "three<|endoftext|>\n"})
     np.save(tmp_path / "d.npy", np.array(tokenizer.encode("four"), np.uint16))
-    write_corpus(tmp_path, (sorted(tmp_path.iterdir()), []), tokenizer, Options(), lambda: None)
+    with selected(*sorted(tmp_path.iterdir())) as selection:
+        write_corpus(tmp_path, selection, tokenizer, Options(), lambda: None)
     corpus = Corpus.open(tmp_path)
     text = tokenizer.decode(corpus.read(0, corpus.ends[-1]).tolist())
     assert text == "one\ntwo<|endoftext|>three<|endoftext|>four"

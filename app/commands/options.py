@@ -15,18 +15,20 @@ from model.training.options import Options, flag
 COMMANDS = {
     "generate": "continue a text, or each prompt of a file",
     "finetune": "train a model on your texts",
+    "data": "show what training would read from your files",
     "inspect": "describe a checkpoint without loading it",
     "convert": "write a checkpoint as a standard Hugging Face folder",
     "perplexity": "score text files",
     "doctor": "check this machine, and say how to mend it",
 }
-_TEXT_FLAGS = ("--prompt", "--memory", "--sample-prompt", *map(flag, TEXT_LISTS))
+_TEXT_FLAGS = ("--prompt", "--memory", "--sample-prompt", "--speaker", *map(flag, TEXT_LISTS))
 _SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # that takes token ids
 _METAVARS = {
     **dict.fromkeys(("data", "eval_data"), "PATH"),
-    **dict.fromkeys(("text_column", "encoding", "preset"), "NAME"),
+    **dict.fromkeys(("text_column", "encoding", "preset", "speaker"), "NAME"),
     **dict.fromkeys(("special_tokens", "sample_prompt", "memory"), "TEXT"),
 }
+_OPERANDS = {None: " | COMMAND [options]", "perplexity": " FILE...", "data": " PATH..."}
 _EPILOG = (
     "If torch does not load, run `solotron doctor`. "
     "On Windows the usual cause is a missing Visual C++ runtime."
@@ -88,6 +90,26 @@ def _words_for(annotation: Any) -> list[str]:
     return [word for part in get_args(annotation) for word in _words_for(part)]
 
 
+def _option_flag(parser: Parser, group: Any, name: str) -> None:
+    field = Options.model_fields[name]
+    options: dict[str, Any] = {"dest": name, "default": None}
+    meaning = field.description or ""
+    if field.annotation is bool:
+        options["action"] = "store_true"
+    elif words := _words_for(field.annotation):
+        options["choices"] = words
+    else:
+        number = "X" if field.annotation in (float, float | None) else "N"
+        options["metavar"] = _METAVARS.get(name, number)
+    if field.default == ():
+        options |= {"action": "extend", "nargs": "+"}
+    elif field.default is not None and field.annotation is not bool:
+        meaning += f" ({field.default})"
+    group.add_argument(flag(name), help=meaning, **options)
+    if "_" in name:
+        parser.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
+
+
 def _training_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--output", type=as_path, metavar="DIR", help="a new folder for the result")
@@ -100,22 +122,7 @@ def _training_flags(parser: Parser) -> None:
         title = str(field.json_schema_extra["group"])
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        options: dict[str, Any] = {"dest": name, "default": None}
-        meaning = field.description or ""
-        if field.annotation is bool:
-            options["action"] = "store_true"
-        elif words := _words_for(field.annotation):
-            options["choices"] = words
-        else:
-            number = "X" if field.annotation in (float, float | None) else "N"
-            options["metavar"] = _METAVARS.get(name, number)
-        if field.default == ():
-            options |= {"action": "extend", "nargs": "+"}
-        elif field.default is not None and field.annotation is not bool:
-            meaning += f" ({field.default})"
-        groups[title].add_argument(flag(name), help=meaning, **options)
-        if "_" in name:
-            add(f"--{name}", help=argparse.SUPPRESS, **options)
+        _option_flag(parser, groups[title], name)
     old_training_flags.add_to(parser)
     parser.set_defaults(device=None, precision=None)  # a resumed run keeps its own
 
@@ -174,15 +181,26 @@ def _convert_flags(parser: Parser) -> None:
 
 def _perplexity_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("files", type=as_path, nargs="+", metavar="FILE", help="texts of any length")
+    add("files", type=as_path, nargs="+", metavar="FILE", help="texts, books, data sets or chats")
     add("--stride", type=int, metavar="N", help="tokens between windows (half the context)")
+    add("--text-column", action="append", default=[], metavar="NAME", help="of a table")
     _encoding_flag(parser)
+
+
+def _data_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("data", nargs="+", metavar="PATH", help=Options.model_fields["data"].description)
+    add("--output", type=as_path, metavar="FILE", help="write it all to this .jsonl file")
+    add("--overwrite", action="store_true", help="replace that file")
+    for name in ("speaker", "as_is", "line_by_line", "text_column", "encoding"):
+        _option_flag(parser, parser, name)
 
 
 _OWN_FLAGS = {
     None: _server_flags,
     "generate": _generate_flags,
     "finetune": _training_flags,
+    "data": _data_flags,
     "convert": _convert_flags,
     "perplexity": _perplexity_flags,
 }
@@ -192,8 +210,7 @@ def build_parser(command: str | None) -> Parser:
     listing = "\n".join(f"  {name:12}{meaning}" for name, meaning in COMMANDS.items())
     parser = Parser(
         prog=f"solotron {command or ''}".strip(),
-        usage="%(prog)s [options]"
-        + {None: " | COMMAND [options]", "perplexity": " FILE..."}.get(command, ""),
+        usage="%(prog)s [options]" + _OPERANDS.get(command, ""),
         description=COMMANDS[command]
         if command
         else f"With no command, serve the web UI and the API.\n\ncommands:\n{listing}",
@@ -201,7 +218,8 @@ def build_parser(command: str | None) -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    _model_flags(parser, command)
+    if command != "data":
+        _model_flags(parser, command)
     if command in _OWN_FLAGS:
         _OWN_FLAGS[command](parser)
     if command not in (None, "convert"):
@@ -221,6 +239,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         joined = old_training_flags.with_known_precision(joined)
     args = build_parser(command).parse_args(joined)
     args.command = command
+    if command == "data":
+        return args
     models = list(dict.fromkeys(args.model or []))
     args.model = args.model[-1] if models else None
     if len(models) > 1 and command != "perplexity":

@@ -21,7 +21,7 @@ def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
     with gr.Row():
         with gr.Column(scale=2):
             uploads = gr.File(
-                label=say("Texts: .txt, .md, .csv or .jsonl"),
+                label=say("Texts, books, data sets or chat exports"),
                 file_count="multiple",
                 height=170,
                 elem_id="training-files",
@@ -34,6 +34,7 @@ def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
                 elem_id="training-drafts",
             )
             folder = typed("Or a file or folder", "On the computer that runs Solotron")
+            speaker = typed("Speaker", "In a chat, whom the model learns to be")
             with gr.Accordion(say("All settings"), open=False):
                 methods = [
                     (say("Chosen by itself"), "auto"),
@@ -43,6 +44,8 @@ def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
                 fields: dict[str, Any] = {
                     "method": gr.Radio(methods, value="auto", label=say("Method")),
                     "line_by_line": gr.Checkbox(label=say("Each line is a sample of its own")),
+                    "as_is": gr.Checkbox(label=say("Keep wrapped lines and duplicates")),
+                    "speaker": speaker,
                 }
                 with gr.Row():
                     fields["epochs"] = typed("Epochs")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mpu_compat.files.errors import CheckpointError
 from mpu_compat.messages import Message
 
 from ..errors import ModelError, reason_of
@@ -13,8 +14,6 @@ from .scratch import as_packed
 @contextmanager
 def file_faults() -> Iterator[None]:
     """Report a damaged or unreadable file as a ModelError, by the path that the user knows."""
-    from mpu_compat.files.stored import CheckpointError
-
     try:
         yield
     except ModelError as error:

@@ -1,1 +1,1 @@
-"""Readers of the text files and tables that users give. None of them imports torch."""
+"""Readers of the files that users give. They import no torch, and other libraries only on need."""

@@ -9,6 +9,7 @@ from mpu_compat.messages import Message
 
 from .. import report
 from ..errors import ModelError
+from .content import Account
 
 CODE_PAGES = {
     "cp1251": "Cyrillic, Windows",
@@ -49,6 +50,22 @@ _NOT_TEXT = (
     b"7z\xbc",
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_MEDIA = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....(WEBP|WAVE|AVI )|II\*\0|MM\0\*|BM....\0\0\0\0"
+    rb"|....ftyp[a-zM3]|ID3[\x02-\x04]|OggS\0|fLaC\0|MZ\x90\0|SQLite format 3\0",
+    re.DOTALL,
+)
+
+
+class NotText(ModelError):
+    pass
+
+
+def refuse_media(head: bytes, name: str) -> None:
+    if _MEDIA.match(head):
+        raise NotText(
+            Message("{} is not a text file, but a picture or other binary data. Give a text.", name)
+        )
 
 
 def _detect(raw: bytes, name: str) -> str:
@@ -81,15 +98,20 @@ def _first_line(text: str) -> str:
     return text[start : start + 70].partition("\n")[0].strip()
 
 
-def decode(raw: bytes, name: str, encoding: str | None = None) -> str:
+def decode(
+    raw: bytes, name: str, encoding: str | None = None, account: Account | None = None
+) -> str:
     """Decodes a whole file, normalising line ends to line feeds and dropping byte order marks."""
-    return "".join(decode_blocks([raw], name, encoding))
+    return "".join(decode_blocks([raw], name, encoding, account))
 
 
-def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[str]:
+def decode_blocks(
+    blocks: Iterable[bytes], name: str, encoding: str | None, account: Account | None = None
+) -> Iterator[str]:
     """Like `decode`, but a block at a time. The encoding is detected from the first block."""
     blocks = iter(blocks)
     first = next(blocks, b"")
+    refuse_media(first, name)
     if first.startswith(_NOT_TEXT):
         raise ModelError(
             Message("{} is a document or an archive. Save it as plain text (.txt).", name)
@@ -97,6 +119,8 @@ def decode_blocks(blocks: Iterable[bytes], name: str, encoding: str | None) -> I
     chosen = encoding or _detect(first, name)
     texts = _decoded(chain([first], blocks), name, chosen)
     opening = next(texts)
+    if account:
+        account.encoding = chosen
     if not encoding and chosen not in _UNICODE:
         report.notice(report.ReadAs.of(name, chosen, _first_line(opening)))
     yield from chain([opening], texts)

@@ -74,12 +74,14 @@ class Options(BaseModel):
     device: str = "auto"
     precision: str = "auto"
 
-    data: Names = _option((), "data", "text files, JSON lines, CSV, or folders of them")
+    data: Names = _option((), "data", "texts, books, data sets, chat exports, or folders of them")
     eval_data: Names = _option((), "data", "texts to measure on, instead of a part of the data")
     held_out: Share = _option(0.05, "data", "fraction of the data to measure on; 0 is none")
     line_by_line: bool = _option(False, "data", "each line or row is a sample of its own")
     text_column: Names = _option((), "data", "of a table; several are joined by line breaks")
     encoding: str | None = _option(None, "data", "of the files, if it is not detected")
+    speaker: str | None = _option(None, "data", "in a chat export, whom the model learns to be")
+    as_is: bool = _option(False, "data", "keep wrapped lines, licences and duplicates")
     special_tokens: Names = _option((), "data", "strings that become one token each")
 
     method: Method | Literal["auto"] = _option("auto", "method", "every weight, or a LoRA")

@@ -22,12 +22,14 @@ from ..loading.placement import check_choices, find_gpu
 from ..machine import vram, windows
 from ..machine.interrupts import gentle_interrupt
 from ..networks.config import TransformersConfig
+from ..readers.content import parts_of
 from ..settings import DEFAULT_MODEL
 from . import wording
 from .checkpointing import resuming, trial
 from .checkpointing.saving import Saver, check_disk
-from .data import documents
+from .data import digests
 from .data.corpus import Corpus, write_corpus
+from .data.selection import Selection
 from .learners.learner import Learner, untrained_rows
 from .learners.origin import Origin, open_origin
 from .learners.own_learner import OwnLearner
@@ -42,8 +44,6 @@ from .steps.stepping import Stepper, Stopped
 from .storage.journal import Event, Journal
 from .storage.records import Record
 from .storage.run_folder import RunFolder
-
-Files = tuple[list[Path], list[Path]]  # the training files and the evaluation files
 
 
 def finetune(
@@ -125,15 +125,19 @@ class _Run:
             raise SettingError("There is nothing to train on. Give --data with your texts.", "data")
         if not (self._options.from_scratch or self._options.model):
             self._options = self._options.model_copy(update={"model": DEFAULT_MODEL})
-        options, data, files = self._options, self._folder.new_data, self._files()
-        origin = open_origin(options, data / "tokenizer", lambda: self._texts(files[0]))
-        if origin.opened:
-            resuming.check_source_is_outside(self._folder, origin.opened.source)
-        gpu = find_gpu(options.device)
-        Planner(origin.checkpoint, options, gpu, Work(0, 1, 1)).choose()  # fail early if none fits
-        write_corpus(data, files, origin.tokenizer, options, self._check_stop)
+        options, data = self._options, self._folder.new_data
+        with self._selection() as selection:
+            selection.find_speaker()
+            origin = open_origin(options, data / "tokenizer", lambda: _texts(selection))
+            if origin.opened:
+                resuming.check_source_is_outside(self._folder, origin.opened.source)
+            gpu = find_gpu(options.device)
+            Planner(origin.checkpoint, options, gpu, Work(0, 1, 1)).choose()  # to fail early
+            write_corpus(data, selection, origin.tokenizer, options, self._check_stop)
         planned = plan(origin.checkpoint, Corpus.open(data), gpu, options)
         layout, recipe = planned.layout, planned.recipe
+        if options.line_by_line:
+            _warn_of_long_lines(planned.samples.corpus, layout.block_size)
         learner = self._load(origin, layout)
         space = disk_space(origin.checkpoint, layout.method, options, learner.writes_adapter)
         check_disk(self._folder.path, space)
@@ -152,7 +156,7 @@ class _Run:
             layout=_as_options(layout),
             model_fingerprint=origin.fingerprint(),
             weights_digest=identity.digest_of_weights(origin.checkpoint) if origin.opened else None,
-            data_digest=documents.digest([*files[0], *files[1]]),
+            data_digest=digests.of_selection(selection),
             full_lora=True,
         )
         self._folder.begin(record)
@@ -160,13 +164,11 @@ class _Run:
         return self._train(record, origin, replace(planned, samples=samples), learner)
 
     def go_on(self, record: Record, given: Options) -> Outcome:
-        if given.data or given.eval_data:
-            training, measuring = self._files()
-            if documents.digest([*training, *measuring]) != record.data_digest:
-                raise ModelError(
-                    "These are not the texts that the run began with. Leave out --data and "
-                    "--eval-data to go on with those, or begin a new run with this one as --model."
-                )
+        if (given.data or given.eval_data) and not self._has_its_data(record):
+            raise ModelError(
+                "These are not the texts that the run began with. Leave out --data and "
+                "--eval-data to go on with those, or begin a new run with this one as --model."
+            )
         named_anew = resuming.names_another_source(self._folder, given)
         origin, is_copy = resuming.reopen_origin(self._folder, record, named_anew)
         corpus, gpu = Corpus.open(self._folder.data), find_gpu(self._options.device)
@@ -186,24 +188,14 @@ class _Run:
         if self._should_stop():
             raise Stopped
 
-    def _files(self) -> Files:
-        output, options = self._folder.path, self._options
-        measuring = documents.find_files(options.eval_data, output)
-        training = documents.find_files(options.data, output)
-        held_out = set(measuring)
-        others = [file for file in training if file not in held_out]
-        if training and not others:
-            report.notice("--eval-data is the training text, so it cannot show overfitting.")
-        return others or training, measuring
+    def _selection(self) -> Selection:
+        return Selection(self._options, self._folder.path, self._check_stop)
 
-    def _texts(self, files: list[Path]) -> Iterator[str]:
-        reader = documents.Reader(files, self._options, by_line=False)
-        for path in files:
-            if path.suffix.lower() == documents.TOKEN_IDS:
-                raise ModelError(Message("{} holds token ids. Give their --tokenizer.", path.name))
-            for document in reader.documents(path):
-                self._check_stop()
-                yield from document
+    def _has_its_data(self, record: Record) -> bool:
+        if digests.as_1f76f71_took_it(self._options, self._folder.path) == record.data_digest:
+            return True
+        with self._selection() as selection:
+            return digests.of_selection(selection) == record.data_digest
 
     def _load(self, origin: Origin, layout: Layout) -> Learner:
         kind: Any = OwnLearner
@@ -245,6 +237,25 @@ class _Run:
         if interrupted.is_set():
             raise KeyboardInterrupt
         return outcome
+
+
+def _texts(selection: Selection) -> Iterator[str]:
+    selection.start_again()
+    for item in selection.training:
+        for document in selection.documents(item):
+            yield from parts_of(document)
+
+
+def _warn_of_long_lines(corpus: Corpus, block_size: int) -> None:
+    if count := corpus.longer_than(block_size):
+        report.notice(
+            Message(
+                "{:line or row is|lines or rows are} longer than the block of {} tokens, and cut "
+                "into several samples.",
+                count,
+                block_size,
+            )
+        )
 
 
 def _warn_of_lora_limits(origin: Origin, learner: Learner, corpus: Corpus) -> None:

@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
+from mpu_compat.files.errors import CheckpointError
 from mpu_compat.files.safetensors_index import read_index
-from mpu_compat.files.stored import CheckpointError, Region, Storage, StoredTensor, is_count
+from mpu_compat.files.stored import Region, Storage, StoredTensor, is_count
 from mpu_compat.files.unpickle import STORAGE_TYPES, Foreign, Unpickler
 from mpu_compat.messages import Message
 

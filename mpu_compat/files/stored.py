@@ -15,16 +15,10 @@ import torch
 from torch import Tensor
 
 from mpu_compat.files import read_ahead
-from mpu_compat.messages import Message, as_message
+from mpu_compat.files.errors import CheckpointError
+from mpu_compat.messages import Message
 
 _READ_AT_ONCE = 16 << 20
-
-
-class CheckpointError(ValueError):
-    """A file is damaged, or is not what it should be."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(as_message(message))
 
 
 def missing_part(name: object) -> CheckpointError:

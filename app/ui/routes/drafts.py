@@ -1,4 +1,4 @@
-"""Routes for drafts, and for decoding an uploaded text file."""
+"""Routes for drafts, and for reading the text of an uploaded file."""
 
 from fastapi import APIRouter, UploadFile
 from pydantic import BaseModel, Field
@@ -7,8 +7,10 @@ from starlette.responses import Response
 from app import files
 from app.api.transport import Body
 from app.ui import drafts
-from app.ui.routes.replies import checked, encoding_in, reply
+from app.ui.routes.replies import Say, checked, encoding_in, reply
 from model import report
+from model.readers.reader import Choices, read_texts
+from model.readers.sources import Source
 
 router = APIRouter()
 
@@ -61,8 +63,11 @@ def restore(body: Body) -> Response:
 
 
 @router.post("/decode")
-def decode(file: UploadFile, encoding: str = "") -> Response:
+def decode(file: UploadFile, say: Say, encoding: str = "") -> Response:
+    name = file.filename or ""
+    source = Source.in_memory(name, files.within_limit(file.file, name))
     with report.held_back() as notices:
-        text = files.read_stream(file.file, file.filename or "", encoding or None)
-    drafts.check_length(text)
-    return reply({"text": text, "encoding": encoding or encoding_in(notices)})
+        texts = read_texts(source, Choices(encoding=encoding or None), files.MAX_FILE_BYTES)
+    drafts.check_length(text := "\n\n".join(texts))
+    notes = [say.message(notice) for notice in notices if not isinstance(notice, report.ReadAs)]
+    return reply({"text": text, "encoding": encoding or encoding_in(notices), "notes": notes})

@@ -58,12 +58,13 @@ export function mountDraftBar(drafts, history, message) {
   async function read(file, chosen = "", ticket = null) {
     const again = (encoding) => read(file, encoding, ticket);
     try {
-      const { text, encoding } = await upload("decode", file, { encoding: chosen });
+      const { text, encoding, notes } = await upload("decode", file, { encoding: chosen });
       if (ticket === drafts.ticket) history.type(text, text.length);
       else drafts.startNew(file.name.replace(/\.\w+$/, "").slice(0, 180).toWellFormed() || undefined, { text });
       ticket = drafts.ticket;
       const note = say("{name} was read as {encoding}. If the text looks wrong, choose another.", { name: file.name, encoding });
-      if (encoding) message.mention(note, encodingChoice(encoding, again));
+      if (encoding) message.mention([note, ...notes].join(" "), encodingChoice(encoding, again));
+      else if (notes.length) message.mention(notes.join(" "));
       else message.clear();
     } catch (error) {
       message.fail(error, ...(error.away ? [] : [encodingChoice(chosen || null, again)]));

@@ -26,7 +26,7 @@ class UnclearColumn(ModelError):
         self.names = filled(names)
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
     return " ".join(name.split()).casefold().rstrip(":")
 
 
@@ -41,8 +41,8 @@ class Wanted:
     flag: str
 
     def named_in(self, names: Sequence[str]) -> list[int]:
-        keys = {*map(_key, self.given or self.usual)}
-        return [place for place, name in enumerate(names) if _key(name) in keys]
+        keys = {*map(column_key, self.given or self.usual)}
+        return [place for place, name in enumerate(names) if column_key(name) in keys]
 
     def places(self, names: Sequence[str], table: str) -> list[int]:
         places = []

@@ -65,6 +65,12 @@ def looks_like_one(lines: list[str], wanted: Wanted) -> bool:
     return any(one.is_even for one in _layouts(lines[:HEADER_WITHIN], _SEPARATORS, wanted))
 
 
+def header_with(lines: list[str], wanted: Wanted) -> Cells:
+    """Returns the header if it has a wanted column, and else no names."""
+    layouts = _layouts(lines, _SEPARATORS, wanted)
+    return [name.strip() for name in layouts[0].names] if layouts else []
+
+
 def _find_layout(lines: list[str], name: str, wanted: Wanted) -> _Layout:
     stated = re.fullmatch(r'(?i)"?sep=([^"\n])"?\s*', lines[0])  # as Excel reads it
     separators = stated[1] if stated else _SEPARATORS

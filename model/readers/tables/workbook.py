@@ -88,9 +88,21 @@ def _rows(values: Any, formulas: Any, name: str) -> list[Cells]:
     return rows
 
 
+def header_with(book: dict[str, list[Cells]], wanted: Wanted) -> Cells:
+    """Returns the first header that has a wanted column, and else no names."""
+    for rows in book.values():
+        if any(map(filled, rows)) and (number := _header_number(rows, wanted)):
+            return [name.strip() for name in rows[number - 1]]
+    return []
+
+
 def read(raw: bytes, name: str, wanted: Wanted) -> Iterator[Row]:
+    return rows_of(sheets(raw, name), name, wanted)
+
+
+def rows_of(book: dict[str, list[Cells]], name: str, wanted: Wanted) -> Iterator[Row]:
     """Yields the non-empty rows of the first sheet that has the wanted column."""
-    used = {title: rows for title, rows in sheets(raw, name).items() if any(map(filled, rows))}
+    used = {title: rows for title, rows in book.items() if any(map(filled, rows))}
     if not used:
         return
     headers = {title: _header_number(rows, wanted) for title, rows in used.items()}

@@ -1,5 +1,7 @@
 """The tokenised corpus on disk. It is written once, and read a sample at a time."""
 
+import io
+import math
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,14 +16,20 @@ from mpu_compat.messages import Message
 from ... import report
 from ...errors import ModelError
 from ...files.whole_files import save_json
+from ...readers.content import Text, parts_of
+from ...readers.formats import Format
+from ...readers.reader import Item
+from ...readers.sources import Source
 from ...tokenization.base import Tokenizer
 from ...tokenization.dictionary import Dictionary
 from ..options import Options
 from ..storage.records import FORMAT, read_versioned
-from .documents import TOKEN_IDS, Document, Reader
+from . import summary
+from .selection import Selection
 
 _ID = np.dtype("<u4")
 _IDS_AT_ONCE = 1 << 22
+_MOST_VALIDATION_TOKENS = 1 << 17  # of a data set's own split; every evaluation reads them all
 _MANY_UNKNOWN, _TOO_MANY_UNKNOWN = 0.01, 0.5
 
 
@@ -55,6 +63,10 @@ class Corpus:
             1, int(np.diff(self.ends, prepend=0).max() if by_document else self.ends[-1]) - 1
         )
 
+    def longer_than(self, block_size: int) -> int:
+        """Returns the number of documents that do not fit one sample."""
+        return int((np.diff(self.ends, prepend=0) - 1 > block_size).sum())
+
     def holds(self, tokens: list[int]) -> list[int]:
         """Returns those of `tokens` that occur in the corpus."""
         found: set[int] = set()
@@ -80,7 +92,7 @@ class Encoder:
         self._documents = self._tokens = self._unknown = 0
         self._dropped: set[str] = set()
 
-    def encode(self, document: Document) -> Iterator[list[int]]:
+    def encode(self, document: Text) -> Iterator[list[int]]:
         """Yields a document's ids in parts. They start like a prompt, and end with an end token."""
         last: list[int] = []
         for number, part in enumerate(document):
@@ -148,10 +160,13 @@ class Encoder:
             )
 
 
-def _stored_ids(path: Path, rows: int) -> Iterator[list[int]]:
+def _stored_ids(source: Source, rows: int) -> Iterator[list[int]]:
     """RWKV-LM's `.npy` files hold a corpus that is tokenised already."""
     try:
-        ids = np.load(path, mmap_mode="r", allow_pickle=False)
+        if source.path is None or source.is_packed:
+            ids = np.load(io.BytesIO(source.whole()), allow_pickle=False)
+        else:
+            ids = np.load(source.path, mmap_mode="r", allow_pickle=False)
         sound = ids.ndim == 1 and ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < rows
     except (ValueError, EOFError, AttributeError):
         sound = False
@@ -159,7 +174,7 @@ def _stored_ids(path: Path, rows: int) -> Iterator[list[int]]:
         raise ModelError(
             Message(
                 "{} should hold one row of token ids below {}. Give the texts instead.",
-                path.name,
+                source.name,
                 rows,
             )
         )
@@ -169,36 +184,56 @@ def _stored_ids(path: Path, rows: int) -> Iterator[list[int]]:
 
 def write_corpus(
     folder: Path,
-    files: tuple[list[Path], list[Path]],
+    selection: Selection,
     tokenizer: Tokenizer,
     options: Options,
     check_stop: Callable[[], None],
 ) -> None:
-    """Tokenises the training and evaluation `files`, in that order, into a corpus in `folder`."""
-    by_line = options.line_by_line or isinstance(tokenizer, Dictionary)  # as fairseq reads
-    reader = Reader([*files[0], *files[1]], options, by_line)
-    encoder = Encoder(tokenizer, options.line_by_line)
-    ends, counts, written = array("q"), [], 0
+    """Tokenises the training files and then the held-out ones into a corpus in `folder`."""
+    by_line = isinstance(tokenizer, Dictionary)  # as fairseq reads
+    encoder, ends, written = Encoder(tokenizer, options.line_by_line), array("q"), 0
 
-    def documents(path: Path) -> Iterator[Iterator[list[int]]]:
-        if path.suffix.lower() == TOKEN_IDS:
-            return iter([_stored_ids(path, tokenizer.rows)])
-        return map(encoder.encode, reader.documents(path))
+    def documents(item: Item) -> Iterator[Iterator[list[int]]]:
+        if item[0].format == Format.TOKEN_IDS:
+            return iter([_stored_ids(item[0].source, tokenizer.rows)])
+        return (encoder.encode(parts_of(one)) for one in selection.documents(item, by_line))
 
+    def write(items: list[Item], most: float = math.inf) -> int:
+        nonlocal written
+        before = written
+        for document in (document for item in items for document in documents(item)):
+            if written - before > most:
+                report.notice(
+                    Message(
+                        "Only the first {:token|tokens} of the validation split are used.",
+                        written - before,
+                    )
+                )
+                break
+            start = written
+            for ids in document:
+                check_stop()
+                written += file.write(np.array(ids, _ID).tobytes()) // _ID.itemsize
+            if written > start:
+                ends.append(written)
+        return written - before
+
+    selection.start_again()
     with (folder / "tokens.bin").open("wb") as file:
-        for flag, paths in zip(("--data", "--eval-data"), files):
-            before = written
-            for document in (document for path in paths for document in documents(path)):
-                start = written
-                for ids in document:
-                    check_stop()
-                    written += file.write(np.array(ids, _ID).tobytes()) // _ID.itemsize
-                if written > start:
-                    ends.append(written)
-            counts.append(len(ends))
-            if paths and written - before < 2:
-                encoder.report_losses()
-                raise ModelError(Message("The files given as {} hold no text. Give others.", flag))
+        training_tokens, training_documents = write(selection.training), len(ends)
+        held_out_tokens = write(
+            selection.held_out, math.inf if options.eval_data else _MOST_VALIDATION_TOKENS
+        )
+    for message in summary.short_form(selection):
+        report.notice(message)
     encoder.report_losses()
+    if training_tokens < 2:
+        raise _no_text("--data")
+    if options.eval_data and held_out_tokens < 2 and not selection.has_dropped_duplicates:
+        raise _no_text("--eval-data")
     (folder / "ends.bin").write_bytes(np.array(ends, "<i8").tobytes())
-    save_json(folder / "corpus.json", _About(training_documents=counts[0]).model_dump())
+    save_json(folder / "corpus.json", _About(training_documents=training_documents).model_dump())
+
+
+def _no_text(flag: str) -> ModelError:
+    return ModelError(Message("The files given as {} hold no text. Give others.", flag))

@@ -1,0 +1,1 @@
+"""Books and documents. Each reader returns the text in reading order, without its markup."""

@@ -1,0 +1,71 @@
+"""Prepares a book or a text file for training, and notices text that is not worth learning."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from mpu_compat.messages import Message
+
+from ...readers.books import gutenberg, wrapping
+from ...readers.content import Account
+
+_CHUNK = 1 << 20  # characters that are tidied at once
+_PART = 1 << 16  # characters that are tokenised at once
+_WORD_END = re.compile(r"(?s).*\w(?= )")  # no token spans this boundary
+_JUNK = re.compile(r"""</?[a-zA-Z?!][^<>]{0,1000}>|[A-Za-z0-9+/=]{60,}|"\w+": ?|[{}\[\]]""")
+
+
+def _chunks(parts: Iterable[str]) -> Iterator[str]:
+    """Regroups a text into large chunks that end between paragraphs, or at least between lines."""
+    held = ""
+    for part in parts:
+        held += part
+        if len(held) >= _CHUNK:
+            cut = held.rfind("\n\n") + 1 or held.rfind("\n") + 1 or len(held)
+            yield held[:cut]
+            held = held[cut:]
+    yield held
+
+
+def tidied(parts: Iterable[str], account: Account, may_be_wrapped: bool) -> Iterator[str]:
+    wrapper, joins = gutenberg.Wrapper(), 0
+    for chunk in _chunks(parts):
+        text = wrapper.strip(chunk)
+        if may_be_wrapped:
+            text, joined = wrapping.unwrapped(text)
+            joins += joined
+        yield text
+    if wrapper.was_found:
+        account.note(
+            Message("Project Gutenberg's header and licence are left out of {}.", account.name)
+        )
+    if joins:
+        account.note(
+            Message(
+                "{} is hard-wrapped, so its lines are joined into paragraphs. To keep them, give "
+                "--as-is.",
+                account.name,
+            )
+        )
+
+
+def junk_characters(text: str) -> int:
+    """Returns how much of a text is tags, JSON's punctuation or base64."""
+    return len(text) - len(_JUNK.sub("", text))
+
+
+def in_parts(texts: Iterable[str]) -> Iterator[str]:
+    """Splits a text into parts at word ends, without leading blank lines or trailing whitespace."""
+    held, begun = "", False
+    for text in texts:
+        for start in range(0, len(text), _PART):
+            held += text[start : start + _PART]
+            if not begun:
+                held = re.sub(r"\A\s*\n", "", held)
+                begun = bool(held.strip())
+            if len(held) > _PART:
+                word = _WORD_END.match(held)
+                cut = word.end() if word else held.rfind("\n", 1) + 1 or _PART
+                yield held[:cut]
+                held = held[cut:]
+    if held := held.rstrip():
+        yield held
