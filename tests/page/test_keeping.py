@@ -5,6 +5,7 @@ import json
 import pytest
 
 from app.ui import drafts, storage
+from tests import user_files
 from tests.page.steps import (
     STORY,
     choose,
@@ -219,6 +220,15 @@ def test_a_file_names_its_encoding_and_the_arrows_step_through_drafts(page, tmp_
     ):
         page.keyboard.press(key)
         has_text(page, text)
+
+
+def test_a_book_opens_as_its_text_and_a_cut_one_leaves_the_draft_alone(page, tmp_path):
+    book = user_files.zipped(user_files.epub_files())
+    page.set_input_files("#text-file", user_files.saved(tmp_path, "Маяк.epub", book))
+    has_text(page, user_files.BOOK)
+    page.set_input_files("#text-file", user_files.saved(tmp_path, "cut.epub", book[:-99]))
+    expect(page.locator("#message")).to_contain_text("cut.epub is cut short")
+    has_text(page, user_files.BOOK)
 
 
 def test_a_wrong_key_and_a_restart_with_another(visit):

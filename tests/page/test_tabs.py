@@ -11,7 +11,7 @@ import model
 from app.ui import batches, storage
 from app.worker import ModelChoice
 from model.loading import assemble
-from tests import tuning
+from tests import tuning, user_files
 from tests.page.steps import (
     STORY,
     choose,
@@ -218,6 +218,22 @@ def test_a_table_is_previewed_before_it_runs(page, tmp_path):
     for kind, read in (("xlsx", pandas.read_excel), ("csv", pandas.read_csv)):
         [row] = read(downloaded(page.locator(".batch"), kind)).to_dict("records")
         assert (row["row"], row["id"], row["prompt"] + row["text"]) == (1, "<b>a", STORY)
+
+
+def test_a_chat_export_asks_for_its_speaker_and_then_trains(page, tmp_path):
+    lines = sentences(60, tuning.RUSSIAN)
+    talk = [(("Борис", "Анна К")[n % 2], 60 * n, line) for n, line in enumerate(lines)]
+    export = user_files.as_json(user_files.telegram_chat(talk))
+    on_tab(page, "Train").locator("#training-files input[type=file]").set_input_files(
+        user_files.saved(tmp_path, "result.json", export)
+    )
+    expect(page.locator("#training-files")).to_contain_text("result")
+    page.get_by_role("button", name="Start training").click()
+    expect(page.get_by_text("Fill in “Speaker”")).to_contain_text("Анна К")
+    page.get_by_label("Speaker").fill("Анна")
+    page.get_by_role("button", name="Start training").click()
+    expect(page.locator("#training-progress")).to_contain_text("Finished")
+    expect(page.locator("#training")).to_contain_text("The model learns to be Анна К")
 
 
 def test_training_from_texts_and_drafts_with_a_stop_a_reload_and_a_restart(visit, tmp_path):
