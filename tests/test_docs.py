@@ -24,7 +24,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.+)$", target.read_text(encoding="utf-8").lower())
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
     for start, rest in re.findall(
         r"(?m)^(python start\.py(?! test)|solotron|generate)(.*)", text.replace("\\\n", "")
     ):

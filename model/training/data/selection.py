@@ -21,6 +21,7 @@ from .duplicates import Duplicates
 _COMPARED_PARTS = 256  # of a text; a longer one is compared only as a file
 _JUNK_SAMPLE = 2 << 20  # characters at the start of each file that are checked for markup
 _MOST_JUNK = 0.3
+_RUNNING_TEXT = {*BOOKS, Format.TEXT}
 
 
 class Selection:
@@ -121,10 +122,11 @@ class Selection:
         else:
             self.accounts.append(account := Account(name, first.format))
             try:
-                found = self._tidied(item, account, by_line or options.line_by_line)
-                yield from self._counted(
-                    self._unique(found, account) if is_compared else found, account
-                )
+                by_line = options.line_by_line or (by_line and first.format in _RUNNING_TEXT)
+                found = self._tidied(item, account, by_line)
+                if is_compared:
+                    found = self._unique(found, account, by_line or bool(options.text_column))
+                yield from self._counted(found, account)
             except ModelError as error:
                 if first.was_named or first.format not in BOOKS:
                     raise
@@ -141,7 +143,7 @@ class Selection:
         for document in self.reader.documents(item, account):
             if isinstance(document, Conversation):
                 yield document
-            elif format not in BOOKS and format != Format.TEXT:
+            elif format not in _RUNNING_TEXT:
                 yield tidying.in_parts(document)
             elif by_line:
                 yield from (tidying.in_parts([line]) for line in lines_of(document, account.name))
@@ -152,9 +154,10 @@ class Selection:
                 tidied = tidying.tidied(document, account, is_plain or format == Format.HTML)
                 yield tidying.in_parts(tidied)
 
-    def _unique(self, documents: Iterator[Document], account: Account) -> Iterator[Document]:
+    def _unique(
+        self, documents: Iterator[Document], account: Account, keeps_repeats: bool
+    ) -> Iterator[Document]:
         """Lines and named columns are taken as they are: their repeats may be meant as weights."""
-        keeps_repeats = self._options.line_by_line or self._options.text_column
         repeats, twin = 0, ""
         for document in documents:
             parts = iter(parts_of(document))
