@@ -10,7 +10,7 @@ import model
 from model import ModelError
 from model.backends import Limits
 from model.backends.cpu import backend as cpu_backend
-from model.backends.cpu import layers
+from model.backends.cpu import layers, simd
 from model.backends.cpu.backend import Kernels
 from model.backends.eager import Eager
 from model.generation import scoring
@@ -37,7 +37,9 @@ from tests.support import (
     DATA,
     assert_close,
     assert_matches_upstream,
+    environment,
     load_fixture,
+    python,
     random_weights,
     write_files,
 )
@@ -213,6 +215,21 @@ def test_kernels_equal_eager_and_never_depend_on_threads_chunks_or_batching(
         for end in (*range(1, 8), *range(280, 290)):
             texts = [ids[:end]] + [[end, 2, 3]] * (end % 3)
             assert torch.equal(stepwise.logits(texts, 1, chunk)[0, 0], whole[end - 1])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(simd.LANES == 8, reason="the other tests run these kernels here")
+def test_the_kernels_of_a_processor_without_avx512(tmp_path):
+    env = environment(
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES="+avx2,+fma,+f16c",
+        NUMBA_CACHE_DIR=str(tmp_path),
+    )
+    lanes = python("-c", "from model.backends.cpu import simd; print(simd.LANES)", env=env)
+    assert lanes.out == "8\n"
+    chosen = "test_kernels_equal_eager or test_the_4_bit_kernel"
+    done = python("-m", "pytest", "-q", __file__, "-k", chosen, env=env)
+    assert done.returncode == 0, done.out
 
 
 @pytest.mark.parametrize("make", [Eager, Kernels])

@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from mpu_compat.messages import Message
@@ -22,11 +23,12 @@ FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 ITEM_BYTES = (4, 2, 2, 1)
 INT4 = len(ITEM_BYTES)  # it has loops of its own, in `int4`
 
-_features = binding.get_host_cpu_features()
+# What numba compiles for: this processor, unless NUMBA_CPU_FEATURES says otherwise.
+_features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 X86 = platform.machine().lower() in ("x86_64", "amd64")
-if X86 and not all(_features.get(name) for name in ("avx2", "fma", "f16c")):
+if X86 and not {"+avx2", "+fma", "+f16c"}.issubset(_features):
     raise UnsuitableProcessor(Message("this processor lacks AVX2"))
-LANES = 16 if _features.get("avx512bw") else 8
+LANES = 16 if "+avx512bw" in _features else 8
 
 if sys.platform == "win32":
     _yield = ctypes.WinDLL("kernel32").SwitchToThread
