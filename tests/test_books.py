@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from model import ModelError
-from model.readers import sources
-from model.readers.books.wrapping import unwrapped
+from model.readers import reader, sources
+from model.readers.books.wrapping import Hyphens, unwrapped
 from model.training.data import tidying
 from tests import fuzz_texts
 from tests.support import ROOT
@@ -67,6 +67,28 @@ def test_tables_keep_their_cells_apart(tmp_path):
         assert read(saved(tmp_path, name, contents)) == ["1\t2\n3"], name
 
 
+def test_code_keeps_its_indent(tmp_path):
+    run = '<w:r><w:t xml:space="preserve">{}</w:t></w:r>'.format
+    runs = f"{run('if a:')}<w:r><w:br/></w:r>{run('    ')}{run('b')}"
+    files = {
+        "a.docx": zipped(docx_files(f"<w:p>{runs}</w:p>")),
+        "a.rtf": r"{\rtf1 if a:\line     b\par}",
+        "a.html": page('<div style="white-space: pre-wrap">if a:\n    b</div>'),
+        "a.fb2": "<FictionBook><body><p><code>if a:\n    b</code></p></body></FictionBook>",
+    }
+    for name, contents in files.items():
+        assert read(saved(tmp_path, name, contents)) == ["if a:\n    b"], name
+
+
+def test_notes_that_have_no_type_are_left_out_too(tmp_path):
+    files = {
+        "a.html": page('<details><summary>a</summary>b</details><div class="footnotes">c</div>'),
+        "a.fb2": '<FictionBook><body><v>a<a href="#2">[2]</a></v><v>b</v></body></FictionBook>',
+    }
+    for name, contents in files.items():
+        assert read(saved(tmp_path, name, contents)) == ["a\nb"], name
+
+
 def test_rtf_joins_surrogates_and_double_bytes(tmp_path):
     rtf = r"{\rtf1{\fonttbl{\f1\fcharset128 M;}}\u-10179?\u-9167? {\f1\'94L} \'e9}"
     assert read(saved(tmp_path, "a.rtf", rtf)) == ["🐱 猫 é"]
@@ -84,6 +106,11 @@ REFUSED = {
         zipped({"mimetype": "application/vnd.oasis.opendocument.text"}),
         r"Save it as \.docx",
     ),
+    "a.json": (b'[{"title": "t", "mapping": {}}]', "export of ChatGPT.*Convert"),
+    "a.jsonl": (b'{"text": "a"}\n{"te', "cut short"),
+    "a.csv": (b'text,id\n"a', "cut short"),
+    "a.txt": (("Маяк светит. " * 9 + "я").encode()[:-1], "cut short"),
+    "a.epub": (zipped(epub_files() | {"O/the start.xhtml": bytes(range(256))}), "damaged"),
     "a.rar": (b"Rar!\x1a\x07", "Unpack it"),
     "entities.docx": (zipped({"word/document.xml": LAUGHS + "<a>&b;</a>"}), "damaged"),
     "comment.fb2": (FB2.replace("<poem>", "<!-- <poem>").encode(), "cut short"),
@@ -107,7 +134,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_cannot_be_read_is_refused_by_name_with_a_next_step(name, tmp_path):
     contents, message = REFUSED[name]
-    with pytest.raises(ModelError, match=f"^{name}.* {message}"):
+    with pytest.raises(ModelError, match=f"^(Line . of )?{name}.* {message}"):
         read(saved(tmp_path, name, contents))
 
 
@@ -159,6 +186,9 @@ KEPT = {
     )
     + ".",
     "play": "\n\n".join(f"KEEPER.\n{textwrap.fill(PARAGRAPHS[0][n:], 70)}" for n in range(3)),
+    "dense play": "\n".join(
+        textwrap.fill(f"{name}. {PARAGRAPHS[0]}", 70) for name in ["Mara", "Old Keeper"] * 3
+    ),
     "code": "def count(boats):\n    total = sum(boat.size for boat in boats if boat.is_home and boat.is_ok)\n    return total",
     "fenced": f"```\n{textwrap.fill(PARAGRAPHS[0], 70)}\n```",
     "list": "- bread and salt\n- oil for the lamp\n- a new rope.",
@@ -188,6 +218,12 @@ def test_source_code_saved_as_text_keeps_its_lines(name):
     assert unwrapped((ROOT / name).read_text(encoding="utf-8"))[1] == 0
 
 
+def test_a_russian_particle_keeps_its_hyphen():
+    hyphens = Hyphens("", usually_breaks_words=True)
+    ends = [hyphens.line_end(line, "то") for line in ("что-", "Какой-", "мес-", "час-", "чис-")]
+    assert ends == ["что-", "Какой-", "мес", "час", "чис"]
+
+
 def test_one_sentence_on_each_line_is_not_a_wrap():
     text = "\n".join(
         f"the keeper of the lighthouse number {n} counted all the boats." for n in range(50)
@@ -201,20 +237,40 @@ def test_joining_lines_changes_only_white_space(pieces):
     assert unwrapped(text)[0].split() == text.split()
 
 
+marker = "*** {} OF THE PROJECT GUTENBERG EBOOK MAYAK ***".format
+
+
 @pytest.mark.parametrize("chunk", [300, 1 << 20])
 def test_gutenbergs_wrapper_is_dropped_unless_the_text_is_taken_as_it_is(
     chunk, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(tidying, "_CHUNK", chunk)
-    marker = "*** {} OF THE PROJECT GUTENBERG EBOOK MAYAK ***".format
     text = (
         f"Release Date: May\n\n{marker('START')}\n\nProduced by Volunteers\n\n\n{wrapped(70)}\n\n"
-        f"End of Project Gutenberg's Mayak\n\n{marker('END')}\n\nThe licence."
+        f"End of Project Gutenberg's Mayak\n\n{marker('END')}\n\nGutenberg's licence,\nwrapped."
     )
     found, said = read_and_report(path := saved(tmp_path, "a.txt", text))
     assert found == ["\n\n".join(PARAGRAPHS)] and "Gutenberg" in said and "hard-wrapped" in said
     assert read(path, as_is=True) == [text]
     assert read(path, line_by_line=True) == [line for line in text.split("\n") if line]
+
+
+@pytest.mark.parametrize("chunk", [300, 1 << 20])
+def test_text_around_gutenbergs_books_is_kept(chunk, tmp_path, monkeypatch):
+    monkeypatch.setattr(tidying, "_CHUNK", chunk)
+    monkeypatch.setattr(reader, "PART", 100)
+    licence = "A clause. " * 90 + "\n\nProject Gutenberg asks\nfor this.\n\n"
+    book = (
+        f"The Project Gutenberg eBook of Mayak\n\nSee gutenberg.org\n\n{marker('START')}\n\n"
+        f"Book.\n\n{marker('END')}\n\n{licence * 9}"
+    )
+    [found] = read(saved(tmp_path, "a.txt", f"Before.\n\n{book}Between.\n\n{book}After."))
+    assert found.split() == ["Before.", "Book.", "Between.", "Book.", "After."]
+
+
+def test_a_gutenberg_book_without_its_end_is_reported(tmp_path):
+    found, said = read_and_report(saved(tmp_path, "a.txt", f"{marker('START')}\n\nThe begin"))
+    assert found == ["The begin"] and "may be cut short" in said
 
 
 @pytest.mark.windows

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,6 +42,7 @@ EXPORTS = {
     "android.txt": whatsapp(),
     "american.txt": whatsapp("5/{day}/24, 12:{minute:02}\u202fAM - ", "IMG-1.jpg (file attached)"),
     "spanish.txt": whatsapp("{day}/5/24 12:{minute:02} p.\xa0m. - ", "<Multimedia omitido>"),
+    "bulgarian.txt": whatsapp("{day}.05.24 г., 21:{minute:02} ч. - ", "<Media omitted>"),
     "finnish.txt": whatsapp("{day}.5.2024 klo 21.{minute:02} - ", "<Media omitted>"),
     "ios.zip": zipped(
         {
@@ -106,6 +108,29 @@ def test_telegrams_rich_messages_deleted_accounts_and_invalid_escapes(tmp_path):
     }
     path = saved(tmp_path, "a.json", as_json(chat).replace("BELL", "\\x07"))
     assert read(path, speaker="user9") == [[("assistant", "a\\x41  b"), ("user", "раз два\nтри")]]
+
+
+@pytest.mark.parametrize(
+    ("written", "kept"),
+    [
+        ("\u200eIMG-1.jpg (файл добавлен)\nНа даче", "\nНа даче"),
+        ("\u200e@\u2068Bob\u2069 come", "\n@Bob come"),
+        ("see report.pdf (the new one)", "\nsee report.pdf (the new one)"),
+        ("<sarcasm>", "\n<sarcasm>"),
+        ("ok <Se editó este mensaje.>", "\nok"),
+        ("POLL:\nDinner?\nOPTION: yes (1 vote)", ""),
+        ("a.pdf • \u200e3 pages \u200edocument omitted", ""),
+        ("\u200eVoice call. \u200e2 min", ""),
+    ],
+)
+def test_whatsapps_own_words_are_told_from_speech(written, kept, tmp_path):
+    export = "".join(f"01.05.2024, 21:00 - Anna: {text}\n" for text in ("hi", written))
+    assert read(saved(tmp_path, "a.txt", export)) == [[("assistant", f"hi{kept}")]]
+
+
+def test_a_quotation_in_telegrams_html_has_lines_of_its_own(tmp_path):
+    export = telegram_page([("Я", 0, "TEXT")]).replace("TEXT", "a<br><blockquote>b</blockquote>c")
+    assert read(saved(tmp_path, "a.html", export)) == [[("assistant", "a\nb\nc")]]
 
 
 def test_a_log_is_not_a_chat(tmp_path):
@@ -222,6 +247,39 @@ def test_rows_with_nothing_good_to_learn_are_counted(tmp_path):
     rows = [{"prompt": "a", "completion": "b", "label": False}, {"prompt": "a", "completion": ""}]
     found, said = read_and_report(saved(tmp_path, "a.json", as_json([*rows, {"text": "c"}])))
     assert found == ["c"] and "bad answers (1), rows without an answer (1)" in said
+
+
+@pytest.mark.parametrize("column", [list, lambda cells: dict(enumerate(cells))])
+def test_json_stored_by_column_gives_its_rows(column, tmp_path):
+    path = saved(tmp_path, "a.json", as_json({"question": column("ab"), "answer": column("cd")}))
+    assert read(path) == [[("user", q), ("assistant", a)] for q, a in ("ac", "bd")]
+
+
+def test_every_part_of_the_question_is_read_and_other_columns_are_named(tmp_path):
+    table = "Инструкция,Контекст,Вопрос,Ответ,Тема\nи,к,в,о,т"
+    found, said = read_and_report(saved(tmp_path, "a.csv", table))
+    assert found == [[("user", "и\nк\nв"), ("assistant", "о")]] and "not used: Тема." in said
+
+
+def test_answers_of_weight_0_and_reasoning_are_left_out_saying_so(tmp_path):
+    bad, good = (
+        MESSAGES[2] | {"content": "?", "weight": 0},
+        MESSAGES[2] | {"reasoning_content": "!"},
+    )
+    row = json.dumps({"messages": [*MESSAGES[:2], bad, good]})
+    found, said = read_and_report(saved(tmp_path, "a.jsonl", row))
+    assert found == [DIALOGUE] and "answers of weight 0 (1), reasoning (1)" in said
+
+
+def test_a_workbooks_errors_and_headerless_sheets_are_left_out_saying_so(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Вопрос", "Ответ"], ["a", "b"], ["c", "#N/A"], ["=1+1", "d"]):
+        book.active.append(row)
+    book.create_sheet("More").append(["e", "f"])
+    book.save(tmp_path / "a.xlsx")
+    found, said = read_and_report(tmp_path / "a.xlsx")
+    assert found == [[("user", "a"), ("assistant", "b")]]
+    assert "a formula's error (2)" in said and "The sheet 'More' of a.xlsx" in said
 
 
 def test_an_unknown_role_is_named(tmp_path):

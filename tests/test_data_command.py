@@ -88,7 +88,15 @@ def test_repeated_lines_and_named_rows_are_kept_saying_so(options, tmp_path):
     assert found == ["x", "y", "x"] and "1 repeated line or row" in said
 
 
-@pytest.mark.parametrize("junk", ["<a b='c'>d</a>" * 20, "QUJD" * 40 + "\n" + "words " * 9])
+def test_a_table_of_no_texts_does_not_stop_its_folder(tmp_path):
+    write_files(tmp_path, {"story.txt": "A story.", "list.csv": "item,price\nbread,2"})
+    found, said = read_and_report(tmp_path)
+    assert found == ["A story."] and "list.csv has no column 'text'" in said
+
+
+@pytest.mark.parametrize(
+    "junk", ["<a b='c'>d</a>" * 20, "QUJD" * 40 + "\n" + "words " * 9, "=D0=9F=D1=80 " * 9]
+)
 def test_markup_and_base64_get_a_warning(junk, tmp_path):
     assert "markup or base64" in read_and_report(saved(tmp_path, "a.txt", junk))[1]
     assert "markup or base64" not in read_and_report(saved(tmp_path, "a.txt", wrapped(70)))[1]

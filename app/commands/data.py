@@ -157,4 +157,9 @@ def run(args: argparse.Namespace) -> int:
         raise ModelError("These files hold no text to train on. Give others.")
     if output:
         console.tell(f"Wrote {args.output}.")
+        if rows := sum(one["texts"] + one["conversations"] for one in files if one["held_out"]):
+            console.tell(
+                f"The validation split is at its end (rows: {rows}). To hold it out again, move it "
+                "into a file of its own, and give that as --eval-data."
+            )
     return 0

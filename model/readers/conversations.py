@@ -20,7 +20,8 @@ QUESTIONS = (
     *("задание", "input", "user", "human"),
 )
 ANSWERS = ("output", "response", "completion", "answer", "chosen", "ответ", "assistant", "solution")
-_CONTEXTS = ("input", "context", "контекст")
+# These all follow the question in its turn, as in a row with an instruction and a question.
+_CONTEXTS = ("input", "inputs", "context", "контекст", "question", "вопрос")
 _SYSTEM = ("system", "system_prompt")
 COLUMNS = {*DIALOGUES, *QUESTIONS, *ANSWERS, *_CONTEXTS, *_SYSTEM, "history", "label"}
 _ROLES: dict[str, Role] = {
@@ -37,6 +38,17 @@ def main_column(names: Iterable[str]) -> str | None:
     by_key = {column_key(name): name for name in names}
     answers = ANSWERS if by_key.keys() & {*QUESTIONS} else ("chosen",)
     return next((by_key[key] for key in (*DIALOGUES, *answers) if key in by_key), None)
+
+
+def unused_columns(names: Iterable[str]) -> list[str]:
+    """Returns the columns that `read` would not look at."""
+    by_key = {column_key(name): name for name in names}
+    used = {*_SYSTEM, "label"}
+    groups: list[tuple[str, ...]] = [DIALOGUES, ("chosen",)]
+    if not by_key.keys() & {*DIALOGUES}:
+        used, groups = {*used, *_CONTEXTS, "history"}, [QUESTIONS, ANSWERS]
+    used.update(next((key for key in group if key in by_key), "") for group in groups)
+    return [name for key, name in by_key.items() if key not in used]
 
 
 def is_turn(value: Any) -> bool:
@@ -119,6 +131,11 @@ class _Row:
                 )
             )
         content = next((message[k] for k in ("content", "value", "text") if message.get(k)), None)
+        if message.get("reasoning_content"):
+            self._account.left_out[Message("reasoning")] += 1
+        if message.get("weight") == 0 and _ROLES[role.lower()] == "assistant":
+            self._account.left_out[Message("answers of weight 0")] += 1
+            return Turn("assistant", "")
         name, calls = message.get("name"), message.get("tool_calls")
         return Turn(
             _ROLES[role.lower()],
@@ -132,7 +149,11 @@ class _Row:
         for pair in history if isinstance(history, list) else ():
             yield from self.turns(pair if isinstance(pair, list) else [pair])
         *earlier, question = self.turns(self.take(QUESTIONS), "user")
-        content = "\n".join(filter(None, (question.content, self.text(self.take(_CONTEXTS)))))
+        content = question.content
+        for name in _CONTEXTS:
+            more = self.text(self.take([name]))
+            if more and not (name in ("question", "вопрос") and more in content):
+                content = f"{content}\n{more}" if content else more
         answer = list(self.turns(self.take(ANSWERS), "assistant"))
         if answer[0].role == "assistant":  # else the answer repeats the whole conversation
             yield from (*earlier, question._replace(content=content))

@@ -43,6 +43,21 @@ def looks_like_json_rows(head: str, has_json_ending: bool = False) -> bool:
     return has_json_ending  # a first row that is longer than the head
 
 
+def _rows_in(value: Any) -> list[Any]:
+    """Returns the value itself, unless it is a table stored by column, as pandas writes one."""
+    if not isinstance(value, dict) or {*map(column_key, value)} & {*conversations.DIALOGUES}:
+        return [value]
+    columns = [
+        [*column.values()] if isinstance(column, dict) and "".join(column).isdigit() else column
+        for column in value.values()
+    ]
+    if not all(isinstance(column, list) for column in columns) or len({*map(len, columns)}) != 1:
+        return [value]
+    if not columns[0] or any(isinstance(cell, dict | list) for cell in chain(*columns)):
+        return [value]
+    return [dict(zip(value, cells)) for cells in zip(*columns)]
+
+
 @dataclass
 class Rows:
     """Reads one file. Columns that the user names are always read as plain text."""
@@ -51,6 +66,7 @@ class Rows:
     account: Account
     text_columns: Sequence[str]
     prefers_text: bool  # to a conversation, if a row has both
+    _has_named_unused: bool = False
 
     @property
     def _wanted(self) -> Wanted:
@@ -63,6 +79,9 @@ class Rows:
         return conversations.main_column(names)
 
     def _conversation(self, where: str, row: dict[str, Any]) -> Iterator[Document]:
+        if not self._has_named_unused and (unused := conversations.unused_columns(row)):
+            self._has_named_unused, names = True, ", ".join(name[:40] for name in unused[:20])
+            self.account.note(Message("These columns of {} are not used: {}.", self.name, names))
         if conversation := conversations.read(where, row, self.account):
             json_lines.check_characters(conversation.as_messages(), where)
             yield conversation
@@ -79,7 +98,7 @@ class Rows:
         return self._of_values(json_lines.values(parts, self.name, conversations.is_message))
 
     def _of_values(self, values: Iterable[tuple[str, Any]]) -> Iterator[Document]:
-        values = iter(values)
+        values = ((where, row) for where, value in values for row in _rows_in(value))
         first = list(islice(values, 2))
         texts = json_lines.Texts(self._wanted, [value for _, value in first])
         for where, value in chain(first, values):
@@ -118,7 +137,24 @@ class Rows:
 
         sheets = workbook.sheets(raw, self.name)
         column = self._main_column(workbook.header_with(sheets, _MAIN_COLUMNS))
-        return self._of_table(workbook.rows_of(sheets, self.name, self._wanted_for(column)), column)
+        wanted = self._wanted_for(column)
+        for row in workbook.rows_of(sheets, self.name, wanted):
+            read = (
+                v for name, v in row.others.items() if column_key(name) in conversations.COLUMNS
+            )
+            if column and any(map(workbook.is_error, (row.text, *read))):
+                self.account.left_out[Message("rows with a formula's error")] += 1
+            else:
+                yield from self._of_table([row], column)
+        if workbook.header_with(sheets, wanted):
+            for title in workbook.sheets_without_header(sheets, wanted):
+                self.account.note(
+                    Message(
+                        "The sheet {} of {} lacks the header, and is left out.",
+                        repr(title),
+                        self.name,
+                    )
+                )
 
     def of_parquet(self, source: Source) -> Iterator[Document]:
         rows = enumerate(self._parquet_rows(source), 1)

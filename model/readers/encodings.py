@@ -10,6 +10,7 @@ from mpu_compat.messages import Message
 from .. import report
 from ..errors import ModelError
 from .content import Account
+from .sources import cut_short
 
 CODE_PAGES = {
     "cp1251": "Cyrillic, Windows",
@@ -138,6 +139,8 @@ def _decoded(blocks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]
         try:
             text = held + decoder.decode(raw, final=not raw).replace("\ufeff", "")
         except UnicodeError as error:
+            if not raw:  # it ends inside a character
+                raise cut_short(name) from None
             line = lines + raw.count(b"\n", 0, getattr(error, "start", 0))
             raise ModelError(
                 Message(

@@ -58,6 +58,10 @@ _TELEGRAM = re.compile(
     r'|frequent_contacts|sessions|web_sessions|other_data|profile_music|chats|left_chats)":\s*[{[]'
     r'\s*("(about|list|user_id)"|[]{])'
 )
+_OTHER_EXPORTS = re.compile(
+    rb'(?s)\s*(\[\s*\{\s*"title":.{0,1000}"mapping":\s*\{'
+    rb'|\{\s*"guild":\s*\{|\{\s*"participants":\s*\[.*"sender_name":)'
+)
 
 
 def format_of(source: Source, archives: Archives, trust_text_ending: bool = False) -> Format:
@@ -141,6 +145,12 @@ def _refusal(head: bytes, name: str) -> str | None:
         return Message("{} is a DjVu scan. Export or recognise its text, and give that.", name)
     if re.match(rb"Rar!\x1a|7z\xbc|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|(?s:.{257})ustar[\0 ]", head):
         return Message("{} is an archive other than zip. Unpack it, and give the folder.", name)
+    if _OTHER_EXPORTS.match(head):
+        return Message(
+            "{} is an export of ChatGPT, Discord or Messenger, which are not read. Convert it to "
+            "OpenAI's messages.",
+            name,
+        )
     if head.startswith(b"version https://git-lfs"):
         return Message(
             "{} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.",

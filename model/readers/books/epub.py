@@ -78,7 +78,11 @@ def read(members: dict[str, Source], name: str, account: Account) -> str:
         if (source := files.get(path)) is None:
             account.note(Message("{} lacks its chapter {}. The rest is read.", name, path))
             continue
-        markup = decode_markup(source.whole(), source.name, None, account)
+        raw = source.whole()
+        try:
+            markup = decode_markup(raw, source.name, None, account)
+        except ModelError:  # its advice, to save the text again, is no use inside a book
+            raise damaged(name, path) from None
         page = html.parse(markup, source.name, account)
         if not page.was_closed and "</body" not in markup.lower():
             raise cut_short(source.name)

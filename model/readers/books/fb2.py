@@ -1,5 +1,7 @@
 """FictionBook 2: the bodies of the book, without its description, its notes or its pictures."""
 
+import re
+
 from mpu_compat.messages import Message
 
 from ..content import Account
@@ -14,6 +16,7 @@ _OTHER_TAGS = {
     *("th", "a", "strong", "emphasis", "style", "strikethrough", "sub", "sup", "code"),
     *("b", "i", "u", "em", "br", "span", "div", "font"),  # HTML's, which converters leave in
 }
+_NOTE_MARK = re.compile(r"[\[{]\d+[]}]")
 _SIDE_BODIES = {"notes", "comments", "footnotes", "info", "примечания", "комментарии"}
 
 
@@ -48,7 +51,12 @@ class _Book(Markup):
 
     def data(self, text: str) -> None:
         is_mark = self._in_note_mark and len(text) < 12  # an unclosed mark must not hide text
-        if self._in_book and not (is_mark or self.open[-1:] == ["binary"]):
+        is_mark |= self.is_open("a") and bool(_NOTE_MARK.fullmatch(text))
+        if not self._in_book or is_mark or self.open[-1:] == ["binary"]:
+            return
+        if self.open[-1:] == ["code"]:
+            self.paragraphs.add_exactly(text)
+        else:
             self.paragraphs.add(text)
 
     def end(self, tag: str) -> None:

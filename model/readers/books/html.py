@@ -9,10 +9,12 @@ from .markup import Attributes, Markup
 from .paragraphs import LINE, PARAGRAPH, Paragraphs
 
 _BREAKS = {
-    **dict.fromkeys(("div", "li", "tr", "dt", "dd", "caption", "figcaption"), LINE),
+    **dict.fromkeys(("div", "li", "tr", "dt", "dd", "caption", "figcaption", "summary"), LINE),
     **dict.fromkeys(("p", "h1", "h2", "h3", "h4", "h5", "h6", "blockquote", "pre"), PARAGRAPH),
     **dict.fromkeys(("table", "ul", "ol", "dl", "hr", "section", "article", "body"), PARAGRAPH),
-    **dict.fromkeys(("header", "footer", "aside", "figure", "main", "center"), PARAGRAPH),
+    **dict.fromkeys(
+        ("header", "footer", "aside", "figure", "main", "center", "details"), PARAGRAPH
+    ),
 }
 _NOT_TEXT = {
     *("title", "script", "style", "template", "noscript", "svg", "select", "button", "textarea"),
@@ -30,6 +32,7 @@ _ROLES = {  # EPUB's types, ARIA's roles without "doc-", and the classes that Gu
 _MARK_CLASSES = {"pagenum", "lnum", "linenum", "fnanchor", "footnote-ref", "mw-editsection"}
 _LINE_CLASSES = re.compile(r"(?i)\b(v|line|verse-?line|i\d+)\b")
 _INVISIBLE_STYLE = re.compile(r"(?i)display:\s*none")
+_PREFORMATTED_STYLE = re.compile(r"(?i)white-space:\s*pre")
 _LONGEST_VERSE_LINE = 100  # characters; a longer <div> is a paragraph
 
 
@@ -41,6 +44,8 @@ def _why_left_out(tag: str, attributes: Attributes) -> str | None:
         return ""
     if tag == "del":
         return Message("deleted text")
+    if "footnotes" in attributes.get("class", "").split():
+        return _NOTES
     if tag == "nav":
         return _NAVIGATION
     roles = f"{attributes.get('epub:type', '')} {attributes.get('role', '')}".replace("doc-", "")
@@ -57,6 +62,7 @@ class Page(Markup):
         self.paragraphs, self._account = Paragraphs(), account
         self._left_out_at = 0  # the depth of the element that is being left out
         self._breaks: list[int] = []  # that each open element ends with
+        self._preformatted_at = 0  # the depth of the outermost element that keeps its lines
         self._line_length = 0
         self.linked_characters = 0
 
@@ -79,6 +85,8 @@ class Page(Markup):
         elif tag == "span" and re.fullmatch(r"i\d+", classes):
             kind = LINE
         self._breaks.append(kind)
+        if tag == "pre" or (kind and _PREFORMATTED_STYLE.search(attributes.get("style", ""))):
+            self._preformatted_at = self._preformatted_at or len(self.open)
         if self._left_out_at:
             return
         if (why := _why_left_out(tag, attributes)) is not None:
@@ -98,13 +106,15 @@ class Page(Markup):
             return
         self._line_length += len(text.strip())
         self.linked_characters += len(text.strip()) * self.is_open("a")
-        if self.is_open("pre"):
+        if self._preformatted_at:
             self.paragraphs.add_exactly(text)
         else:
             self.paragraphs.add(text)
 
     def end(self, tag: str) -> None:
         kind = self._breaks.pop()
+        if self._preformatted_at == len(self.open):
+            self._preformatted_at = 0
         if not self._left_out_at:
             is_long = tag == "div" and self._line_length > _LONGEST_VERSE_LINE
             self._break(tag, PARAGRAPH if is_long else kind)

@@ -14,6 +14,7 @@ class Paragraphs:
         self._parts: list[str] = []
         self._break = 0
         self._gap = ""
+        self._after_line_break = False
 
     def add(self, text: str) -> None:
         """Adds text in which any run of white space, line feeds included, means one space."""
@@ -27,7 +28,10 @@ class Paragraphs:
             self.gap(" ")
 
     def add_run(self, text: str) -> None:
-        """Adds a word processor's text. Spaces count, except at the start or the end of a line."""
+        """Adds a word processor's text. Spaces count, except at a paragraph's start or end."""
+        if self._after_line_break and text.startswith("  "):  # the indent of code or of verse
+            self.add_exactly(text)
+            return
         words = (text.lstrip() if self._break else text).rstrip(" ")
         self.add_exactly(words)
         if text.endswith(" "):
@@ -38,18 +42,18 @@ class Paragraphs:
             if self._parts:
                 self._parts.append("\n" * self._break or self._gap)
             self._parts.append(text)
-            self._break, self._gap = 0, ""
+            self._break, self._gap, self._after_line_break = 0, "", False
 
     def gap(self, separator: str) -> None:
         """Separates the next text from the last, unless a break does. A tab outranks a space."""
         self._gap = min(self._gap or separator, separator)
 
     def end(self, kind: int = PARAGRAPH) -> None:
-        self._break = max(self._break, kind)
+        self._break, self._after_line_break = max(self._break, kind), False
 
     def line_break(self) -> None:
         """Two in a row end a paragraph or a stanza."""
-        self._break = min(self._break + 1, PARAGRAPH)
+        self._break, self._after_line_break = min(self._break + 1, PARAGRAPH), True
 
     def text(self) -> str:
         return "".join(self._parts)

@@ -22,6 +22,10 @@ _CODE = re.compile(
 )
 _MOST_CODE = 0.1  # of a text's lines; source code also has wrapped comments, which must stay
 _WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)*")
+_ALWAYS_HYPHENATED = re.compile(
+    r"(?i)\w+-(либо|нибудь|таки)|кое-\w+|из-(за|под)"
+    r"|(кто|кого|кому?|кем|что|чего|чем|чём|(по)?чему|как\w*|где|куда|откуда|когда|зачем|чей|чь\w+)-то"
+)
 
 
 def ends_sentence(line: str) -> bool:
@@ -42,7 +46,12 @@ class Hyphens:
         before, after = re.search(r"([^\W\d_]+)-$", line[-40:]), _WORD.match(following)
         if not (before and after):
             return f"{line} "
-        if f"{before[0]}{after[0]}".lower() in self._words or after[0][0].isupper():
+        compound = f"{before[0]}{after[0]}".lower()
+        if (
+            compound in self._words
+            or _ALWAYS_HYPHENATED.fullmatch(compound)
+            or after[0][0].isupper()
+        ):
             return line
         is_one_word = f"{before[1]}{after[0]}".lower() in self._words
         return line[:-1] if is_one_word or self._usually_breaks_words else line
@@ -72,6 +81,19 @@ def _wrap_width(lines: list[str]) -> int | None:
     return width if is_wrapped and too_long <= len(lines) // 20 else None
 
 
+def _speakers(lines: list[str]) -> set[str]:
+    """Returns the names that open the speeches of a play."""
+    clear, unclear = Counter[str](), Counter[str]()
+    for before, line in pairwise(["", *lines]):
+        if (label := _SPEAKER.match(line)) and label[1][1:] and label[1][0].isupper():
+            if label[1].isupper() or label[2] == ":" or label.end() == len(line):
+                clear[label[1]] += 1
+            elif len(label[1]) > len("Mrs") and (not before or ends_sentence(before)):
+                unclear[label[1]] += 1  # "Name. Speech" could also be a sentence of one word
+    names, others = ({n for n, count in seen.items() if count >= 3} for seen in (clear, unclear))
+    return names | others if len(others) > 1 else names
+
+
 class _Unwrapper:
     def __init__(self, lines: list[str], width: int) -> None:
         self._width, self.joins = width, 0
@@ -83,15 +105,7 @@ class _Unwrapper:
         self._first_indent = statistics.mode(first_indents or [self._margin])
         hyphenated = sum(bool(re.search(r"\w-$", line[-2:])) for line, _ in full)
         self._hyphens = Hyphens("\n".join(lines), hyphenated > 0.05 * len(full) + 2)
-        labels = (found for line in lines if (found := _SPEAKER.match(line)))
-        counts = Counter(
-            label[1]
-            for label in labels
-            if label[1].isupper() or label[2] == ":" or label.end() == len(label.string)
-        )
-        self._speakers = {
-            name for name, count in counts.items() if count >= 3 and name[1:] and name[0].isupper()
-        }
+        self._speakers = _speakers(lines)
 
     def _is_speech(self, line: str) -> bool:
         label = _SPEAKER.match(line)

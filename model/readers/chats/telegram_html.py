@@ -11,6 +11,9 @@ from ..sources import cut_short
 from .dialogue import FORWARDS, MEDIA, SERVICE, Chat, Said
 
 _TIME = re.compile(r"\d\d\.\d\d\.\d{4} \d\d:\d\d:\d\d")
+_BLOCKS = ("p", "div", "li", "blockquote", "pre")
+_EDGE = "\0"  # of a block: it is a line break, unless the text has one there already
+_EDGES = re.compile(rf"[\n{_EDGE}]+")
 
 
 def _time_of(title: str) -> float | None:
@@ -39,7 +42,7 @@ class _Page(Markup):
         in_body = self._classes[-1:] == [["body"]] and "default" in chain(*self._classes[-2:])
         self._classes.append(classes)
         if self._field:
-            self._parts.append("\n" * (tag in ("br", "p", "div", "li")))
+            self._parts.append("\n" if tag == "br" else _EDGE * (tag in _BLOCKS))
         elif "message" in classes:
             self._text, self._is_forward = "", False
             is_date = attributes.get("id", "").startswith("message-")
@@ -60,13 +63,17 @@ class _Page(Markup):
     def end(self, tag: str) -> None:
         classes = self._classes.pop()
         if self._field and self._field[1] == len(self.open):
-            field, text, self._field = self._field[0], "".join(self._parts).strip(), None
+            field, self._field = self._field[0], None
+            text = _EDGES.sub(lambda run: run[0].replace(_EDGE, "") or "\n", "".join(self._parts))
+            text = text.strip()
             if field == "title":
                 self.title = text
             elif field == "from_name":
                 self.speaker = " ".join(text.partition(" via @")[0].split())
             else:
                 self._text = text
+        elif self._field:
+            self._parts.append(_EDGE * (tag in _BLOCKS))
         elif "message" in classes and "default" in classes:
             if self._text and not self._is_forward:
                 self.messages.append(Said(self.speaker, self._text, self._time))

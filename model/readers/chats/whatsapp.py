@@ -10,7 +10,8 @@ from .dialogue import MEDIA, SERVICE, Chat, Said
 
 _STAMP = (
     r"(\d{1,4})[./-] ?(\d{1,2})[./-] ?(\d{1,4})\.?(?: ?г\.)?,?\s(?:(?:klo|kl\.|à|um)\s)?"
-    r"([^\W\d]{2}\s?)?(\d{1,2})[:.](\d\d)(?:[:.]\d\d)?(?:\s?([^\W\d]\.?\s?[^\W\d]\.?))?"
+    r"([^\W\d]{2}\s?)?(\d{1,2})[:.](\d\d)(?:[:.]\d\d)?(?: ч\.)?"
+    r"(?:\s?([^\W\d]\.?\s?[^\W\d]\.?))?"
 )
 _ENTRY = re.compile(rf"[\u200e\u200f]?(?:\[(?=[^]]*\] ))?{_STAMP}(?:\] |\s[-–]\s)(.*)")
 _SENDER = re.compile(r'([^:"«“]{1,60}):(?: |$)(.*)', re.DOTALL)
@@ -18,13 +19,16 @@ _LOG_LEVEL = re.compile(r"(?i)(debug|info|warn|warning|error|root)\b")
 _DIRECTION_MARKS = re.compile(r"[\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 _AFTERNOON = re.compile(r"(?i)p\.?\s?m|пп|下午|오후|ös")
 _PLACEHOLDER = re.compile(
-    r"(?im)^(?:<[^\W\d][^<>]{2,200}>|\S.{0,200}\.\w{2,5} \([^()\d]{5,30}\)|null"
+    r"(?im)^(?:<(?![a-z]+>)[^\W\d][^<>]{2,200}>|null|waiting for this message.*"
+    r"|(?:\u200e|[A-Z]{3}-\d).{0,200}\.\w{2,5} \([^()\d]{5,30}\)"
+    r"|.{1,200}\.\w{2,5} \((?:file attached|файл добавлен)\)"
+    r"|.{1,200} • \u200e.{1,40} \u200e.+|\A(?:POLL|ОПРОС):\n(?s:.*)"
     r"|(?:image|video|audio|sticker|GIF|document|contact card) omitted"
     r"|(?:location|местоположение|геопозиция): https://\S+|live location shared"
     r"|this message was deleted\.?|you deleted this message\.?|missed (?:voice|video) call"
     r"|(?:данное|это) сообщение (?:было )?удалено\.?|вы удалили (?:данное|это) сообщение\.?"
     r"|пропущенный (?:аудио|видео)звонок)$"
-    r"| ?\u200e?<(?:this message was edited|сообщение изменено)\.?>$"
+    r"| ?\u200e?<[^<>]{0,30}(?:edit[eaó]|изменено|bearbeitet|modifi)[^<>]{0,20}>$"
     r"| ?\u200e(?:<[^<>]+>|\w+ (?:omitted|отсутствует))$"
 )
 
@@ -75,8 +79,9 @@ def _messages(lines: Iterable[str], account: Account) -> Iterator[Said]:
         if not found or "\n" in found[1]:
             account.left_out[SERVICE] += 1
             continue
-        is_generated = found[2].startswith("\u200e")  # iOS marks its notices and media so
-        text = _DIRECTION_MARKS.sub("", _PLACEHOLDER.sub("", found[2])).strip()
+        rest = _PLACEHOLDER.sub("", found[2])
+        is_generated = re.match("\u200e(?!@)", rest)  # iOS marks its notices so, and mentions
+        text = _DIRECTION_MARKS.sub("", rest).strip()
         if text and not is_generated:
             speaker = " ".join(_DIRECTION_MARKS.sub("", found[1]).lstrip("~").split())
             yield Said(speaker, text, time)

@@ -117,7 +117,15 @@ def read(lines: Iterable[str], name: str, wanted: Wanted) -> Iterator[Row]:
                     raise csv.Error
                 yield header.row(where, cells)
             where = Message("Line {} of {}", done + rows.line_num + 1, name)
-    except csv.Error:
+    except csv.Error as error:
+        if "end of data" in str(error):
+            raise ModelError(
+                Message(
+                    "{} has a stray quote that never closes, or the file is cut short. Mend that "
+                    "line, or download the file again.",
+                    where,
+                )
+            ) from None
         raise ModelError(
             Message(
                 "{} has more cells than the header, or a stray quote. Put quotes around a "

@@ -106,7 +106,11 @@ class Texts:
         else:
             example = f'{{"{self._wanted.usual[0]}": "…"}}'
             raise ModelError(
-                Message("{} is not a JSON object. Write one {} on each line.", where, example)
+                Message(
+                    "{} is not a JSON object, or is cut short. Write one {} on each line.",
+                    where,
+                    example,
+                )
             )
         if any(type(cell) not in (str, int, type(None)) for cell in cells):
             raise ModelError(

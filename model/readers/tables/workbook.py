@@ -11,6 +11,7 @@ from typing import Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
+from openpyxl.cell.cell import ERROR_CODES
 from openpyxl.utils.escape import unescape
 
 from mpu_compat.messages import Message
@@ -94,6 +95,15 @@ def header_with(book: dict[str, list[Cells]], wanted: Wanted) -> Cells:
         if any(map(filled, rows)) and (number := _header_number(rows, wanted)):
             return [name.strip() for name in rows[number - 1]]
     return []
+
+
+def sheets_without_header(book: dict[str, list[Cells]], wanted: Wanted) -> list[str]:
+    used = (title for title, rows in book.items() if any(map(filled, rows)))
+    return [title for title in used if not _header_number(book[title], wanted)]
+
+
+def is_error(cell: str) -> bool:
+    return cell == UNCALCULATED or cell in ERROR_CODES
 
 
 def read(raw: bytes, name: str, wanted: Wanted) -> Iterator[Row]:

@@ -14,6 +14,7 @@ from ...readers.finding import Finder, Found
 from ...readers.formats import BOOKS, TEXT_ENDINGS, Format
 from ...readers.reader import Choices, Item, Reader, items_of, lines_of
 from ...readers.sources import Archives
+from ...readers.tables.columns import UnclearColumn
 from ..options import Options
 from . import tidying
 from .duplicates import Duplicates
@@ -91,6 +92,8 @@ class Selection:
         reader.find_speaker([*self.training, *self.held_out])
         if reader.speakers.totals and reader.speaker is None and (is_needed or wanted):
             raise reader.speakers.unclear(wanted)
+        if wanted and not reader.speakers.totals:
+            report.notice("--speaker has no effect, because none of the files is a chat export.")
 
     def start_again(self) -> None:
         """Forgets what has been read, so that the files can be read once more."""
@@ -128,9 +131,10 @@ class Selection:
                     found = self._unique(found, account, by_line or bool(options.text_column))
                 yield from self._counted(found, account)
             except ModelError as error:
-                if first.was_named or first.format not in BOOKS:
+                is_unrelated = isinstance(error, UnclearColumn) and not account.characters
+                if first.was_named or not (first.format in BOOKS or is_unrelated):
                     raise
-                self.accounts.pop()  # one bad book in a folder need not stop the rest
+                self.accounts.pop()  # a bad book or a stray table need not stop its folder
                 self.finder.refusals.append(str(error))
         self._advance(size)
 

@@ -9,9 +9,12 @@ from ...readers.books import gutenberg, wrapping
 from ...readers.content import Account
 
 _CHUNK = 1 << 20  # characters that are tidied at once
+_WRAPPER = 1 << 17  # characters by which a chunk may grow, to hold a licence whole
 _PART = 1 << 16  # characters that are tokenised at once
 _WORD_END = re.compile(r"(?s).*\w(?= )")  # no token spans this boundary
-_JUNK = re.compile(r"""</?[a-zA-Z?!][^<>]{0,1000}>|[A-Za-z0-9+/=]{60,}|"\w+": ?|[{}\[\]]""")
+_JUNK = re.compile(
+    r"""</?[a-zA-Z?!][^<>]{0,1000}>|[A-Za-z0-9+/=]{60,}|"\w+": ?|[{}\[\]]|(?:=[0-9A-F]{2}){2,}"""
+)
 
 
 def _chunks(parts: Iterable[str]) -> Iterator[str]:
@@ -21,8 +24,9 @@ def _chunks(parts: Iterable[str]) -> Iterator[str]:
         held += part
         if len(held) >= _CHUNK:
             cut = held.rfind("\n\n") + 1 or held.rfind("\n") + 1 or len(held)
-            yield held[:cut]
-            held = held[cut:]
+            if len(held) > _CHUNK + _WRAPPER or not gutenberg.may_be_in_wrapper(held, cut):
+                yield held[:cut]
+                held = held[cut:]
     yield held
 
 
@@ -34,9 +38,18 @@ def tidied(parts: Iterable[str], account: Account, may_be_wrapped: bool) -> Iter
             text, joined = wrapping.unwrapped(text)
             joins += joined
         yield text
-    if wrapper.was_found:
+    if wrapper.dropped:
         account.note(
-            Message("Project Gutenberg's header and licence are left out of {}.", account.name)
+            Message(
+                "Project Gutenberg's header and licence ({:character|characters}) are left out "
+                "of {}.",
+                wrapper.dropped,
+                account.name,
+            )
+        )
+    if wrapper.lacks_end:
+        account.note(
+            Message("{} lacks Gutenberg's end marker, so it may be cut short.", account.name)
         )
     if joins:
         account.note(
@@ -49,7 +62,7 @@ def tidied(parts: Iterable[str], account: Account, may_be_wrapped: bool) -> Iter
 
 
 def junk_characters(text: str) -> int:
-    """Returns how much of a text is tags, JSON's punctuation or base64."""
+    """Returns how much of a text is tags, JSON's punctuation, base64 or quoted-printable."""
     return len(text) - len(_JUNK.sub("", text))
 
 
