@@ -32,6 +32,7 @@ _INPUT_BYTES = 2 * GROUP + 8  # a group's rounded inputs, their scale and their 
 _LARGEST = 32767
 _LEAST_BITS = int(np.float32(1e-30).view(np.int32))
 _BANDS = 2  # tiles that are multiplied at once
+_AHEAD_BYTES = 4096  # two streams must be prefetched further ahead than the six of `matmul`
 _MOST_TOKENS = 8 if LANES == 16 else 4  # at once: their sums fill the registers
 
 
@@ -128,7 +129,7 @@ def _emit_multiply(tokens: int, b: Any, *arguments: Any) -> None:
         parts = [b.add(w, b.mul(loop.index, I64(_GROUP_BYTES))) for w in ws]
         for part in parts:
             for line in range(0, _GROUP_BYTES, 64):
-                tiles.prefetch_ahead(b, part, I64(line))
+                tiles.prefetch_ahead(b, part, I64(line), _AHEAD_BYTES)
         dots, floats = _group_dots(b, inputs, parts), simd.zeros(LANES).type
         for tile, part in enumerate(parts):
             both = _words(b, part, _WORDS)  # two bfloat16

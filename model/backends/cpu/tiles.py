@@ -62,8 +62,8 @@ def _prefetch(b: Any, address: Any) -> None:
     simd.call(b, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(2), I32(1))
 
 
-def prefetch_ahead(b: Any, row: Any, offset: Any) -> None:
-    _prefetch(b, b.add(row, b.add(offset, I64(_AHEAD_BYTES))))
+def prefetch_ahead(b: Any, row: Any, offset: Any, distance: int = _AHEAD_BYTES) -> None:
+    _prefetch(b, b.add(row, b.add(offset, I64(distance))))
 
 
 def dots(tokens: int, outputs: int) -> Any:
