@@ -43,9 +43,15 @@ def in_thread(choice=TINY, key=None, on_loaded=lambda choice: None, origins=(), 
     thread.start()
     worker.load(choice).done.wait()
     until(lambda: running.started)
+
+    def settle():
+        """Waits until every request that has been sent is handled."""
+        http.get("/health")
+        until(lambda: not running.server_state.tasks)
+
     try:
         with client(url) as http:
-            yield SimpleNamespace(url=url, port=port, http=http, worker=worker)
+            yield SimpleNamespace(url=url, port=port, http=http, worker=worker, settle=settle)
     finally:
         running.should_exit = True
         thread.join(10)

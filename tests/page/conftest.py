@@ -26,8 +26,9 @@ def served():
 
 
 @pytest.fixture
-def visit(browser):
+def visit(browser, request):
     contexts, faults = [], []
+    shared = "served" in request.fixturenames and request.getfixturevalue("served")
 
     def open_page(url, balanced=True, path="", wait=True, **options):
         context = browser.new_context(**{"locale": "en-US"} | options)
@@ -47,6 +48,8 @@ def visit(browser):
     yield open_page
     for context in contexts:
         context.close()
+    if shared:  # or a late save of a draft would land in the next test's data folder
+        shared.settle()
     assert not faults
 
 
