@@ -40,17 +40,6 @@ def main_column(names: Iterable[str]) -> str | None:
     return next((by_key[key] for key in (*DIALOGUES, *answers) if key in by_key), None)
 
 
-def unused_columns(names: Iterable[str]) -> list[str]:
-    """Returns the columns that `read` would not look at."""
-    by_key = {column_key(name): name for name in names}
-    used = {*_SYSTEM, "label"}
-    groups: list[tuple[str, ...]] = [DIALOGUES, ("chosen",)]
-    if not by_key.keys() & {*DIALOGUES}:
-        used, groups = {*used, *_CONTEXTS, "history"}, [QUESTIONS, ANSWERS]
-    used.update(next((key for key in group if key in by_key), "") for group in groups)
-    return [name for key, name in by_key.items() if key not in used]
-
-
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
 
@@ -160,10 +149,12 @@ class _Row:
         yield from answer
 
 
-def read(where: str, cells: Mapping[str, Any], account: Account) -> Conversation | None:
-    """Returns None for a row that has nothing to learn from."""
+def read(
+    where: str, cells: Mapping[str, Any], account: Account, unused: dict[str, None]
+) -> Conversation | None:
+    """Returns None for a row that has nothing to learn from. Adds unread columns to `unused`."""
     row = _Row(where, cells, account)
-    if str(row.cells.get("label")).lower() == "false":
+    if str(row.take(["label"])).lower() == "false":
         account.left_out[Message("rows marked as bad answers")] += 1
         return None
     if row.cells.keys() & {*DIALOGUES}:
@@ -180,4 +171,5 @@ def read(where: str, cells: Mapping[str, Any], account: Account) -> Conversation
     if not any(turn.role == "assistant" or turn.name for turn in turns):  # names come from chats
         account.left_out[Message("rows without an answer")] += 1
         return None
+    unused.update((name, None) for name in cells if column_key(name) in row.cells)
     return Conversation(turns)

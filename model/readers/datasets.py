@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
@@ -66,7 +66,7 @@ class Rows:
     account: Account
     text_columns: Sequence[str]
     prefers_text: bool  # to a conversation, if a row has both
-    _has_named_unused: bool = False
+    _unused: dict[str, None] = field(default_factory=dict)  # column names, in order
 
     @property
     def _wanted(self) -> Wanted:
@@ -79,12 +79,14 @@ class Rows:
         return conversations.main_column(names)
 
     def _conversation(self, where: str, row: dict[str, Any]) -> Iterator[Document]:
-        if not self._has_named_unused and (unused := conversations.unused_columns(row)):
-            self._has_named_unused, names = True, ", ".join(name[:40] for name in unused[:20])
-            self.account.note(Message("These columns of {} are not used: {}.", self.name, names))
-        if conversation := conversations.read(where, row, self.account):
+        if conversation := conversations.read(where, row, self.account, self._unused):
             json_lines.check_characters(conversation.as_messages(), where)
             yield conversation
+
+    def note_unused_columns(self) -> None:
+        """Call it after the last row."""
+        if names := ", ".join(name[:40] for name in islice(self._unused, 20)):
+            self.account.note(Message("These columns of {} are not used: {}.", self.name, names))
 
     def _text(self, row: Row) -> Iterator[Document]:
         if row.text.strip():

@@ -86,6 +86,7 @@ class Reader:
             yield self.text(source, account)
         else:
             raise ModelError(Message("{} holds token ids. Give their --tokenizer.", source.name))
+        rows.note_unused_columns()
 
     def _book(self, source: Source, format: Format, account: Account) -> str:
         name = source.name
