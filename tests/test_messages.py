@@ -8,7 +8,7 @@ import string
 
 import pytest
 
-from app.ui import controls, translations
+from app.ui import controls, labels
 from app.ui.batch_records import About
 from app.ui.messages import catalogue
 from app.ui.routes import STATIC
@@ -46,7 +46,7 @@ def test_no_message_is_put_together_where_its_template_would_be_lost():
         loose += [
             (path, ast.unparse(n)) for n in firsts if isinstance(n, ast.JoinedStr | ast.BinOp)
         ]
-        if not path.endswith(("ui/translations.py", "commands/doctor.py")):  # no page's messages
+        if not path.endswith(("ui/russian.py", "commands/doctor.py")):  # no page's messages
             sentences = sources.loose_sentences(tree, allowed=set(firsts))
             loose += [(path, text) for text in sentences if text not in RUSSIAN]
     assert not loose
@@ -163,6 +163,6 @@ def test_stored_text_without_a_sound_template_stays_as_it_is(stored):
 
 
 def test_a_setting_with_no_translation_still_has_a_control(monkeypatch):
-    monkeypatch.delitem(translations._SETTINGS, "min_p")
+    monkeypatch.delitem(labels.SETTINGS, "min_p")
     described = controls.describe("min_p", Words("ru"))
     assert (described["label"], described["kind"]) == ("Min p", "number")
