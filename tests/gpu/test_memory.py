@@ -20,7 +20,6 @@ from model.networks.formats import FORMATS
 from model.networks.positions import Rotary
 from mpu_compat.files.stored import zero_pages
 from tests.gpu import CUDA, cases
-from tests.serving import TINY, in_thread
 from tests.support import PROMPT, RUGPT2
 from tests.tuning import RUSSIAN, sentences, text_file
 
@@ -200,6 +199,8 @@ def test_the_commands_and_the_server_cap_it_at_the_free_vram(command, gpu, cli, 
         files = "--data", text_file(tmp_path, sentences(40, RUSSIAN)), "--output", tmp_path / "out"
         assert not cli(command, *on_gpu, *files, "--max-steps", 1, "--sample-every", 0).code
     else:
+        from tests.serving import TINY, in_thread  # the other GPU tests run without a web server
+
         with in_thread(replace(TINY, device="cuda", backend="torch")) as served:
             assert served.worker.model.facts["running"]["backend"] == "CUDA graphs"
     assert allocator.cap == pytest.approx(allocator.total - allocator.others, abs=MIB)
