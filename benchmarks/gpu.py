@@ -43,7 +43,8 @@ def ours(label: str, loaded: Model, rounds: int, read_speed: float) -> None:
         loaded.generate(prompt, min_new_tokens=new, max_new_tokens=new, num_samples=samples)
 
     backend = loaded.scheduler.backend
-    runs = {"one": partial(write, 5, NEW), "prompt": partial(write, PROMPT, 1)}
+    lengths = count(PROMPT - 2)  # real prompts differ in length, so nothing may be kept for one
+    runs = {"one": partial(write, 5, NEW), "prompt": lambda: write(next(lengths), 1)}
     if backend.limits.rows >= STREAMS:
         runs["many"] = partial(write, 5, NEW, STREAMS)
     seconds = interleaved(runs, rounds)

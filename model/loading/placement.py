@@ -51,6 +51,9 @@ def find_gpu(device: str) -> Gpu | None:
     target = torch.device("cuda", int(device.partition(":")[2] or 0))
     failure = gpu_failure(target)
     if failure is None:
+        # Where torch prefers cuDNN's attention, it compiles a plan for every new sequence length,
+        # which takes far longer than the attention. The switch holds for the whole process.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return Gpu(target, torch.cuda.get_device_capability(target), vram.measure(target))
 
     gpu, visible = gpus.best_gpu(), gpus.visible_gpus()

@@ -139,6 +139,13 @@ def test_real_size(real_size, precision):
 
 
 @pytest.mark.any_capability
+def test_no_attention_plan_is_compiled_for_each_new_prompt_length():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    load_fixture("rugpt2-fp16", device="cuda", backend="torch")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.any_capability
 def test_writing_never_waits_for_all_of_the_gpus_work():
     loaded = load_fixture("rugpt2-fp16", device="cuda")
     torch.cuda.set_sync_debug_mode("warn")

@@ -60,7 +60,8 @@ def _get_function(function, module, name):
     return 0
 
 
-def _launch(function, blocks, _y, _z, threads, _ty, _tz, shared, stream, pointers, _extra):
+def _launch(config, function, pointers, _extra):
+    blocks, _, _, threads, _, _, shared, *_ = cuda_gpu.LAUNCH_CONFIG.unpack(config)
     text, name, checksum = _functions[function.value]
     count = len(pointers) // 2
     addresses = [value for value in pointers[count:] if value >> 32 > 0]
@@ -82,6 +83,11 @@ def _launch(function, blocks, _y, _z, threads, _ty, _tz, shared, stream, pointer
     return 0
 
 
+def _get_version(version):
+    version._obj.value = 12060
+    return 0
+
+
 def _name_error(code, name):
     name._obj.value = b"CUDA_ERROR_LAUNCH_FAILED"
 
@@ -90,7 +96,8 @@ def install():
     driver = SimpleNamespace(
         cuModuleLoadData=_load_module,
         cuModuleGetFunction=_get_function,
-        cuLaunchKernel=_launch,
+        cuDriverGetVersion=_get_version,
+        cuLaunchKernelEx=_launch,
         cuGetErrorName=_name_error,
     )
     cuda_gpu.Compiler = Compiler

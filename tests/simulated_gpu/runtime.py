@@ -185,6 +185,7 @@ def install():
         "memory_stats": lambda device=None: {"num_ooms": allocator.shortages},
     }
     vars(torch.cuda).update(functions)
+    torch._C._cuda_getCurrentRawStream = lambda index: current_stream().cuda_stream
     torch._C._cuda_clearCublasWorkspaces = _cublas_workspaces.clear
 
 

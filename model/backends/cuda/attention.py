@@ -60,6 +60,7 @@ class Attention:
             _THREADS if splits else 32,
             *(places, qkv, out, *before, cos_sin, *after),
             *(splits, LEAST_SPAN, self._partials, self._arrived),
+            early=True,
         )
         return out
 

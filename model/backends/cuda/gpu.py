@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from ctypes import byref, c_char_p, c_int64, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_int, c_int64, c_void_p
 from functools import cache, partial
 from typing import Any
 
@@ -21,6 +21,11 @@ from .nvrtc import Compiler
 
 Argument = Tensor | int | float | None
 _OUT_OF_MEMORY = 2  # the driver's code
+# CUlaunchConfig: the grid's and the block's sizes, shared memory, the stream, and the attributes.
+LAUNCH_CONFIG = struct.Struct("7I P P I 4x")
+# A CUlaunchAttribute that turns PROGRAMMATIC_STREAM_SERIALIZATION (6) on.
+_START_EARLY = (c_int64 * 9)(6, 1)
+_FIRST_DRIVER_TO_CAPTURE_IT = 12030  # CUDA 12.3
 
 
 def driver_name(platform: str = sys.platform) -> str:
@@ -28,11 +33,12 @@ def driver_name(platform: str = sys.platform) -> str:
 
 
 def packed(arguments: tuple[Argument, ...]) -> "ctypes.Array[c_int64]":
-    """Packs arguments for `cuLaunchKernel`: a pointer to each, then the values in 8-byte cells."""
+    """Packs a kernel's arguments: a pointer to each, then the values in 8-byte cells."""
     count = len(arguments)
     cells = (c_int64 * (2 * count))()
     first = ctypes.addressof(cells) + 8 * count
-    cells[:] = [*range(first, first + 8 * count, 8), *map(_bits, arguments)]
+    pointers = range(first, first + 8 * count, 8)
+    struct.pack_into(f"{2 * count}q", cells, 0, *pointers, *map(_bits, arguments))
     return cells
 
 
@@ -57,7 +63,8 @@ class CudaGpu:
             f"{properties.name}, NVRTC {self._compiler.version}, torch {torch.__version__}"
         )
         self._driver: Any = ctypes.CDLL(driver_name())
-        self._driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, *[c_void_p] * 3]
+        self._check(self._driver.cuDriverGetVersion(byref(version := c_int())))
+        self._starts_early = properties.major >= 9 and version.value >= _FIRST_DRIVER_TO_CAPTURE_IT
         self._cubins: dict[Source, bytes] = {}
         self._kernels: dict[tuple[Source, str], Launch] = {}
 
@@ -93,18 +100,26 @@ class CudaGpu:
         return launch
 
     def _launch(
-        self, function: c_void_p, blocks: int, threads: int, *arguments: Argument, shared: int = 0
+        self,
+        function: c_void_p,
+        blocks: int,
+        threads: int,
+        *arguments: Argument,
+        shared: int = 0,
+        early: bool = False,
     ) -> None:
-        stream = torch.cuda.current_stream(self.device).cuda_stream
-        grid = blocks, 1, 1, threads, 1, 1, shared
-        self._check(self._driver.cuLaunchKernel(function, *grid, stream, packed(arguments), None))
+        """Only a kernel that calls `wait_for_earlier_kernels` may be launched `early`."""
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)  # makes no Stream object
+        attributes = ctypes.addressof(_START_EARLY), early and self._starts_early
+        config = LAUNCH_CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared, stream, *attributes)
+        self._check(self._driver.cuLaunchKernelEx(config, function, packed(arguments), None))
 
     def multiply(self, x: Tensor, matrix: Tensor, out: Tensor) -> None:
-        """Computes `x @ matrix.T` with cuBLAS. `out` is float32 whatever the inputs' type."""
+        """Computes `x @ matrix` with cuBLAS. `out` is float32 whatever the inputs' type."""
         if x.dtype == torch.float32:
-            torch.mm(x, matrix.T, out=out)
+            torch.mm(x, matrix, out=out)
         else:
-            torch.mm(x, matrix.T, torch.float32, out=out)
+            torch.mm(x, matrix, torch.float32, out=out)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -73,6 +73,7 @@ class Matrix:
         self.weight: Tensor = layer.weight
         if spare := -self.weight.shape[1] % 16:  # rows must be 16-byte aligned
             self.weight = F.pad(self.weight, (0, spare))
+        self.transposed = self.weight[:, : self.inputs].T  # for cuBLAS, if the weights are floats
         self.stride = self.weight.stride(0) * self.weight.itemsize // 16
         self.per_chunk = 32 if self.format == INT4 else 16 // self.weight.itemsize
         self.shapes: dict[int, Shape | None] = {}  # by batch size; cuBLAS if None or absent
@@ -126,12 +127,13 @@ class Products:
 
         `offsets` has one scalar for each row.
         """
+        count = x.shape[0]
         if out is None:
-            out = self.gpu.empty(len(x), matrix.outputs)
-        if (shape := matrix.shapes.get(len(x))) is None:
+            out = self.gpu.empty(count, matrix.outputs)
+        if (shape := matrix.shapes.get(count)) is None:
             self._by_cublas(matrix, x, residual, offsets, out)
             return out
-        for first in range(0, len(x), _MOST_DIRECT_ROWS):
+        for first in range(0, count, _MOST_DIRECT_ROWS):
             rows = slice(first, first + _MOST_DIRECT_ROWS)
             ends = (None if part is None else part[rows] for part in (residual, offsets, out))
             self._direct(matrix, shape, x[rows], *ends)
@@ -146,6 +148,7 @@ class Products:
             *(norm.kind, norm.gain, matrix.through_gain, norm.eps),
             *(matrix.scale, matrix.folded_bias, *matrix.activation, *ends, matrix.outputs),
             shared=matrix.staged_bytes(len(x), shape),
+            early=True,
         )
 
     def prepared(
@@ -169,34 +172,45 @@ class Products:
         )
         return out, offsets
 
-    def _by_cublas(self, matrix: Matrix, x: Tensor, *ends: Tensor | None) -> None:
-        inputs, outputs = matrix.inputs, matrix.outputs
+    def _by_cublas(
+        self,
+        matrix: Matrix,
+        x: Tensor,
+        residual: Tensor | None,
+        offsets: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """On a fast GPU the host bounds a prefill, so this avoids needless views and buffers."""
+        (rows, outputs), inputs = out.shape, matrix.inputs
         if matrix.norm.kind or matrix.gated or self.arithmetic != torch.float32:
             x, _ = self.prepared(x, matrix.norm, matrix.gated, self.arithmetic)
-        sums = self.gpu.empty(len(x), _eights(outputs))  # cuBLAS is slow with other strides
+        stride = _eights(outputs)  # cuBLAS is slow with other strides
+        sums = out if stride == outputs else self.gpu.empty(rows, stride)[:, :outputs]
         if matrix.format.dtype == self.arithmetic:
-            self.gpu.multiply(x, matrix.weight[:, :inputs], sums[:, :outputs])
+            self.gpu.multiply(x, matrix.transposed, sums)
+        elif (band := self._expanded.numel() // _eights(inputs)) >= outputs:
+            self.gpu.multiply(x, self._expand_transposed(matrix, matrix.weight), sums)
         else:
-            band = len(self._expanded) // _eights(inputs)
-            band = outputs if band >= outputs else band // 8 * 8
-            for first in range(0, outputs, band):
-                expanded = self._expanded_rows(matrix, matrix.weight[first : first + band])
-                self.gpu.multiply(x, expanded, sums[:, first : first + len(expanded)])
+            band = band // 8 * 8
+            for stored, own_sums in zip(matrix.weight.split(band), sums.split(band, dim=1)):
+                self.gpu.multiply(x, self._expand_transposed(matrix, stored), own_sums)
         self._finish(
-            len(x) * -(-outputs // _THREADS),
+            rows * -(-outputs // _THREADS),
             _THREADS,
-            *(sums, sums.shape[1], matrix.scale, matrix.bias, *matrix.activation, *ends, outputs),
+            *(sums, stride, matrix.scale, matrix.bias, *matrix.activation),
+            *(residual, offsets, out, outputs),
         )
 
-    def _expanded_rows(self, matrix: Matrix, stored: Tensor) -> Tensor:
-        rows, stride = len(stored), _eights(matrix.inputs)
+    def _expand_transposed(self, matrix: Matrix, stored: Tensor) -> Tensor:
+        """Returns some of the matrix's `stored` rows in the compute type, as [inputs, rows]."""
+        rows, stride = stored.shape[0], _eights(matrix.inputs)
         self._expand(
             rows,
             _THREADS,
             *(stored, matrix.stride, format_number(matrix.format), matrix.inputs, self._expanded),
             *(stride * self.arithmetic.itemsize // 16, format_number(self.arithmetic)),
         )
-        return self._expanded.as_strided((rows, matrix.inputs), (stride, 1))
+        return self._expanded.as_strided((matrix.inputs, rows), (1, stride))
 
 
 def _eights(count: int) -> int:

@@ -11,10 +11,11 @@ from ... import report
 from . import store
 from .products import Matrix, Products, Shape
 
-# The largest launch shapes to try. The teams of a block share its inputs, which should help more
-# with fewer bits per weight and with larger batches.
+# The largest launch shapes to try. The teams of a block share its inputs, which helps more with
+# fewer bits per weight and with larger batches.
 _LONE_TEAMS = [Shape(2, 1, 128), Shape(2, 1, 256), Shape(4, 1, 128), Shape(4, 1, 256)]
 _SEVERAL_TEAMS = [Shape(2, 2, 64), Shape(2, 2, 256), Shape(4, 4, 64), Shape(4, 4, 128)]
+_SEVERAL_TEAMS += [Shape(2, 8, 32), Shape(4, 8, 32)]
 _MOST_STAGED = 40 << 10  # every GPU has 48 KiB of shared memory for a block
 _TIMED_BYTES = 128 << 20  # weight bytes per trial: enough to outweigh the graph's launch
 _ROUNDS = 10

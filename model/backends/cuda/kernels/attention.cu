@@ -73,6 +73,7 @@ KERNEL(32 * MOST_WARPS) attend(
   __shared__ bool is_last;
   const int task = blockIdx.x / max(splits, 1), split = blockIdx.x % max(splits, 1), warp = threadIdx.x / 32;
   const int row = task / heads, head = task % heads, kv_head = head / (heads / kv_heads);
+  wait_for_earlier_kernels();
   const Place place = places[row];
   for (int part = warp; part < 3; part += blockDim.x / 32) {
     const int number = part == 0 ? head : heads + (part - 1) * kv_heads + kv_head;

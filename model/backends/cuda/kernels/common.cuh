@@ -36,6 +36,17 @@ INLINE Words4 read_once(const Words4* from) {
 }
 #endif
 
+// From compute capability 9.0, a kernel that is launched `early` starts while earlier ones still run
+// (programmatic dependent launch). Every thread must call this before it writes anything, reads
+// anything but the model's weights, or returns. Pointers to other inputs cannot be `__restrict__`,
+// which would let the compiler move their loads ahead of the wait.
+INLINE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");  // the next kernel may start, and wait in turn
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 INLINE float from_bfloat(u32 bits) { return __uint_as_float(bits << 16); }
 
 INLINE u16 to_bfloat(float f) {

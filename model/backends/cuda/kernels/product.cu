@@ -23,20 +23,39 @@ INLINE Chunks fetch(const Words4* matrix, int stride, int first, int outputs, in
   return fetched;
 }
 
-// Returns weight `i` of a chunk. An integer is converted by placing it in a float's mantissa,
-// because the conversion instruction is slow.
+// Returns 128 plus level `i` of an int4 chunk. An integer is converted by placing it in a float's
+// mantissa, because the conversion instruction is slow.
+INLINE float raised_level(const Words4& chunk, int i) {
+  const u32 levels = chunk.w[i / 8] >> (i % 2 * 4) & 0x0f0f0f0fu;
+  return __uint_as_float(__byte_perm(levels, 0x43000000u, 0x7044 + (i % 8 / 2 << 8)));
+}
+
+// Returns weight `i` of a chunk.
 INLINE float weight_in(const Words4& chunk, u32 scale_min, int i) {
   if (FORMAT == INT8) {
     const u32 from_zero = chunk.w[i / 4] ^ 0x80808080u;
     return __uint_as_float(__byte_perm(from_zero, 0x4b000000u, 0x7440 + i % 4)) - (8388608.f + 128);
   }
   if (FORMAT == INT4) {
-    const u32 levels = chunk.w[i / 8] >> (i % 2 * 4) & 0x0f0f0f0fu;
-    const float raised = __uint_as_float(__byte_perm(levels, 0x43000000u, 0x7044 + (i % 8 / 2 << 8)));
     const float scale = from_bfloat(scale_min), minimum = from_bfloat(scale_min >> 16);
-    return fmaf(raised, scale, fmaf(-128.f, scale, minimum));  // `raised` is 128 + the level
+    return fmaf(raised_level(chunk, i), scale, fmaf(-128.f, scale, minimum));
   }
   return unpack(FORMAT, chunk, i);
+}
+
+// Adds one row's products with int4 chunks to `sums`. Each chunk's scale and minimum are applied
+// once, to its sum, which saves an instruction for every weight.
+INLINE void add_int4_products(const Chunks& chunks, const Floats4* inputs, float* sums) {
+  float dots[OUTS] = {}, total = 0;
+  EACH(quad, QUADS) {
+    const Floats4 in = inputs[quad];
+    EACH(i, 4) total += in.f[i];
+    EACH(o, OUTS) EACH(i, 4) dots[o] += raised_level(chunks.weights[o], 4 * quad + i) * in.f[i];
+  }
+  EACH(o, OUTS) {
+    const float scale = from_bfloat(chunks.scale_mins[o]), minimum = from_bfloat(chunks.scale_mins[o] >> 16);
+    sums[o] += scale * fmaf(-128.f, total, dots[o]) + minimum * total;
+  }
 }
 
 // Loads four values from `column` on, with zeros past the end of the row.
@@ -70,7 +89,7 @@ template <int COUNT> INLINE float warp_sums(float* values) {
 //   W (gain (x - mean) / deviation + shift) = (W (gain x) - mean W gain) / deviation + W shift.
 // `through_gain` is W gain, and `bias` includes W shift.
 KERNEL(32 * MOST_WARPS) product(
-    const Words4* matrix, int stride, const float* __restrict__ x, int inputs, int gated,
+    const Words4* matrix, int stride, const float* x, int inputs, int gated,
     int norm, const float* __restrict__ gain, const float* through_gain, float eps,
     const float* scale, const float* bias, int activation, int activated,
     const float* residual, const float* offsets, float* out, int outputs) {
@@ -84,6 +103,7 @@ KERNEL(32 * MOST_WARPS) product(
   const bool finishes = member < SUMS && own < outputs;
   const float own_scale = finishes && scale ? scale[own] : 1, own_bias = finishes && bias ? bias[own] : 0;
   const float own_gain = finishes && norm == LAYER_NORM ? through_gain[own] : 0;
+  wait_for_earlier_kernels();
   const float own_residual = finishes && residual ? residual[own_row * outputs + own] : 0;
   const float own_offset = finishes && offsets ? offsets[own_row] : 0;
 
@@ -111,6 +131,10 @@ KERNEL(32 * MOST_WARPS) product(
     const Chunks now = next;
     next = fetch(matrix, stride, first, outputs, start + members + member, inputs);
     const Floats4* mine = staged + spaced(member * QUADS);
+    if (FORMAT == INT4 && ROWS == 1) {
+      add_int4_products(now, mine, sums);
+      continue;
+    }
     EACH(quad, QUADS) {
       float w[OUTS][4];
       EACH(o, OUTS) EACH(i, 4) w[o][i] = weight_in(now.weights[o], now.scale_mins[o], 4 * quad + i);
