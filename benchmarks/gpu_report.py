@@ -30,9 +30,9 @@ class Part(NamedTuple):
 PARTS = (
     Part("doctor", 0.1, ["app", "doctor"]),
     Part("first-tests", 0.35, [*_TESTS, "gpu and not hub and not exhaustive"]),
-    Part("speed", 0.3, ["benchmarks.gpu", "--sizes", "345M", "1.3B", "--no-peers"]),
+    Part("speed", 0.3, ["benchmarks.gpu", "--sizes", "345M", "1.3B"]),
     Part("training-vram", 0.3, ["benchmarks.training", "cuda", "--offline"]),
-    Part("large-models", 0.3, ["benchmarks.gpu", "--sizes", "RWKV", "13B", "--rounds", "1"]),
+    Part("large-models", 0.3, ["benchmarks.gpu", "--sizes", "RWKV", "13B"]),
     Part("other-tests", 1, [*_TESTS, "gpu and not hub and exhaustive"]),
 )
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..settings import Settings
-from .draws import LEAST_TEMPERATURE, Choice, Draw, Edits, Floats
+from .draws import LEAST_TEMPERATURE, Choice, Draw, Edits, Floats, flags_of
 
 Places = NDArray[np.intp]
 _NEGLIGIBLE = 1e-30  # relative to the likeliest token's probability
@@ -38,6 +38,8 @@ def apply_edits(scores: Floats, edits: Edits) -> None:
     if len(edits.shifted):
         scores[edits.shifted] += edits.amounts
     scores[edits.banned] = -np.inf
+    if edits.allowed is not None:
+        np.putmask(scores, ~flags_of(edits.allowed, len(scores)), -np.inf)
 
 
 def passing(scores: Floats, settings: Settings) -> Places:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .draws import LEAST_TEMPERATURE, Choice, Draw, Edits, Ids
+from .draws import LEAST_TEMPERATURE, Choice, Draw, Edits, Ids, flags_of
 from .host_sampling import choose_on_host
 
 
@@ -43,7 +43,14 @@ def edited(logits: Tensor, edits: list[Edits]) -> Tensor:
     if any(len(row.shifted) for row in edits):
         amounts = _send(np.concatenate([row.amounts for row in edits]), logits)
         scores[places([row.shifted for row in edits])] += amounts
-    return scores.index_fill_(0, places([row.banned for row in edits]), -torch.inf).view_as(logits)
+    scores = scores.index_fill_(0, places([row.banned for row in edits]), -torch.inf).view_as(
+        logits
+    )
+    for own_scores, row in zip(scores, edits):
+        if row.allowed is not None:
+            refused = ~flags_of(row.allowed, logits.shape[1])
+            own_scores.masked_fill_(_send(refused, logits), -torch.inf)
+    return scores
 
 
 def keep_top_k(scores: Tensor, ks: list[int]) -> Tensor:

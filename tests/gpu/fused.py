@@ -10,6 +10,7 @@ from model import Settings
 from model.backends import Feed, sampling
 from model.backends.cuda.backend import Fused
 from model.backends.cuda.sampler import NOWHERE, Sampler
+from model.backends.draws import bitmask_of
 from model.engine import Model
 from model.generation import scoring
 from model.generation.scheduler import Scheduler
@@ -108,6 +109,10 @@ def random_draw(rng, vocab):
     shifted = some_ids(unique=True)
     amounts = np.array([rng.uniform(-3, 3) for _ in shifted], np.float32)
     edits = sampling.Edits(some_ids(), rng.uniform(0.5, 2), shifted, amounts, some_ids())
+    if rng.random() < 0.3:
+        flags = np.zeros(vocab, bool)
+        flags[some_ids()] = flags[np.setdiff1d(np.arange(vocab), edits.banned)[-2:]] = True
+        edits.allowed = bitmask_of(flags)
     uniform = rng.choice((0.0, 1 - 2**-53, *(rng.random() for _ in range(8))))
     return sampling.Draw(settings, edits, uniform, rng.choice((None, None, 0, 3, 20)))
 

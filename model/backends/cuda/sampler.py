@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..draws import LEAST_TEMPERATURE, Choice, Draw
+from ..draws import LEAST_TEMPERATURE, NO_IDS, Choice, Draw
 from ..sampling import unpack
 from .gpu import CudaGpu
 from .kernels import Source
@@ -16,7 +16,7 @@ Place = tuple[int, int, int]  # a KV cache's address, its capacity, and a positi
 NOWHERE: Place = (0, 0, 0)
 SOURCE = Source("sample")
 MOST_ALTERNATIVES = 20
-_DRAW = struct.Struct("<4q d 4i 5f 5i")
+_DRAW = struct.Struct("<4q d 4i 5f 6i 4x")
 _THREADS = 1024
 
 
@@ -50,7 +50,9 @@ class Sampler:
         table, lists, end = [], [], self._rows * _DRAW.size // 4
         for draw, place in zip(draws, places, strict=True):
             edits, offsets = draw.edits, [end]
-            for part in (edits.scaled, edits.shifted, edits.amounts.view(np.int32), edits.banned):
+            amounts = edits.amounts.view(np.int32)
+            allowed = NO_IDS if edits.allowed is None else edits.allowed
+            for part in (edits.scaled, edits.shifted, amounts, edits.banned, allowed):
                 if len(part):
                     lists.append(part)
                 offsets.append(end := end + len(part))

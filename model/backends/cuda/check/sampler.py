@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ....settings import Settings
-from ...draws import NO_AMOUNTS, NO_IDS, Choice, Draw, Edits, Floats, Ids
+from ...draws import NO_AMOUNTS, NO_IDS, Choice, Draw, Edits, Floats, Ids, bitmask_of
 from ...host_sampling import apply_edits, choose_on_host, passing
 from ..backend import Fused
 from .comparing import Mismatch
@@ -63,12 +63,13 @@ def _rows(vocab: int, rng: random.Random) -> list[Row]:
     unlikely = np.setdiff1d(np.arange(min(vocab, 2000)), likely)  # so that each list is long
     some = np.concatenate([unlikely, likely[1::3]])
     amounts = np.linspace(-1, 1, len(some), dtype=np.float32)
+    allowed = bitmask_of(~np.isin(np.arange(vocab), likely[2::3]))
     for edits in (
         Edits(
             np.concatenate([unlikely, likely[: len(likely) // 4]]), 3, NO_IDS, NO_AMOUNTS, NO_IDS
         ),
         Edits(NO_IDS, 1, some, amounts, NO_IDS),
-        Edits(NO_IDS, 1, NO_IDS, NO_AMOUNTS, some),
+        Edits(NO_IDS, 1, NO_IDS, NO_AMOUNTS, some, allowed),
     ):
         rows.append(_aimed(logits, filtered(), edits))
 

@@ -131,11 +131,8 @@ KERNEL(32 * MOST_WARPS) product(
     const Chunks now = next;
     next = fetch(matrix, stride, first, outputs, start + members + member, inputs);
     const Floats4* mine = staged + spaced(member * QUADS);
-    if (FORMAT == INT4 && ROWS == 1) {
-      add_int4_products(now, mine, sums);
-      continue;
-    }
-    EACH(quad, QUADS) {
+    if (FORMAT == INT4 && ROWS == 1) add_int4_products(now, mine, sums);
+    else EACH(quad, QUADS) {
       float w[OUTS][4];
       EACH(o, OUTS) EACH(i, 4) w[o][i] = weight_in(now.weights[o], now.scale_mins[o], 4 * quad + i);
       EACH(r, ROWS) {

@@ -5,14 +5,14 @@
 #define THREADS 1024
 #define NO_TOKEN 0x7fffffff
 
-// The layout must match `sampler.py`. The last five fields are offsets, in 32-bit words from the
+// The layout must match `sampler.py`. The last six fields are offsets, in 32-bit words from the
 // first draw, of the lists that follow all the draws.
 struct Draw {
   Place next;  // where the chosen token goes in the next step
   double uniform;
   int active, likeliest, top_k, alternatives;  // -1 alternatives: no log-probabilities
   float factor, temperature, top_p, min_p, typical_p;
-  int scaled, shifted, amounts, banned, end;
+  int scaled, shifted, amounts, banned, allowed, end;
 };
 
 struct alignas(8) Candidate { float score; int token; };
@@ -145,7 +145,7 @@ INLINE int pick(const Candidates& list, double uniform) {
   return over_block<Most>(token);
 }
 
-INLINE void apply_edits(const Draw& draw, const int* lists, const float* logits, Candidate* all) {
+INLINE void apply_edits(const Draw& draw, const int* lists, const float* logits, Candidate* all, int vocab) {
   for (int i = draw.scaled + threadIdx.x; i < draw.shifted; i += THREADS) {
     const float old = logits[lists[i]];
     all[lists[i]].score = old < 0 ? old * draw.factor : old / draw.factor;
@@ -154,7 +154,12 @@ INLINE void apply_edits(const Draw& draw, const int* lists, const float* logits,
   for (int i = draw.shifted + threadIdx.x; i < draw.amounts; i += THREADS)
     all[lists[i]].score += __uint_as_float(lists[i + draw.amounts - draw.shifted]);
   __syncthreads();
-  for (int i = draw.banned + threadIdx.x; i < draw.end; i += THREADS) all[lists[i]].score = -ENDLESS;
+  for (int i = draw.banned + threadIdx.x; i < draw.allowed; i += THREADS) all[lists[i]].score = -ENDLESS;
+  for (int word = threadIdx.x; word < draw.end - draw.allowed; word += THREADS) {  // a bit for each token
+    const u32 bits = lists[draw.allowed + word];
+    for (int bit = 0; bit < min(32, vocab - 32 * word); ++bit)
+      if (!(bits >> bit & 1)) all[32 * word + bit].score = -ENDLESS;
+  }
   __syncthreads();
 }
 
@@ -207,7 +212,7 @@ KERNEL(THREADS) sample(
       list = whole_vocabulary(logits, all, vocab);
     }
     if (finite) {
-      apply_edits(draw, (const int*)draws, logits, all);
+      apply_edits(draw, (const int*)draws, logits, all, vocab);
       token = choose(draw, list, vocab);
     }
     if (threadIdx.x == 0) results[0] = finite, results[1] = token, results[2] = logits[token] - log_total;
