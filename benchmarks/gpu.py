@@ -43,7 +43,7 @@ def ours(label: str, loaded: Model, rounds: int, read_speed: float) -> None:
         loaded.generate(prompt, min_new_tokens=new, max_new_tokens=new, num_samples=samples)
 
     backend = loaded.scheduler.backend
-    lengths = count(PROMPT - 2)  # real prompts differ in length, so nothing may be kept for one
+    lengths = count(PROMPT, -1)  # each length is new, as it is with real prompts
     runs = {"one": partial(write, 5, NEW), "prompt": lambda: write(next(lengths), 1)}
     if backend.limits.rows >= STREAMS:
         runs["many"] = partial(write, 5, NEW, STREAMS)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.any_capability
 FAULTS = {  # the old text, the new one, the cause that is given, and part of the fix
     "no compiler": ("#define NO_TOKEN", "#error\n#define NO_TOKEN", "NVRTC", "--force-reinstall"),
     "product": ("y + own_bias", "y - own_bias", "matrix product differs", "drivers"),
-    "sampler": ("= -ENDLESS;\n  __sync", "= 1e9;\n  __sync", "sampler chooses", "drivers"),
+    "sampler": ("= -ENDLESS;\n  for", "= 1e9;\n  for", "sampler chooses", "drivers"),
 }
 BAD_ADDRESS = "= places[blockIdx.x];", "= places[blockIdx.x + (1 << 24)];"
 

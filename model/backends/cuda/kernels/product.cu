@@ -23,11 +23,11 @@ INLINE Chunks fetch(const Words4* matrix, int stride, int first, int outputs, in
   return fetched;
 }
 
-// Returns 128 plus level `i` of an int4 chunk. An integer is converted by placing it in a float's
+// Returns 16 plus level `i` of an int4 chunk. An integer is converted by placing it in a float's
 // mantissa, because the conversion instruction is slow.
 INLINE float raised_level(const Words4& chunk, int i) {
-  const u32 levels = chunk.w[i / 8] >> (i % 2 * 4) & 0x0f0f0f0fu;
-  return __uint_as_float(__byte_perm(levels, 0x43000000u, 0x7044 + (i % 8 / 2 << 8)));
+  const u32 word = chunk.w[i / 8], levels = ((i % 2 ? word >> 1 : word << 3) & 0x78787878u) | 0x80808080u;
+  return __uint_as_float(__byte_perm(levels, 0x41000000u, 0x7044 + (i % 8 / 2 << 8)));
 }
 
 // Returns weight `i` of a chunk.
@@ -38,7 +38,7 @@ INLINE float weight_in(const Words4& chunk, u32 scale_min, int i) {
   }
   if (FORMAT == INT4) {
     const float scale = from_bfloat(scale_min), minimum = from_bfloat(scale_min >> 16);
-    return fmaf(raised_level(chunk, i), scale, fmaf(-128.f, scale, minimum));
+    return fmaf(raised_level(chunk, i), scale, fmaf(-16.f, scale, minimum));
   }
   return unpack(FORMAT, chunk, i);
 }
@@ -54,7 +54,7 @@ INLINE void add_int4_products(const Chunks& chunks, const Floats4* inputs, float
   }
   EACH(o, OUTS) {
     const float scale = from_bfloat(chunks.scale_mins[o]), minimum = from_bfloat(chunks.scale_mins[o] >> 16);
-    sums[o] += scale * fmaf(-128.f, total, dots[o]) + minimum * total;
+    sums[o] += scale * fmaf(-16.f, total, dots[o]) + minimum * total;
   }
 }
 
