@@ -18,12 +18,11 @@ from .generation import scoring
 from .generation.beams import BeamSearch
 from .generation.request import Request, Sample, Update, Vocabulary
 from .generation.scheduler import Scheduler
-from .generation.slots import shared_prefix
 from .generation.task import Priority, Task, never
 from .generation.writing import Writing
 from .settings import MAX_PROMPT_CHARACTERS, Settings, parse_settings
 from .tokenization import long_texts
-from .tokenization.base import Tokenizer
+from .tokenization.base import Tokenizer, shared_prefix
 from .tokenization.chat_template import ChatTemplate
 
 Prompt = str | list[int]
@@ -193,6 +192,7 @@ class Model:
             raise SettingError(
                 Message("The ids in logit_bias must be below {}.", self.vocab), "logit_bias"
             )
+        self._vocabulary.constraint(settings)  # refuses an unusable one before generating
         memory = self._checked_memory(settings.memory)
         remembered = self.prompt_ids(memory) if memory else []
         seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed

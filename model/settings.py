@@ -1,5 +1,6 @@
 """Defines every generation setting. The flags, widgets, API and docs are derived from this."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -16,6 +17,9 @@ BACKENDS = ("auto", "kernels", "torch")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
 MAX_PROMPT_CHARACTERS = 2_000_000
 TEXT_LISTS = ("stop", "ban", "dry_sequence_breakers")
+CONSTRAINTS = ("json_schema", "regex", "grammar")
+MAX_CONSTRAINT = 100_000  # characters
+LONG_LENGTH = 1024  # the default max_new_tokens for text that ends by itself
 _Text = Annotated[str, Field(min_length=1, max_length=1000)]
 _Bias = tuple[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 _IN_TRANSFORMERS = {"num_return_sequences": "num_samples", "stop_strings": "stop"}
@@ -39,6 +43,18 @@ def _asks_for_exact_penalties(given: dict[str, Any]) -> bool:
     Such a caller expects transformers' or llama.cpp's token-level definition.
     """
     return any(name == "no_repeat_ngram_size" or name.startswith("dry_") for name in given)
+
+
+def _constraint_as_text(name: str, value: Any) -> Any:
+    """A schema may be given as a dict or a pydantic model."""
+    if name == "json_schema" and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    if name == "json_schema" and isinstance(value, dict):
+        try:
+            return json.dumps(value, ensure_ascii=False)
+        except (TypeError, RecursionError) as error:
+            raise ValueError(str(error)) from None
+    return "" if value is None else value
 
 
 class Settings(BaseModel):
@@ -106,6 +122,17 @@ class Settings(BaseModel):
     whole_sentences: bool = Field(
         False, description="End at the last whole sentence within the length"
     )
+    json_schema: str = Field(
+        "", max_length=MAX_CONSTRAINT, description="Write only JSON that fits this schema"
+    )
+    regex: str = Field(
+        "", max_length=MAX_CONSTRAINT, description="Write only text that matches this pattern"
+    )
+    grammar: str = Field(
+        "",
+        max_length=MAX_CONSTRAINT,
+        description="Write only text that fits this GBNF or Lark grammar",
+    )
     memory: str = Field(
         "", max_length=100_000, description="Text that the model always sees first, unshown"
     )
@@ -156,9 +183,24 @@ class Settings(BaseModel):
             return () if value is None else (value,) if isinstance(value, str) else value
         if info.field_name == "logit_bias" and isinstance(value, Mapping):
             return tuple(value.items())
+        if info.field_name in CONSTRAINTS:
+            return _constraint_as_text(info.field_name, value)
         if isinstance(value, str) and cls.model_fields[info.field_name].annotation is float:
             return value.replace(",", ".")
         return value
+
+    @model_validator(mode="after")
+    def _a_constraint_decides_the_form(self) -> "Settings":
+        """Turns off what would cut or change a constrained text, and gives it room to end."""
+        given = [name for name in CONSTRAINTS if getattr(self, name)]
+        if given[1:]:
+            raise _Conflict(Message("Give only one of {} and {}.", given[0], given[1]), given[1])
+        if given:
+            vars(self).update(stop=(), whole_sentences=False, tidy_spaces=False)
+            for name, value in (("max_new_tokens", LONG_LENGTH), ("no_repeat_ngram_size", 0)):
+                if name not in self.model_fields_set:
+                    vars(self)[name] = value
+        return self
 
     @model_validator(mode="after")
     def _they_agree(self) -> "Settings":
@@ -200,6 +242,11 @@ class Settings(BaseModel):
     @property
     def takes_likeliest(self) -> bool:
         return self.greedy or self.temperature == 0 or self.top_k == 1
+
+    @property
+    def constraint(self) -> tuple[str, str] | None:
+        """The name and the text of the schema, regex or grammar, if there is one."""
+        return next(((name, text) for name in CONSTRAINTS if (text := getattr(self, name))), None)
 
     @property
     def samples_together(self) -> int:

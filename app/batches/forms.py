@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 RESULT_FORMAT = 1
 SEPARATOR = "\n-----\n\n"
 CUT_OFF = " [interrupted]"  # marks an interrupted sample in a text file
+UNFINISHED = " [cut off]"  # and one that ended before it fitted its schema, regex or grammar
 Record = dict[str, Any]
 _OWN_COLUMNS = ("prompt", "text", "finish_reason", "seed")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
@@ -36,7 +37,10 @@ class Stored(NamedTuple):
 
 
 def record_of(sample: "Sample", carried: Record) -> Record:
-    return {**asdict(sample), **carried, "version": RESULT_FORMAT}
+    record = asdict(sample)
+    if not sample.cut_off:
+        del record["cut_off"]
+    return {**record, **carried, "version": RESULT_FORMAT}
 
 
 def _begins_like(content: str, beginning: str) -> bool:
@@ -55,14 +59,14 @@ class Text:
         return text
 
     def line(self, record: Record, first: bool) -> str:
-        closing = self.closing(record["finish_reason"] == "cancelled")
+        closing = self.closing(record["finish_reason"] == "cancelled", "cut_off" in record)
         return f"{self.opening(record['prompt'], first)}{record['text']}{closing}"
 
     def opening(self, prompt: str, first: bool) -> str:
         return prompt if first else SEPARATOR + prompt
 
-    def closing(self, cut_off: bool) -> str:
-        return CUT_OFF * cut_off + "\n"
+    def closing(self, interrupted: bool, unfinished: bool = False) -> str:
+        return (CUT_OFF if interrupted else UNFINISHED * unfinished) + "\n"
 
     @staticmethod
     def first_text(content: str, prompt: str) -> str:
@@ -85,7 +89,7 @@ class Text:
                 return
             if (text := content[start + len(prompt) : end]).endswith(CUT_OFF):
                 return
-            yield Stored({"prompt": prompt, "text": text}, end + 1)
+            yield Stored({"prompt": prompt, "text": text.removesuffix(UNFINISHED)}, end + 1)
             prompt, start = following, end + 1 + len(SEPARATOR)
         if "\n" + SEPARATOR in content[start + len(prompt) :]:
             raise Foreign

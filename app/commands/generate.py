@@ -182,8 +182,8 @@ class _Run:
             if index != self._begun:
                 self._emit(form.opening(self._prompts.texts[number], first=self._begun < 0))
                 self._begun = index
-            ending = form.closing(cut_off and self._results is not None) if update.ends else ""
-            self._emit(update.text + ending)
+            marks = (cut_off, bool(sample and sample.cut_off)) if self._results else (False, False)
+            self._emit(update.text + (form.closing(*marks) if update.ends else ""))
             if sample:
                 console.tell(_summary(sample, carried.get("row")))
         elif sample:

@@ -3,8 +3,10 @@
 import argparse
 import os
 import re
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from app import files
 from app.commands import old_flags, old_training_flags
 from model import ModelError, report
 from model.errors import SettingError
@@ -21,11 +23,22 @@ COMMANDS = {
     "perplexity": "score text files",
     "doctor": "check this machine, and say how to mend it",
 }
-_TEXT_FLAGS = ("--prompt", "--memory", "--sample-prompt", "--speaker", *map(flag, TEXT_LISTS))
+_TEXT_FLAGS = (
+    "--prompt",
+    "--memory",
+    "--sample-prompt",
+    "--speaker",
+    "--regex",
+    "--system",
+    *map(flag, TEXT_LISTS),
+)
 _SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # that takes token ids
+_FROM_FILES = ("json_schema", "grammar")
 _METAVARS = {
     **dict.fromkeys(("data", "eval_data"), "PATH"),
     **dict.fromkeys(("text_column", "encoding", "preset", "speaker"), "NAME"),
+    **dict.fromkeys(_FROM_FILES, "FILE"),
+    "regex": "PATTERN",
     **dict.fromkeys(("special_tokens", "sample_prompt", "memory"), "TEXT"),
 }
 _OPERANDS = {None: " | COMMAND [options]", "perplexity": " FILE...", "data": " PATH..."}
@@ -255,10 +268,18 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return args
 
 
+def _constraint_in(path: Path, name: str) -> str:
+    if not (text := files.read_file(path)).strip():
+        raise SettingError(f"{path} is empty. Give another file as {flag(name)}.", name)
+    return text
+
+
 def settings_of(args: argparse.Namespace) -> Settings:
     values = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
     for name in values.keys() & TEXT_LISTS:
         values[name] = [text.replace("\\n", "\n") for text in values[name]]
+    for name in values.keys() & _FROM_FILES:
+        values[name] = _constraint_in(as_path(values[name]), name)
     if values.get("dry_sequence_breakers") in ([""], ["none"]):  # the latter is llama.cpp's word
         values["dry_sequence_breakers"] = []
     try:

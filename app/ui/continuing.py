@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from model.errors import SettingError
 from model.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,6 +34,11 @@ def requests(
     Continuing from ids preserves a partial character and a word's tokenisation. But the ids may be
     another model's, so they are used only if they decode to what the editor shows.
     """
+    if pick and settings.constraint:
+        raise SettingError(
+            "A token cannot be replaced while a schema, regex or grammar is set. Use Retry.",
+            settings.constraint[0],
+        )
     lead = [token for token in lead if token.text or token.id not in loaded.tokenizer.end_ids]
     for skipped in dict.fromkeys([*range(min(len(lead), _MOST_SKIPPED + 1)), len(lead)]):
         prompt = text + _spelled(lead[:skipped])

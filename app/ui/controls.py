@@ -29,7 +29,14 @@ _RANGES = {
     "length_penalty": (-2, 2),
     "num_samples": (2, MAX_COMPARED),
 }
-_LINES = {"stop": 2, "ban": 2, "dry_sequence_breakers": 2, "memory": 3}
+_LINES = {
+    "stop": 2,
+    "ban": 2,
+    "dry_sequence_breakers": 2,
+    "memory": 3,
+    "json_schema": 3,
+    "grammar": 3,
+}
 ALWAYS_SHOWN = ("max_new_tokens", "temperature", "memory", "ban", "num_samples")
 _LEFT_OUT = ("preset", "logit_bias", "greedy")  # `greedy` would silently override Temperature
 SHOWN = [

@@ -212,7 +212,8 @@ class BeamSearch:
         return (
             stopped
             or len(beam.choices) == self._limit
-            or last in self._vocabulary.tokenizer.end_ids
+            or last in self._request.end_ids(self._vocabulary.tokenizer)
+            or beam.penalties.is_complete
         )
 
     def _ranked_by(self, beam: Beam) -> float:

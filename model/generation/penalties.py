@@ -2,7 +2,7 @@
 
 from array import array
 from copy import copy
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from .dry import Dry
 from .request import Request, Vocabulary
 from .runs import repeated_runs
 from .words import TOKENS_IN_A_WORD, Words
+
+if TYPE_CHECKING:
+    from .constraints.matching import Constraint
 
 PENALTY_WINDOW = 4096  # keeps a token's cost flat for networks with no context limit
 _BANNING_BIAS = -100
@@ -65,9 +68,9 @@ class Penalties:
         refused = [token for token, _ in settings.logit_bias if token not in self._biases]
         never = np.concatenate([vocabulary.never, np.array(refused, np.int64)])
         self.no_history = _bans(never)
-        self._too_early_to_end = _bans(
-            np.concatenate([never, np.array(tokenizer.end_ids, np.int64)])
-        )
+        self._end_ids, self._refused = request.end_ids(tokenizer), np.array(refused, np.int64)
+        self._too_early_to_end = _bans(np.concatenate([never, np.array(self._end_ids, np.int64)]))
+        self.constraint = vocabulary.constraint(settings)
 
         self._words = Words(tokenizer, self._ids) if settings.spare_words else None
         size = settings.no_repeat_ngram_size
@@ -86,10 +89,18 @@ class Penalties:
         clone = copy(self)
         clone._ids, clone._ngrams = self._ids[:], self._ngrams and self._ngrams.fork()
         clone._words = self._words and self._words.fork(clone._ids)
+        clone.constraint = self.constraint and self.constraint.fork()
         return clone
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether a constraint is satisfied and allows nothing more."""
+        return self.constraint is not None and self.constraint.is_complete
 
     def append(self, token: int) -> None:
         self._ids.append(token)
+        if self.constraint and token not in self._end_ids:
+            self.constraint.append(token)
         if self._phrases:
             self._begun = [p.after(state, token) for p, state in zip(self._phrases, self._begun)]
 
@@ -104,10 +115,13 @@ class Penalties:
             repeats = self._repeating_words(self._words, repeats, start)
         if self._not_first and len(ids) == self._prompt_length:
             repeats = (*(repeats or ()), *self._not_first)
-        if not (repeats or self._always_edits):
+        if self.constraint:
+            edits = self._constrained(self.constraint, repeats or ())
+        elif repeats or self._always_edits:
+            edits = _bans(self._banned(plain.banned, repeats or ()))
+        else:
             return plain
 
-        edits = _bans(self._banned(plain.banned, repeats or ()))
         seen, written = self._penalised(start) if self._scales or self._counts else (NO_IDS, NO_IDS)
         if self._scales:
             edits.scaled, edits.factor = seen, self._settings.repetition_penalty
@@ -142,6 +156,16 @@ class Penalties:
             if len(banned) < self._rows or len(np.unique(banned)) < self._rows:
                 return banned
         raise SettingError("The bans leave no token to write. Ban less.", "ban")
+
+    def _constrained(self, constraint: "Constraint", repeats: tuple[int, ...]) -> Edits:
+        """The ban on repeats and the least length give way if the constraint leaves no choice."""
+        words = (phrases.banned(state) for phrases, state in zip(self._phrases, self._begun))
+        required = np.concatenate([self._refused, *words])
+        early = self._end_ids if len(self._ids) < self._may_end_from else ()
+        wanted = np.concatenate([required, np.array(repeats + early, np.int64)])
+        edits = _bans(NO_IDS)
+        edits.allowed = constraint.allowed_with(self._end_ids, [wanted, required])
+        return edits
 
     def _shifts(self, start: int, written: Ids) -> tuple[Ids, Floats]:
         settings, amounts = self._settings, dict(self._biases)

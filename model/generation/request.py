@@ -1,7 +1,8 @@
 """The types of generation requests and their results."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from ..backends.draws import Choice, Ids
 from ..settings import Settings
 from ..tokenization.base import Tokenizer
 from ..tokenization.continuation import Continuation
+
+if TYPE_CHECKING:
+    from .constraints.matching import Constraint, Constraints
 
 FinishReason = Literal["eos", "stop", "length", "cancelled"]
 
@@ -24,6 +28,16 @@ class Vocabulary:
         padding = set(range(tokenizer.size, rows)) - set(tokenizer.end_ids)
         return cls(tokenizer, rows, np.array([*padding, *tokenizer.banned_ids], np.int64))
 
+    @cached_property
+    def _constraints(self) -> "Constraints":
+        from .constraints.matching import Constraints
+
+        return Constraints(self.tokenizer, self.rows, self.never.tolist())
+
+    def constraint(self, settings: Settings) -> "Constraint | None":
+        """Returns the settings' constraint at the start of a text. An unusable one raises."""
+        return self._constraints.start(*settings.constraint) if settings.constraint else None
+
 
 @dataclass(frozen=True)
 class Request:
@@ -37,6 +51,10 @@ class Request:
     pinned: int = 0  # how many of `ids` are the memory
     not_first: tuple[int, ...] = ()  # tokens that the sample may not begin with
     begun: Continuation | None = None  # the decoding state, if `ids` end in an earlier sample's
+    stop_ids: tuple[int, ...] = ()  # tokens that end the sample, beside the tokenizer's end tokens
+
+    def end_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+        return tokenizer.end_ids + self.stop_ids
 
     def continuation(self, tokenizer: Tokenizer) -> Continuation:
         if self.begun:
@@ -54,6 +72,7 @@ class Sample:
     finish_reason: FinishReason
     seed: int
     tokens_per_second: float
+    cut_off: bool = False  # it ended before its schema, regex or grammar was satisfied
 
 
 @dataclass(slots=True)

@@ -1,9 +1,9 @@
 """Assigns KV cache slots and reuses cached prefixes, matched when a sequence joins the batch."""
 
-from bisect import bisect_left
 from dataclasses import dataclass
 
 from ..backends import Backend
+from ..tokenization.base import shared_prefix
 
 _CHEAP_TO_COPY = 128  # tokens
 _SMALL_EDIT = 8
@@ -18,15 +18,6 @@ class Slot:
     prompt_length: int  # the window's length when the slot was taken
     reserved: int  # tokens for which memory is reserved
     disposable: bool = False  # its KV cache will not be reused, so it is evicted first
-
-
-def shared_prefix(a: list[int], b: list[int]) -> int:
-    most = min(len(a), len(b))
-    if not most or a[0] != b[0]:
-        return 0
-    if a[:most] == b[:most]:
-        return most
-    return bisect_left(range(most), True, key=lambda n: a[: n + 1] != b[: n + 1])
 
 
 class Slots:

@@ -12,6 +12,7 @@ from mpu_compat.messages import Message
 
 from ..backends.draws import Choice, Draw
 from ..report import WindowSlid
+from .constraints.text import ConstrainedText
 from .penalties import Penalties
 from .request import FinishReason, Request, Sample, Update, Vocabulary
 from .sentences import Sentences
@@ -20,6 +21,12 @@ from .sequence import Sequence
 END_PIECE = "<|endoftext|>"
 _NO_SENTENCE = Message(
     "No sentence ended in a sample, so it is left unfinished. Give it a greater length."
+)
+
+
+_CUT_OFF = Message(
+    "The length cut a sample off, so it may not fit its schema, regex or grammar. "
+    "Give it a greater length."
 )
 
 
@@ -70,17 +77,20 @@ class Writing(Sequence):
         super().__init__(list(self._prompt))
         self._index, self._request, self._context = index, request, context
         self._written: list[int] = []
-        self._end_ids = tokenizer.end_ids
+        self._end_ids = request.end_ids(tokenizer)
         self._limit = len(self.ids) + settings.max_new_tokens
         self._penalties = Penalties(request, vocabulary)
-        self._text = request.continuation(tokenizer)
+        constraint = self._penalties.constraint
+        self._text = ConstrainedText(constraint) if constraint else request.continuation(tokenizer)
         self._gate = SentenceGate(request.prompt) if settings.whole_sentences else None
         self._random = random_stream(request.seed, self.ids).random
         self._draw = Draw(settings, self._penalties.no_history, 0, request.alternatives)
         self._began = time.perf_counter()
 
     def begin(self) -> None:
-        if len(self.ids) == self._limit:
+        if self._penalties.is_complete:
+            self.finish("eos")
+        elif len(self.ids) == self._limit:
             self.finish("length")
         else:
             self._slide()
@@ -117,6 +127,7 @@ class Writing(Sequence):
         update = Update(self._index, "" if ended else text.push(token), choice)
         if choice.logprob is not None:
             update.pieces = ("" if ended else text.piece, *others)
+        ended = ended or self._penalties.is_complete
         if ended or text.stopped or len(self.ids) == self._limit:
             self.finish("eos" if ended else "length", update)
         elif self._gate:
@@ -154,6 +165,10 @@ class Writing(Sequence):
             text, ids = text[: gate.characters], ids[: gate.tokens]
             if reason == "length" and text and not gate.sentences.end:
                 self.notify(_NO_SENTENCE)
+        constraint = self._penalties.constraint
+        cut_off = constraint is not None and reason != "eos"
+        if cut_off and reason == "length":
+            self.notify(_CUT_OFF)
         seconds = max(time.perf_counter() - self._began, 1e-6)
         updates[-1].sample = Sample(
             prompt=self._request.prompt,
@@ -163,5 +178,6 @@ class Writing(Sequence):
             finish_reason="stop" if self._text.stopped else reason,
             seed=self._request.seed,
             tokens_per_second=round(len(self._written) / seconds, 2),
+            cut_off=cut_off,
         )
         self.output.extend(updates)

@@ -3,6 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ class Tokenizer(ABC):
     start_id: int  # stands in for an empty prompt
     end_ids: tuple[int, ...] = ()
     banned_ids: tuple[int, ...] = ()
+    special_ids: tuple[int, ...] = ()  # of tokens that stand for no text, such as a chat's markers
     unknown_id: int | None = None  # the id of the unknown token, if there is one
     spaces_lead = True  # a word's token carries the space before it
     spaces_trail = False  # a word's last token stands for the space after it
@@ -27,6 +29,12 @@ class Tokenizer(ABC):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Writes files that `AutoTokenizer` loads with the same ids."""
+
+    def encode_and_count(self, text: str, places: list[int]) -> tuple[list[int], list[int]]:
+        """Returns the ids, and how many of them lie wholly before each of `places` in the text."""
+        ids = self.encode(text)
+        prefixes = (self.encode(text[:place]) for place in places)
+        return ids, [shared_prefix(ids, prefix) for prefix in prefixes]
 
     @property
     def rows(self) -> int:
@@ -72,6 +80,15 @@ class Tokenizer(ABC):
     def _raw_piece(self, token: int) -> bytes | None:
         """Returns the bytes of a token that does not hold whole characters."""
         return None
+
+
+def shared_prefix(a: list[int], b: list[int]) -> int:
+    most = min(len(a), len(b))
+    if not most or a[0] != b[0]:
+        return 0
+    if a[:most] == b[:most]:
+        return most
+    return bisect_left(range(most), True, key=lambda n: a[: n + 1] != b[: n + 1])
 
 
 def fallback_byte(name: str) -> bytes | None:

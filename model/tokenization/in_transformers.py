@@ -71,6 +71,7 @@ class PythonTokenizer(Tokenizer):
         self.name, self._theirs = name, theirs
         self.size = min(len(theirs), max(rows, theirs.vocab_size))
         self.end_ids = tuple(i for i in [theirs.eos_token_id] if i is not None and i < rows)
+        self.special_ids = tuple(theirs.all_special_ids)
         self.spaces_trail = any(name.endswith(("@@", "</w>")) for name in theirs.get_vocab())
         with_special = theirs.build_inputs_with_special_tokens([-1])
         self._prefix = with_special[: with_special.index(-1)]

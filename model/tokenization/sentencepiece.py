@@ -64,6 +64,7 @@ class SentencePiece(Tokenizer):
         special = [i for i in hints.claimed_end_ids if i in self._added or self._is_special(i)]
         ends = [self._id(declared.roles.get("eos_token")), processor.eos_id(), *special]
         self.end_ids = tuple(dict.fromkeys(token for token in ends if token >= 0))
+        self.special_ids = tuple(i for i in self._added if declared.added[i].special)
         bos = processor.bos_id()
         started = hints.needs_start_token or hints.model_type in _STARTED_TYPES
         self._prefix = [bos] if declared.settings.get("add_bos_token", started) and bos >= 0 else []

@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_right
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ class StandardTokenizer(Tokenizer):
         # Many configs carry their base's end id over to a vocabulary where it is an ordinary word.
         claimed = [core.id_to_token(i) for i in hints.claimed_end_ids if 0 <= i < self.size]
         added = {token.content for token in core.get_added_tokens_decoder().values()}
+        self.special_ids = tuple(i for i, t in core.get_added_tokens_decoder().items() if t.special)
         special = [p for p in claimed if p and (p in added or re.fullmatch(r"<.+>|\[.+]", p))]
         ends = [self._roles.get("eos_token"), *special]
         self.end_ids = self._ids([*ends, END, None if any(ends) else "</s>"])
@@ -71,6 +73,11 @@ class StandardTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return list(self._core.encode(text).ids)
+
+    def encode_and_count(self, text: str, places: list[int]) -> tuple[list[int], list[int]]:
+        encoded = self._core.encode(text)
+        ends = [end for _, end in encoded.offsets]
+        return encoded.ids, [bisect_right(ends, place) for place in places]
 
     def decode(self, ids: list[int]) -> str:
         text = str(self._core.decode(ids, skip_special_tokens=False))

@@ -70,6 +70,9 @@ class YouTokenToMe(Tokenizer):
         vocabulary = self._bpe.vocabulary
         self._path, self.size = path, self._bpe.vocab_size()
         self.unknown_id = vocabulary.unk
+        self.special_ids = tuple(
+            i for i in (vocabulary.pad, vocabulary.bos, vocabulary.eos) if i >= 0
+        )
         marked = WORD_START + _NEWLINE in vocabulary.pieces or path.name == "encoder.model"
         plain_gpt2 = marked or (path.suffix == ".model" and not megatron)
         self._rules = rules = RU_TRANSFORMERS if plain_gpt2 else RUGPT2

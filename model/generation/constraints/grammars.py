@@ -1,0 +1,92 @@
+"""Turns a JSON schema, a regex or a grammar into llguidance's form."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from mpu_compat.messages import Message
+
+from ...errors import SettingError, cause_of
+
+Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
+
+# Given free white space, a small model writes nothing else. A schema cannot loosen these options.
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+_MOST_PROPERTIES, _LARGEST_DIVISOR = 1000, 10_000  # past these, compiling takes seconds
+_COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
+
+
+def unusable(setting: str, cause: str) -> SettingError:
+    return SettingError(
+        Message("{} cannot be used ({}). Correct or simplify it.", setting, cause), setting
+    )
+
+
+def grammar_of(setting: str, text: str) -> Grammar:
+    """`setting` is json_schema, regex or grammar. A grammar is in llama.cpp's GBNF, or in Lark."""
+    try:
+        if setting == "json_schema":
+            return {"json_schema": _prepared(json.loads(text))}
+        if setting == "regex":
+            return {"lark_grammar": f"start: /{llguidance.regex_to_lark(text)}/"}
+        return {"lark_grammar": any_to_lark(text)}
+    except SettingError:
+        raise
+    except Exception as error:  # the library's errors have no common base
+        raise unusable(setting, cause_of(error)[:300]) from None
+
+
+def with_spare_spaces(grammar: Grammar, before: bool, after: bool) -> str:
+    """Allows a space before or after the text, for tokens that carry one. `body` is the text."""
+    space = '" "?'
+    outer = f"start: {space * before} body {space * after}\nbody[capture]: @inner"
+    return json.dumps({"grammars": [{"lark_grammar": outer}, grammar | {"name": "inner"}]})
+
+
+def _prepared(schema: Any) -> dict[str, Any]:
+    """Checks a schema's size, and keeps its objects to the properties that they list.
+
+    Otherwise a model would add keys of its own. With `allOf` or `oneOf` the objects stay open,
+    since closing them would change what those keywords mean.
+    """
+    schema = {} if schema is True else schema
+    if not isinstance(schema, dict):
+        raise unusable("json_schema", Message("it is not a JSON object"))
+    parts = list(_subschemas(schema))
+    may_close = not any(part.keys() & {"allOf", "oneOf"} for part in parts) and not any(
+        "properties" in part and part.keys() & _COMBINERS for part in parts
+    )
+    for part in parts:
+        properties, divisor = part.get("properties") or {}, part.get("multipleOf", 0)
+        if len(properties) > _MOST_PROPERTIES:
+            too_many = Message("an object has over {:,} properties", _MOST_PROPERTIES)
+            raise unusable("json_schema", too_many)
+        if divisor > _LARGEST_DIVISOR:
+            raise unusable("json_schema", Message("multipleOf is over {:,}", _LARGEST_DIVISOR))
+        needs_others = "minProperties" in part or {*part.get("required", ())} - {*properties}
+        if may_close and properties and not needs_others:
+            part.setdefault("additionalProperties", False)
+    return schema | {"x-guidance": _JSON_OPTIONS}
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    """Yields a schema and all the schemas in it, but not data such as the values of an `enum`."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    inner = [schema.get("items"), schema.get("additionalProperties")]
+    for key in ("properties", "patternProperties", "$defs", "definitions"):
+        inner += named.values() if isinstance(named := schema.get(key), dict) else ()
+    for key in ("allOf", "anyOf", "oneOf", "prefixItems", "items"):
+        inner += listed if isinstance(listed := schema.get(key), list) else ()
+    for part in inner:
+        yield from _subschemas(part)

@@ -1,0 +1,111 @@
+"""Follows one sample through its grammar, and gives the tokens that may come next."""
+
+from collections.abc import Collection
+from copy import copy
+from functools import lru_cache
+from typing import Self
+
+import llguidance
+import numpy as np
+
+from mpu_compat.messages import Message
+
+from ...backends.draws import Bitmask, Ids, flags_of
+from ...errors import SettingError
+from ...tokenization.base import Tokenizer
+from .grammars import grammar_of, unusable, with_spare_spaces
+from .pieces import Pieces
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_DEAD_END = "NoExtension"  # how llguidance's error begins when no token fits
+
+
+def _cause_in(error: str) -> str:
+    """Returns the telling line of llguidance's error. For a regex, that comes after the pattern."""
+    if error.startswith(_DEAD_END):
+        return Message("no text that the model's vocabulary can write fits it")
+    first, *others = error.split("\n")
+    reasons = (line.removeprefix("error: ") for line in others if line.startswith("error: "))
+    return next(reasons, first)[:300]
+
+
+def without(allowed: Bitmask, banned: Ids) -> Bitmask:
+    left = allowed.copy()
+    np.bitwise_and.at(left.view(np.uint32), banned >> 5, ~(1 << (banned & 31)).astype(np.uint32))
+    return left
+
+
+class Constraint:
+    """`allowed` has the tokens that may come next. It has none once the text `is_complete`."""
+
+    def __init__(self, setting: str, matcher: llguidance.LLMatcher, pieces: Pieces) -> None:
+        self._setting, self._matcher, self.pieces = setting, matcher, pieces
+        self.drops_first_space = self.drops_last_space = False  # see `with_spare_spaces`
+        self._find_allowed()
+
+    def fork(self) -> Self:
+        clone = copy(self)
+        clone._matcher = self._matcher.deep_copy()
+        return clone
+
+    def append(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._find_allowed()
+
+    def _find_allowed(self) -> None:
+        words = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.int32)
+        if error := self._matcher.get_error():
+            raise unusable(self._setting, _cause_in(error))
+        word, bit = divmod(rows := self.pieces.eos_token_id, 32)
+        self.may_end = bool(words[word] >> bit & 1)
+        words.view(np.uint32)[word] &= ~np.uint32(1 << bit)
+        self.allowed: Bitmask = words[: -(-rows // 32)]
+        self.is_complete = self.may_end and not self.allowed.any()
+
+    def allowed_with(self, end_ids: Collection[int], bans: list[Ids]) -> Bitmask:
+        """Returns the allowed tokens, less the first of the alternative `bans` that leaves some."""
+        allowed = self.allowed.copy()
+        for token in end_ids if self.may_end else ():
+            allowed.view(np.uint32)[token // 32] |= np.uint32(1 << token % 32)
+        for banned in bans:
+            if (left := without(allowed, banned) if len(banned) else allowed).any():
+                return left
+        raise SettingError("The bans leave no token to write. Ban less.", "ban")
+
+    def ends_in_a_space(self) -> bool:
+        """Whether the last space that was written belongs to the text, and is not a spare one."""
+        return (self._matcher.get_capture("body") or b"").endswith(b" ")
+
+
+class Constraints:
+    """Compiles constraints for one model, and keeps the latest few."""
+
+    def __init__(self, tokenizer: Tokenizer, rows: int, never: Collection[int]) -> None:
+        self._pieces, self._trails = Pieces(tokenizer, rows, never), tokenizer.spaces_trail
+        self._tokenizer = self._pieces.for_llguidance()
+        self._spaced = np.array([piece[:1] == b" " for piece in self._pieces.text_bytes[:rows]])
+        self._compiled = lru_cache(maxsize=8)(self._compile)
+
+    def start(self, setting: str, text: str) -> Constraint:
+        return self._compiled(setting, text).fork()
+
+    def _compile(self, setting: str, text: str) -> Constraint:
+        """A model begins a text with a word's usual token, which may carry a space.
+
+        So one space is allowed there and left out of the text, unless the text may have its own.
+        """
+        grammar = grammar_of(setting, text)
+
+        def spaced(before: bool) -> Constraint:
+            whole = with_spare_spaces(grammar, before, self._trails)
+            matcher = llguidance.LLMatcher(self._tokenizer, whole, log_level=0, limits=_LIMITS)
+            constraint = Constraint(setting, matcher, self._pieces)
+            constraint.drops_first_space, constraint.drops_last_space = before, self._trails
+            return constraint
+
+        try:
+            bare = spaced(before=False)
+        except SettingError:  # the vocabulary may have the first word only with its space
+            return spaced(before=True)
+        has_own = (flags_of(bare.allowed, len(self._spaced)) & self._spaced).any()
+        return bare if has_own or bare.is_complete else spaced(before=True)
