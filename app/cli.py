@@ -181,6 +181,12 @@ def _finetune(args: argparse.Namespace) -> int:
     return finetune.run(args, _need_torch)
 
 
+def _chat(args: argparse.Namespace) -> int:
+    from app.commands import chat
+
+    return chat.run(args, lambda: _load(args.model, args))
+
+
 def _data(args: argparse.Namespace) -> int:
     from app.commands import data
 
@@ -206,6 +212,7 @@ def _serve(args: argparse.Namespace) -> int:
 _COMMANDS = {
     None: _serve,
     "generate": lambda args: generate.run(args, lambda: _load(args.model, args)),
+    "chat": _chat,
     "finetune": _finetune,
     "data": _data,
     "inspect": _inspect,

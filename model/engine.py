@@ -1,10 +1,14 @@
-"""A loaded model. `encode`, `decode`, `logits`, `generate`, `stream` and `score` are public."""
+"""A loaded model.
+
+`encode`, `decode`, `logits`, `generate`, `chat`, `stream` and `score` are public.
+"""
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, islice
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import torch
 from torch import Tensor
@@ -13,14 +17,16 @@ from mpu_compat.messages import Message
 
 from . import inputs, report
 from .backends import Backend
+from .chat.format import ChatFormat
 from .errors import ModelError, SettingError
 from .generation import scoring
 from .generation.beams import BeamSearch
+from .generation.chatting import Question, Reply
 from .generation.request import Request, Sample, Update, Vocabulary
 from .generation.scheduler import Scheduler
 from .generation.task import Priority, Task, never
 from .generation.writing import Writing
-from .settings import MAX_PROMPT_CHARACTERS, Settings, parse_settings
+from .settings import CHAT_DEFAULTS, MAX_PROMPT_CHARACTERS, Settings, parse_settings
 from .tokenization import long_texts
 from .tokenization.base import Tokenizer, shared_prefix
 from .tokenization.chat_template import ChatTemplate
@@ -45,7 +51,7 @@ class Model:
         self.files_digest = ""  # changes when the checkpoint's files change
 
     def encode(self, text: str) -> list[int]:
-        return long_texts.encode(self.tokenizer, self._checked_text(text, _MAX_SCORED_CHARACTERS))
+        return long_texts.encode(self.tokenizer, self.checked_text(text, _MAX_SCORED_CHARACTERS))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(self.checked_ids(ids))
@@ -68,20 +74,62 @@ class Model:
         If a sample fails, the others still finish and are in the raised error's `samples`.
         """
         parsed, prompts = parse_settings(settings), inputs.as_list(prompt)
-        ends = [update for update in self.run(self.requests(prompts, parsed)) if update.ends]
-        ends.sort(key=lambda update: update.index)
-        samples = [update.sample for update in ends if update.sample]
-        if error := next((update.error for update in ends if update.error), None):
-            vars(error)["samples"] = samples
-            raise error
-        return samples
+        return _samples(self.run(self.requests(prompts, parsed)))
 
-    def stream(self, prompt: str, **settings: Any) -> Iterator[str]:
-        """Yields the text of one sample as it is generated."""
-        parsed = parse_settings(settings)
-        if parsed.num_samples > 1 or not isinstance(prompt, str):
+    def chat(self, messages: str | Sequence[Mapping[str, Any]], **settings: Any) -> list[Reply]:
+        """Returns `num_samples` replies to messages that each have a `role` and a `content`.
+
+        A last message of the assistant is continued. A reply's `reasoning` is not in its `text`.
+        The setting `chat_template_kwargs` gives further variables to the template.
+        """
+        return self.replies_to(self._question(messages, settings))
+
+    def stream(self, prompt: str | Sequence[Mapping[str, Any]], **settings: Any) -> Iterator[str]:
+        """Yields the text of one sample, or of the reply to a list of messages, as it comes."""
+        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        question = self._question(prompt, settings) if is_chat else None
+        parsed = question.settings if question else parse_settings(settings)
+        if parsed.num_samples > 1 or not (question or isinstance(prompt, str)):
             raise ModelError("`stream` writes one sample of one text. Use `generate` for more.")
+        if question:
+            return _texts(self._replies(question))
         return _texts(self.run(self.requests([prompt], parsed)))
+
+    def _question(self, messages: Any, settings: dict[str, Any]) -> Question:
+        values = settings.pop("chat_template_kwargs", None)
+        return self.question(messages, parse_settings(settings, CHAT_DEFAULTS), values=values)
+
+    def replies_to(self, question: Question) -> list[Reply]:
+        return cast(list[Reply], _samples(self._replies(question)))
+
+    def _replies(self, question: Question) -> Iterator[Update]:
+        requests = self.requests([question.prompt.ids], question.settings)
+        return question.replies(self.run(question.asked(requests)))
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        if self.chat_template is None:
+            raise SettingError(
+                "This is a base model: it continues text, and has no chat template. Load a model "
+                "that was tuned to chat, or tune this one on conversations.",
+                "model",
+            )
+        return ChatFormat(self.chat_template, self.tokenizer)
+
+    def question(
+        self,
+        messages: Any,
+        settings: Settings,
+        continues: bool = True,
+        values: dict[str, Any] | None = None,
+    ) -> Question:
+        """Renders a conversation. This is safe on any thread, as it takes no model step."""
+        return Question(self._chat_format, messages, settings, self.context, continues, values)
+
+    def should_chat_instead(self, sample: Sample) -> bool:
+        """Whether this is a chat model that has ended a plain prompt at once."""
+        is_empty = sample.finish_reason == "eos" and not sample.text.strip()
+        return self.chat_template is not None and is_empty
 
     @overload
     def score(  # type: ignore[overload-overlap]
@@ -148,7 +196,7 @@ class Model:
             )
         return tokens
 
-    def _checked_text(self, given: object, limit: int) -> str:
+    def checked_text(self, given: object, limit: int) -> str:
         text = inputs.as_text(given, limit)
         if unknown := sorted(self.tokenizer.unknown_characters(text)):
             raise ModelError(
@@ -167,7 +215,7 @@ class Model:
         With such a tokenizer, a trailing space would become a token that rarely precedes a word in
         training, which degrades the output.
         """
-        text = self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
+        text = self.checked_text(prompt, MAX_PROMPT_CHARACTERS)
         text = text.rstrip(" ") if self.tokenizer.spaces_lead else text
         return self.tokenizer.with_one_start(long_texts.encode(self.tokenizer, text))
 
@@ -184,7 +232,7 @@ class Model:
                 if isinstance(prompt, list):
                     self.checked_ids(prompt)
                 else:
-                    self._checked_text(prompt, MAX_PROMPT_CHARACTERS)
+                    self.checked_text(prompt, MAX_PROMPT_CHARACTERS)
             except ModelError as error:
                 placed = Message("Prompt {} of {}: {}", number, len(prompts), error)
                 raise SettingError(placed if len(prompts) > 1 else str(error), "prompt") from None
@@ -261,6 +309,15 @@ class Model:
     ) -> Iterator[Update]:
         """Yields the requests' updates, running scheduler steps on the calling thread."""
         return self.scheduler.drive(self.follow(requests, cancelled))
+
+
+def _samples(updates: Iterator[Update]) -> list[Sample]:
+    ends = sorted((update for update in updates if update.ends), key=lambda update: update.index)
+    samples = [update.sample for update in ends if update.sample]
+    if error := next((update.error for update in ends if update.error), None):
+        vars(error)["samples"] = samples
+        raise error
+    return samples
 
 
 def _texts(updates: Iterator[Update]) -> Iterator[str]:

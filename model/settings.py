@@ -20,6 +20,8 @@ TEXT_LISTS = ("stop", "ban", "dry_sequence_breakers")
 CONSTRAINTS = ("json_schema", "regex", "grammar")
 MAX_CONSTRAINT = 100_000  # characters
 LONG_LENGTH = 1024  # the default max_new_tokens for text that ends by itself
+# An answer may well repeat its question, or a turn of phrase from an earlier answer.
+CHAT_DEFAULTS = {"max_new_tokens": LONG_LENGTH, "no_repeat_ngram_size": 0}
 _Text = Annotated[str, Field(min_length=1, max_length=1000)]
 _Bias = tuple[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 _IN_TRANSFORMERS = {"num_return_sequences": "num_samples", "stop_strings": "stop"}

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from app.ui import drafts, storage
 from app.ui.drafts import Draft
+from app.ui.shelf import Behind
 from model import ModelError
 
 
@@ -60,7 +61,7 @@ def test_rename_delete_and_restore_check_the_revision_and_keep_the_identity():
     old = drafts.save(Draft(name="Story", text="Once", writer="tab"))
     new = drafts.save(old.model_copy(update={"text": "Once more", "sequence": 1}))
     for step in (lambda *seen: drafts.rename(*seen, "Tale"), drafts.delete):
-        with pytest.raises(drafts.Behind):
+        with pytest.raises(Behind):
             step(old.id, old.revision)
     drafts.rename(new.id, new.revision, "Tale")
     last = drafts.save(new.model_copy(update={"text": "precious", "sequence": 2}))
@@ -68,7 +69,7 @@ def test_rename_delete_and_restore_check_the_revision_and_keep_the_identity():
 
     deleted = drafts.delete(last.id, last.revision)
     drafts.save(Draft(name="Tale", text="another", writer="tab"))
-    with pytest.raises(drafts.Behind):
+    with pytest.raises(Behind):
         drafts.restore(deleted, old.revision)
     assert drafts.restore(deleted, last.revision).id == old.id and not drafts.deleted()
     assert texts() == {"Tale": "another", "Tale (2)": "precious"}

@@ -5,7 +5,7 @@ The generators yield None when they need the scheduler to take a step.
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from app.api.logprobs import Aligned, Entry, as_typed, of_prompt
@@ -14,6 +14,7 @@ from model.errors import SettingError
 
 if TYPE_CHECKING:
     from model.engine import Model
+    from model.generation.chatting import Question
     from model.generation.request import Request
 
 MAX_LOGPROBS_IN_REPLY = 1_000_000
@@ -30,6 +31,7 @@ class Chunk:
     completion_tokens: int = 0
     stopped: bool = False  # whether a stop string ended the sample
     left_out: int = 0  # prompt tokens that did not fit in the context
+    reasoning: str = ""  # of a chat's reply; this field may be set in any chunk
 
 
 def check_reply_size(asked: Completion, prompt_tokens: int = 0) -> None:
@@ -50,11 +52,30 @@ def check_reply_size(asked: Completion, prompt_tokens: int = 0) -> None:
 def chunks(
     loaded: "Model", asked: Completion, cancelled: Callable[[], bool]
 ) -> Iterator[Chunk | None]:
-    requests: Iterable[Request] = loaded.requests(asked.prompts, asked.settings, asked.logprobs)
-    check_reply_size(asked)
+    requests: Iterable[Request] = _requests(loaded, asked)
     if asked.echo:
         requests = yield from _echoes(loaded, asked, requests, cancelled)
     yield from written(loaded, asked, requests, cancelled)
+
+
+def _requests(loaded: "Model", asked: Completion) -> Iterator["Request"]:
+    requests = loaded.requests(asked.prompts, asked.settings, asked.logprobs)
+    check_reply_size(asked)
+    stop_ids = tuple(token for token in asked.stop_ids if 0 <= token < loaded.vocab)
+    return (replace(request, stop_ids=stop_ids) for request in requests)
+
+
+def reply_chunks(
+    loaded: "Model", asked: Completion, question: "Question", cancelled: Callable[[], bool]
+) -> Iterator[Chunk | None]:
+    """Yields the chunks of a chat's replies. Log-probabilities cover the reasoning too."""
+    splitters = [question.splitter() for _ in range(asked.settings.num_samples)]
+    for chunk in written(loaded, asked, question.asked(_requests(loaded, asked)), cancelled):
+        if chunk is not None:
+            ends = chunk.finish_reason is not None
+            chunk.reasoning, chunk.text = splitters[chunk.index].push(chunk.text, ends)
+            chunk.left_out += question.prompt.left_out_tokens * ends
+        yield chunk
 
 
 def _echoes(
@@ -99,7 +120,8 @@ def written(
         if asked.logprobs is not None:
             chunk.text, chunk.logprobs = aligned[update.index].push(update)
         if sample := update.sample:
-            chunk.finish_reason = "length" if sample.finish_reason == "length" else "stop"
+            is_whole = sample.finish_reason != "length" and not sample.cut_off
+            chunk.finish_reason = "stop" if is_whole else "length"
             chunk.seed, chunk.completion_tokens = sample.seed, len(sample.ids)
             chunk.stopped = sample.finish_reason == "stop"
             chunk.left_out = window_start(len(sample.prompt_ids), loaded.context)

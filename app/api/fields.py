@@ -23,10 +23,13 @@ _NAMES = {name: (name,) for name in (*Settings.model_fields, "do_sample")} | {  
 }
 
 
-def settings_of(fields: dict[str, Any], length: int) -> tuple[Settings, list[str]]:
+def settings_of(
+    fields: dict[str, Any], length: int, clamps: bool = False
+) -> tuple[Settings, list[str]]:
     """Returns the settings, and the names of the fields that had no effect.
 
-    `length` is the route's default for max_tokens.
+    `length` is the route's default for max_tokens. With `clamps`, a larger one than the limit is
+    lowered to it.
     """
     values, ignored = {}, dict(fields)
     for setting, names in _NAMES.items():
@@ -41,6 +44,8 @@ def settings_of(fields: dict[str, Any], length: int) -> tuple[Settings, list[str
     # themselves by fields that we ignore, it asks for a new one.
     if values.get("seed") == -1 and ignored:
         del values["seed"]
+    if clamps and type(wanted := values.get("max_new_tokens")) is int:
+        values["max_new_tokens"] = min(wanted, MAX_TOKENS)
     if values.pop("ignore_eos", False):
         values["min_new_tokens"] = values.get("max_new_tokens", length)
     try:
@@ -65,6 +70,8 @@ def _tidied(setting: str, value: Any) -> Any:
         return [text for text in ([value] if isinstance(value, str) else value) if text != ""]
     if setting == "logit_bias" and isinstance(value, list):
         return [[p[0], -100] if isinstance(p, list) and _is_ban(p) else p for p in value]
+    if setting == "json_schema" and value == {}:  # some clients send this for "none"
+        return None
     if value == -1:
         return {"top_k": 0, "max_new_tokens": MAX_TOKENS}.get(setting, value)
     return value

@@ -3,14 +3,14 @@
 import json
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive
 
-from app.api import errors
+from app.api import errors, tools
 from app.api.completions import Chunk
 from app.api.logprobs import Entry
 from app.api.request import Completion
@@ -45,8 +45,12 @@ async def all_chunks(job: Job, receive: Receive) -> tuple[list[Chunk], int]:
 
 
 class Reply:
-    def __init__(self, asked: Completion, job: Job, name: str, chat: bool) -> None:
+    def __init__(
+        self, asked: Completion, job: Job, name: str, chat: bool, calls: bool = False
+    ) -> None:
+        """With `calls`, each sample is a tool call. A stream gives it whole, in its last event."""
         self._asked, self._job, self._chat = asked, job, chat
+        self._calls = defaultdict[int, str](str) if calls else None  # each sample's text so far
         kind = "chat.completion" + ".chunk" * asked.stream if chat else "text_completion"
         self._head = {
             "id": f"{'chat' * chat}cmpl-{secrets.token_hex(12)}",
@@ -103,18 +107,31 @@ class Reply:
         begun, offset = last.index in self._offsets, self._offsets.get(last.index, 0)
         self._offsets[last.index] = offset + len(text)
         choice: dict[str, Any] = {"index": last.index}
+        finish_reason = last.finish_reason
         if self._chat:
-            role = {} if begun else {"role": "assistant"}
-            choice["delta" if self._asked.stream else "message"] = role | {"content": text}
+            message = ({} if begun else {"role": "assistant"}) | self._message(chunks, text)
+            choice["delta" if self._asked.stream else "message"] = message
+            if "tool_calls" in message and finish_reason == "stop":
+                finish_reason = "tool_calls"
         else:
             choice["text"] = text
-        choice |= {"logprobs": None, "finish_reason": last.finish_reason, "seed": last.seed}
+        choice |= {"logprobs": None, "finish_reason": finish_reason, "seed": last.seed}
         if self._asked.logprobs is not None:
             entries = [entry for chunk in chunks for entry in chunk.logprobs]
             choice["logprobs"] = _for_chat(entries) if self._chat else _for_text(entries, offset)
         if last.left_out:
             choice["prompt_tokens_left_out"] = last.left_out
         return choice
+
+    def _message(self, chunks: list[Chunk], text: str) -> dict[str, Any]:
+        last, reasoning = chunks[-1], "".join(chunk.reasoning for chunk in chunks)
+        if self._calls is None:
+            return {"content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+        self._calls[last.index] += text
+        is_whole = last.finish_reason == "stop"
+        call = tools.call_in(self._calls[last.index], is_whole) if last.finish_reason else None
+        place = {"index": 0} if self._asked.stream else {}
+        return {"content": None} | ({"tool_calls": [place | call]} if call else {})
 
 
 def _for_text(entries: list[Entry], offset: int) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from app.api.fields import MAX_TOKENS, settings_of
 from model import ModelError
 from model.errors import SettingError
-from model.settings import Settings
+from model.settings import CONSTRAINTS, Settings
 
 MAX_PROMPT = 200_000  # characters or ids
 MAX_SAMPLES = 128  # prompts times n
 MAX_LOGPROBS = 20
+_ANY_OBJECT = {"type": "object"}
 Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 Switch = Annotated[bool, Field(description="true or false")]
 Alternatives = Annotated[
@@ -52,6 +53,7 @@ class Completion:
     stream: bool = False
     stream_usage: bool = False
     ignored: list[str] = field(default_factory=list)
+    stop_ids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if max(map(len, self.prompts), default=0) > MAX_PROMPT:
@@ -62,7 +64,7 @@ class Completion:
             raise SettingError(message, "n")
 
 
-class _Common(Form):
+class Common(Form):
     """Any other field is a setting, or is ignored."""
 
     stream: Switch = False
@@ -70,21 +72,57 @@ class _Common(Form):
     model: Any = None
     user: Any = None
     best_of: Any = 1
+    stop_token_ids: list[int] = Field(
+        [], max_length=1000, description="a list of 1,000 ids at most"
+    )
 
-    def completion(self, prompts: list[Any], length: int, logprobs: int | None) -> Completion:
+    def completion(
+        self, prompts: list[Any], length: int, logprobs: int | None, clamps: bool = False
+    ) -> Completion:
+        """With `clamps`, a max_tokens past the limit is lowered to it and not refused."""
         fields = self.model_extra or {}
-        for name in ("suffix", "tools", "functions", "response_format"):
-            if (value := fields.pop(name, None)) and value != {"type": "text"}:
+        for name in ("suffix", "tools", "functions"):
+            if fields.pop(name, None):
                 raise SettingError(f"{name} is not supported. Leave it out.", name)
-        settings, ignored = settings_of(fields, length)
+        if schema := _schema_in(fields.pop("response_format", None)):
+            fields["json_schema"] = schema
+        is_constrained = any(map(fields.get, CONSTRAINTS))
+        settings, ignored = settings_of(fields, MAX_TOKENS if is_constrained else length, clamps)
         if self.best_of not in (1, settings.num_samples):
             message = "best_of is not supported. Use n, and choose among the samples."
             raise SettingError(message, "best_of")
         usage = bool(self.stream_options.get("include_usage"))
-        return Completion(prompts, settings, logprobs, False, self.stream, usage, ignored)
+        return Completion(
+            prompts,
+            settings,
+            logprobs,
+            False,
+            self.stream,
+            usage,
+            ignored,
+            tuple(self.stop_token_ids),
+        )
 
 
-class _Text(_Common):
+def _schema_in(response_format: Any) -> Any:
+    """Returns the JSON schema that a `response_format` asks for, or None for plain text."""
+    match response_format or {"type": "text"}:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema or _ANY_OBJECT
+        case {"type": "json_schema" | "json_object", "schema": dict(schema)}:  # llama.cpp's form
+            return schema or _ANY_OBJECT
+        case {"type": "json_object"}:
+            return _ANY_OBJECT
+    raise SettingError(
+        'response_format must have the type "text", "json_object", or "json_schema" with a '
+        "json_schema that holds a schema.",
+        "response_format",
+    )
+
+
+class _Text(Common):
     prompt: str | Ids | Annotated[list[str | Ids], Field(min_length=1, fail_fast=True)] = Field(
         "", description="a text, a list of ids, or a list of either"
     )
@@ -100,38 +138,3 @@ def parse_text(body: Any) -> Completion:
     asked = form.completion([form.prompt] if single else list(form.prompt), 16, form.logprobs)
     asked.echo = form.echo
     return asked
-
-
-class _Part(Form):
-    text: str
-
-
-class _Message(Form):
-    role: str
-    content: str | list[_Part]
-
-
-class _Chat(_Common):
-    messages: list[_Message] = Field(
-        min_length=1, fail_fast=True, description="a list of objects with a role and text content"
-    )
-    logprobs: Switch = False
-    top_logprobs: Alternatives = None
-
-
-def parse_chat(body: Any) -> tuple[Completion, list[dict[str, str]]]:
-    """Returns the request and its messages. The caller renders the messages as the prompt."""
-    form = checked(_Chat, body)
-    messages = [
-        {
-            "role": "system" if one.role == "developer" else one.role,
-            "content": one.content
-            if isinstance(one.content, str)
-            else "\n".join(part.text for part in one.content),
-        }
-        for one in form.messages
-    ]
-    if sum(len(text) + 1 for message in messages for text in message.values()) > MAX_PROMPT:
-        raise SettingError(f"messages are past the limit of {MAX_PROMPT:,} characters.", "messages")
-    logprobs = (form.top_logprobs or 0) if form.logprobs else None
-    return form.completion([], MAX_TOKENS, logprobs), messages

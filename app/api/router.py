@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 
 from app.api import chat, completions, errors, megatron, tokens
 from app.api.replies import Reply, all_chunks
-from app.api.request import parse_chat, parse_text
+from app.api.request import parse_text
 from app.api.transport import Body, json_body, json_reply
 from app.job import Job
 from app.worker import Worker
@@ -64,17 +64,19 @@ def routes(worker: Worker) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def complete_chat(request: Request) -> Response:
-        asked, messages = parse_chat(await json_body(request))
+        form = chat.parse_chat(await json_body(request))
         model, loads = await loaded_model(), worker.loads
-        asked.prompts = [await run_in_threadpool(chat.prompt_ids, model, messages)]
+        question, asked = await run_in_threadpool(form.question, model), form.completion
+        asked.prompts, asked.settings = [question.prompt.ids], question.settings
         del model  # or a long reply would keep it in memory through a change of model
 
         def work(loaded: "Model", job: Job) -> Iterator[completions.Chunk | None]:
             if worker.loads != loads:
                 raise ModelError("The model was changed meanwhile. Ask again.")
-            return completions.chunks(loaded, asked, job.cancelled.is_set)
+            return completions.reply_chunks(loaded, asked, question, job.cancelled.is_set)
 
-        return await Reply(asked, worker.submit(work), name(), chat=True).response(request.receive)
+        reply = Reply(asked, worker.submit(work), name(), chat=True, calls=bool(form.demanded))
+        return await reply.response(request.receive)
 
     @router.put("/api")
     async def generate(request: Request) -> Response:

@@ -11,8 +11,8 @@ from model.settings import MAX_PROMPT_CHARACTERS
 
 if TYPE_CHECKING:
     from model.engine import Model
+    from model.tokenization.spelling import Spelling
 
-_END = "<|endoftext|>"  # stands for an end token that has no text
 _Text = Annotated[
     str | None,
     Field(
@@ -36,27 +36,10 @@ class _Detokenize(Form):
     )
 
 
-def _end(loaded: "Model") -> tuple[str | None, int]:
-    """Returns the end token's text and id.
+def _spelling(loaded: "Model") -> "Spelling":
+    from model.tokenization.spelling import Spelling
 
-    The text is None if it does not encode to that id, as with ruGPT2's and fairseq's tokenizers.
-    """
-    tokenizer = loaded.tokenizer
-    token = (*tokenizer.end_ids, tokenizer.start_id)[0]
-    name = tokenizer.decode([token])
-    return name if name and _plain_ids(loaded, name) == [token] else None, token
-
-
-def _plain_ids(loaded: "Model", text: str) -> list[int]:
-    return loaded.encode(text)[len(loaded.encode("")) :]
-
-
-def ids_of(loaded: "Model", text: str) -> list[int]:
-    """Encodes `text` without adding a start token. Special tokens that it spells out are kept."""
-    name, token = _end(loaded)
-    if name:
-        return _plain_ids(loaded, text)
-    return [i for part in text.split(_END) for i in (token, *_plain_ids(loaded, part))][1:]
+    return Spelling(loaded.tokenizer, {})
 
 
 def tokenize(loaded: "Model", body: Any) -> dict[str, Any]:
@@ -64,7 +47,8 @@ def tokenize(loaded: "Model", body: Any) -> dict[str, Any]:
     if form.content is None and form.prompt is None:
         raise SettingError("Give the text as content.", "content")
     special = form.add_special_tokens if form.content is None else form.add_special
-    ids = loaded.encode("") * special + ids_of(loaded, form.content or form.prompt or "")
+    text = loaded.checked_text(form.content or form.prompt or "", MAX_PROMPT_CHARACTERS)
+    ids = loaded.encode("") * special + _spelling(loaded).encode(text)
     if not form.with_pieces:
         return {"tokens": ids}
     return {"tokens": [{"id": i, "piece": _shown(loaded.tokenizer.piece(i))} for i in ids]}
@@ -86,10 +70,11 @@ def detokenize(loaded: "Model", body: Any) -> dict[str, str]:
 
 
 def describe(loaded: "Model") -> dict[str, Any]:
+    spelling = _spelling(loaded)
     start = loaded.tokenizer.decode(prefix := loaded.encode(""))
     return {
-        "eos_token": _end(loaded)[0] or _END,
-        "bos_token": start if len(prefix) == 1 and ids_of(loaded, start) == prefix else None,
+        "eos_token": spelling.end_name,
+        "bos_token": start if len(prefix) == 1 and spelling.encode(start) == prefix else None,
         "pad_token": None,
         "model_max_length": loaded.context,
         "chat_template": loaded.chat_template and loaded.chat_template.source,

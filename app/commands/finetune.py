@@ -20,10 +20,13 @@ def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
     import_torch()
     from model.training.run import finetune
 
+    start: dict[str, Any] = {}
+
     def listen(event: dict[str, Any]) -> None:
+        start.update(event if event["event"] == "start" else {})
         if args.json:
             console.show(json_line(event))
-        elif line := _describe(event, args.output):
+        elif line := _describe(event, args.output, start.get("chats", False)):
             console.tell(line)
 
     outcome = finetune(options, args.output, args.resume, args.overwrite, listen)
@@ -40,7 +43,7 @@ def _perplexity(loss: float) -> str:
     return f"perplexity {math.exp(min(loss, 700)):.5g}"
 
 
-def _describe(event: dict[str, Any], output: Path) -> str | None:
+def _describe(event: dict[str, Any], output: Path, chats: bool) -> str | None:
     step = f"Step {event['step']}:"
     match event["event"]:
         case "train":
@@ -48,6 +51,9 @@ def _describe(event: dict[str, Any], output: Path) -> str | None:
         case "eval":
             perplexity = _perplexity(event["eval_loss"])
             return f"{step} held-out loss {event['eval_loss']:.4f}, {perplexity}"
+        case "sample" if event.get("reply"):
+            question = textwrap.indent(event["prompt"][-300:], "  > ", bool)
+            return f"{step} reply\n{question}\n" + textwrap.indent(event["text"], "  | ", bool)
         case "sample":
             return f"{step} sample\n" + textwrap.indent(
                 event["prompt"] + event["text"], "  | ", bool
@@ -55,11 +61,11 @@ def _describe(event: dict[str, Any], output: Path) -> str | None:
         case "save":
             return f"{step} saved {Path(event['path']).name}"
         case "end" if event["ending"] != "failed":
-            return _ending(event, output)
+            return _ending(event, output, chats)
     return None
 
 
-def _ending(event: dict[str, Any], output: Path) -> str:
+def _ending(event: dict[str, Any], output: Path, chats: bool) -> str:
     name = f'"{output}"' if " " in str(output) else output
     if event["ending"] == "stopped":
         saved = ", and saved" if event["step"] else ""
@@ -71,7 +77,8 @@ def _ending(event: dict[str, Any], output: Path) -> str:
         return f"{why}, but the result is not in place yet."
     loss = event["best_eval_loss"]
     measured = "" if loss is None else f", with held-out {_perplexity(loss)}"
+    use = "To talk to it: solotron chat" if chats else "To write with it, give"
     return (
         f"{why}. The result is the model of step {event['best_step']}{measured}. "
-        f"To write with it, give --model {name}"
+        f"{use} --model {name}"
     )

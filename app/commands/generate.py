@@ -148,6 +148,7 @@ class _Run:
         """
         settings, first, failures = self._start.settings, len(self._start.parts), self._failures
         self._count(0)
+        ended_at_once = False
         with gentle_interrupt() as interrupted, windows.staying_awake():
             requests = islice(loaded.requests(self._prompts.texts, settings), first, None)
             for update in files.in_order(loaded.run(requests, interrupted.is_set), self._count):
@@ -156,6 +157,13 @@ class _Run:
                     failures[index + 1] = update.error
                 if not update.error or index == self._begun:
                     self._take(index, update)
+                if update.sample and not settings.constraint:
+                    ended_at_once |= loaded.should_chat_instead(update.sample)
+        if ended_at_once:
+            report.notice(
+                "This is a chat model, and it ended at once. To ask it something, use "
+                "`solotron chat`, with --prompt for one question."
+            )
         if self._results:
             more = " Add --resume to go on." * (interrupted.is_set() and self._whole < self._total)
             console.tell(

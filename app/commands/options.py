@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -11,11 +12,20 @@ from app.commands import old_flags, old_training_flags
 from model import ModelError, report
 from model.errors import SettingError
 from model.files.paths import as_path
-from model.settings import BACKENDS, DEFAULT_MODEL, PRECISIONS, TEXT_LISTS, Settings, parse_settings
+from model.settings import (
+    BACKENDS,
+    CHAT_DEFAULTS,
+    DEFAULT_MODEL,
+    PRECISIONS,
+    TEXT_LISTS,
+    Settings,
+    parse_settings,
+)
 from model.training.options import Options, flag
 
 COMMANDS = {
     "generate": "continue a text, or each prompt of a file",
+    "chat": "talk to a chat model",
     "finetune": "train a model on your texts",
     "data": "show what training would read from your files",
     "inspect": "describe a checkpoint without loading it",
@@ -66,7 +76,7 @@ def _model_flags(parser: Parser, command: str | None) -> None:
     add("--num-attention-heads", type=int, metavar="N", help="if it cannot be found out")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--precision", default="auto", choices=PRECISIONS, help="how weights are kept in memory")
-    if command in (None, "generate", "perplexity"):
+    if command in (None, "generate", "chat", "perplexity"):
         add(
             "--backend",
             default="auto",
@@ -75,7 +85,7 @@ def _model_flags(parser: Parser, command: str | None) -> None:
         )
 
 
-def _sampling_flags(parser: Parser) -> None:
+def _sampling_flags(parser: Parser, defaults: Mapping[str, Any] = {}) -> None:
     add = parser.add_argument_group("sampling").add_argument
     for name in _SAMPLING:
         field = Settings.model_fields[name]
@@ -90,7 +100,9 @@ def _sampling_flags(parser: Parser) -> None:
             meaning += r"; \n is a line break; may be repeated"
         else:
             options["metavar"] = _METAVARS.get(name, "X" if field.annotation is float else "N")
-            meaning += "" if field.default in (None, "") else f" ({field.default})"
+            meaning += (
+                "" if field.default in (None, "") else f" ({defaults.get(name, field.default)})"
+            )
         add(flag(name), help=meaning, **options)
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
@@ -187,6 +199,16 @@ def _generate_flags(parser: Parser) -> None:
     old_flags.add_to(parser)
 
 
+def _chat_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="the system message")
+    add("--prompt", metavar="TEXT", help="reply to this one message, and end")
+    add("--resume", action="store_true", help="go on with the latest saved chat")
+    _encoding_flag(parser)
+    _sampling_flags(parser, CHAT_DEFAULTS)
+    parser.set_defaults(defaults=CHAT_DEFAULTS)
+
+
 def _convert_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--output", type=as_path, required=True, metavar="DIR", help="a new or empty folder")
@@ -212,6 +234,7 @@ def _data_flags(parser: Parser) -> None:
 _OWN_FLAGS = {
     None: _server_flags,
     "generate": _generate_flags,
+    "chat": _chat_flags,
     "finetune": _training_flags,
     "data": _data_flags,
     "convert": _convert_flags,

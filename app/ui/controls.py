@@ -6,7 +6,7 @@ from app.api.fields import MAX_TOKENS
 from app.ui.translations import Words
 from model import presets
 from model.errors import SettingError
-from model.settings import TEXT_LISTS, Settings, parse_settings
+from model.settings import CHAT_DEFAULTS, TEXT_LISTS, Settings, parse_settings
 from mpu_compat.messages import Message
 
 MAX_COMPARED = 8
@@ -54,6 +54,15 @@ def _preset(changes: dict[str, Any]) -> dict[str, Any]:
 
 PRESETS = {name.capitalize(): _preset(changes) for name, changes in presets.PRESETS.items()}
 FOR_NEW_DRAFTS = PRESETS["Story"] | {"memory": "", "ban": ""}
+
+
+IN_CHAT = ("max_new_tokens", "temperature", "top_p", "repetition_penalty", "json_schema")
+
+
+def describe_for_chat(say: Words) -> list[dict[str, Any]]:
+    fields = [describe(name, say) for name in IN_CHAT]
+    fields[0] |= {"value": CHAT_DEFAULTS["max_new_tokens"], "max": MAX_TOKENS}
+    return fields
 
 
 def describe(name: str, say: Words) -> dict[str, Any]:

@@ -25,7 +25,9 @@ def mount(application: FastAPI, worker: Worker) -> None:
         font=["system-ui", "sans-serif"],
         font_mono=["ui-monospace", "monospace"],
     )
-    styles = (f'<link rel="stylesheet" href="{ASSETS}/{name}.css">' for name in ("page", "editor"))
+    styles = (
+        f'<link rel="stylesheet" href="{ASSETS}/{name}.css">' for name in ("page", "editor", "chat")
+    )
     head = "".join(styles)
     for language, path in (("ru", "/ru"), ("en", "/")):
         gr.mount_gradio_app(
@@ -71,6 +73,9 @@ def _build(say: Words, trainer: Trainer) -> gr.Blocks:
         pane("header", say)
         with gr.Tab(say("Write")):
             pane("editor", say, **for_editor)
+        with gr.Tab(say("Chat"), render_children=True):
+            fields = controls.describe_for_chat(say)
+            pane("chat", say, fields=fields, longest=drafts.MAX_CHARACTERS)
         with gr.Tab(say("Model"), render_children=True):
             pane("model", say, precisions=PRECISIONS, backends=BACKENDS)
         with gr.Tab(say("Batch"), render_children=True):

@@ -1,11 +1,12 @@
 """The Train tab's form. Its script draws the run beside it."""
 
 import html
+import json
 from typing import Any
 
 import gradio as gr
 
-from app.ui import drafts
+from app.ui import chats, drafts
 from app.ui.parts import encodings, pane
 from app.ui.training import Trainer
 from app.ui.translations import Words
@@ -32,6 +33,13 @@ def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
                 multiselect=True,
                 allow_custom_value=True,
                 elem_id="training-drafts",
+            )
+            talks = gr.Dropdown(
+                [],
+                label=say("Or saved chats"),
+                multiselect=True,
+                allow_custom_value=True,
+                elem_id="training-chats",
             )
             folder = typed("Or a file or folder", "On the computer that runs Solotron")
             speaker = typed("Speaker", "In a chat, whom the model learns to be")
@@ -67,23 +75,32 @@ def build(say: Words, trainer: Trainer, tab: gr.Tab) -> None:
         with gr.Column(scale=3):
             pane("training", say)
 
-    def begin(files: list[str] | None, ids: list[str] | None, path: str | None, *rest: Any) -> None:
+    def begin(
+        files: list[str] | None,
+        ids: list[str] | None,
+        chat_ids: list[str] | None,
+        path: str | None,
+        *rest: Any,
+    ) -> None:
         paths = [*(files or []), *filter(None, [(path or "").strip()])]
         stripped = (value.strip() if isinstance(value, str) else value for value in rest)
         values = {name: value for name, value in zip(fields, stripped) if value}
         try:
-            if not (paths or ids):
+            if not (paths or ids or chat_ids):
                 raise ModelError("Choose texts or drafts first.")
-            texts = {draft.name: draft.text for draft in map(drafts.load, ids or [])}
+            texts = {(one.name, ".txt"): one.text for one in map(drafts.load, ids or [])}
+            for chat in map(chats.shelf.load, chat_ids or []):
+                texts[chat.name, ".jsonl"] = json.dumps({"messages": chat.messages})
             trainer.start(paths, texts, values)
         except ModelError as error:
             message = html.escape(say.message(str(error)))  # Gradio shows it as HTML
             raise gr.Error(message, title=say("Train"), print_exception=False) from None
 
-    def offer_drafts() -> Any:
-        return gr.update(
-            choices=[(one.name, one.id) for one in drafts.listed() if not one.unreadable]
-        )
+    def offer_saved() -> list[Any]:
+        lists = drafts.listed(), chats.shelf.listed()
+        return [
+            gr.update(choices=[(e.name, e.id) for e in one if not e.unreadable]) for one in lists
+        ]
 
-    gr.on([tab.select], offer_drafts, None, picked, **_PRIVATE)
-    start.click(begin, [uploads, picked, folder, *fields.values()], **_PRIVATE)
+    gr.on([tab.select], offer_saved, None, [picked, talks], **_PRIVATE)
+    start.click(begin, [uploads, picked, talks, folder, *fields.values()], **_PRIVATE)

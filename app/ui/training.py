@@ -72,19 +72,26 @@ class Trainer:
         self._job: Job | None = None
         self._name = ""  # of that job's run
 
-    def start(self, paths: list[str], drafts: dict[str, str], values: dict[str, Any]) -> None:
-        """Starts training from the loaded model. `values` holds further training options."""
+    def start(
+        self, paths: list[str], saved: dict[tuple[str, str], str], values: dict[str, Any]
+    ) -> None:
+        """Starts training from the loaded model. `values` holds further training options.
+
+        `saved` has the texts of drafts and chats, by their names and the endings of their formats.
+        """
         if (choice := self._worker.choice) is None or self._worker.state != "ready":
             self._worker.refuse_if_training()
             raise ModelError("Load the model to train first, on the Model tab.")
         texts = Scratch()  # needed only until the run has tokenised them
-        files = [texts.path / f"{n}-{_file_name(name)}.txt" for n, name in enumerate(drafts, 1)]
-        for file, text in zip(files, drafts.values()):
+        files = [
+            texts.path / f"{n}-{_file_name(name)}{end}" for n, (name, end) in enumerate(saved, 1)
+        ]
+        for file, text in zip(files, saved.values()):
             file.write_text(text, encoding="utf-8", errors="replace", newline="\n")
         precision = None if values.get("method") == "full" else choice.precision
         given = vars(choice) | values | {"data": [*paths, *files], "precision": precision}
         del given["backend"]  # training always runs on torch
-        title = _file_name(Path(paths[0]).stem if paths else next(iter(drafts), ""))
+        title = _file_name(Path(paths[0]).stem if paths else next((name for name, _ in saved), ""))
         name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{title}".rstrip("-")
         self._run(name, parse_options(given), resume=False, keep=texts)
 

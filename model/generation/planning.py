@@ -5,8 +5,9 @@ and then shortest first, so a long prompt delays the others by at most one chunk
 """
 
 from ..backends import Backend, Feed
+from ..tokenization.base import shared_prefix
 from .sequence import Sequence
-from .slots import Slot, Slots, shared_prefix
+from .slots import Slot, Slots
 from .task import Priority, Task
 
 _WORTH_WAITING_FOR = 16  # tokens

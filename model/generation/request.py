@@ -85,6 +85,7 @@ class Update:
     pieces: tuple[str, ...] = ()  # with log-probabilities: the choice's, then each alternative's
     sample: Sample | None = None
     error: Exception | None = None  # set if the sample failed
+    reasoning: str = ""  # in a chat, the new reasoning, which is not part of `text`
     score: float | None = None  # in beam search, the score that the sample was ranked by
 
     @property

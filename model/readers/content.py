@@ -14,6 +14,9 @@ class Turn(NamedTuple):
     content: str
     name: str | None = None  # of the person, in a chat export
     tool_calls: list[Any] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    weight: int | None = None  # 0 for an answer that is context, and is not to be learned
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Conversation:
     def as_text(self) -> str:
         """Returns a transcript, with each turn after its speaker's name or its role."""
         lines = []
-        for role, content, name, calls in self.turns:
+        for role, content, name, calls, *_ in self.turns:
             said = [content, json.dumps(calls, ensure_ascii=False) if calls else ""]
             lines.append(f"{name or role.capitalize()}: {' '.join(filter(None, said))}")
         return "\n".join(lines)

@@ -120,17 +120,19 @@ class _Row:
                 )
             )
         content = next((message[k] for k in ("content", "value", "text") if message.get(k)), None)
-        if message.get("reasoning_content"):
-            self._account.left_out[Message("reasoning")] += 1
-        if message.get("weight") == 0 and _ROLES[role.lower()] == "assistant":
-            self._account.left_out[Message("answers of weight 0")] += 1
-            return Turn("assistant", "")
-        name, calls = message.get("name"), message.get("tool_calls")
+        name, call_id, reasoning = (
+            value if isinstance(value := message.get(key), str) and value else None
+            for key in ("name", "tool_call_id", "reasoning_content")
+        )
+        calls = message.get("tool_calls")
         return Turn(
             _ROLES[role.lower()],
             self.text(content),
-            name if isinstance(name, str) else None,
+            name,
             calls if calls and isinstance(calls, list) else None,
+            call_id,
+            reasoning,
+            0 if message.get("weight") == 0 else None,
         )
 
     def question_and_answer(self) -> Iterator[Turn]:

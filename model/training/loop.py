@@ -17,6 +17,7 @@ from .checkpointing.saving import Saver
 from .data.samples import Samples, Spans
 from .planning.recipe import Recipe
 from .steps.optimiser import learning_rate
+from .steps.previews import Preview
 from .steps.stepping import Stepper, Stopped
 from .storage.journal import Journal
 from .storage.progress import Evaluation, Mean
@@ -45,7 +46,7 @@ class Loop:
         samples: Samples,
         recipe: Recipe,
         saver: Saver,
-        write_sample: Callable[[], tuple[str, str]],
+        write_sample: Callable[[], list[Preview]],
         should_stop: Callable[[], bool],
     ) -> None:
         self._stepper, self._samples, self._recipe, self._saver = stepper, samples, recipe, saver
@@ -102,7 +103,7 @@ class Loop:
                 return "early stop"
             if progress.step // recipe.steps_per_epoch != epoch:
                 epoch = progress.step // recipe.steps_per_epoch
-                order = self._samples.shuffled(self._options.seed, epoch)
+                order = self._samples.shuffled(self._options.seed, epoch, recipe.batch_size)
             first = progress.step % recipe.steps_per_epoch * recipe.batch_size
             self._update(order[first : first + recipe.batch_size])
 
@@ -202,9 +203,11 @@ class Loop:
 
     def _sample(self) -> None:
         self._check_stop()
-        prompt, text = self._write_sample()
+        previews = self._write_sample()
         self.progress.sampled_at = self.progress.step
-        self._journal.add("sample", self.progress.step, prompt=prompt, text=text)
+        for prompt, text, is_reply in previews:
+            kind = {"reply": True} if is_reply else {}
+            self._journal.add("sample", self.progress.step, prompt=prompt, text=text, **kind)
 
     def _save(self) -> None:
         """Saves a checkpoint, and also the result if no evaluation has chosen a best model yet."""

@@ -82,6 +82,9 @@ class Options(BaseModel):
     encoding: str | None = _option(None, "data", "of the files, if it is not detected")
     speaker: str | None = _option(None, "data", "in a chat export, whom the model learns to be")
     as_is: bool = _option(False, "data", "keep wrapped lines, licences and duplicates")
+    train_on: Literal["answers", "all"] = _option(
+        "answers", "data", "the turns of a conversation that count in the loss"
+    )
     special_tokens: Names = _option((), "data", "strings that become one token each")
 
     method: Method | Literal["auto"] = _option("auto", "method", "every weight, or a LoRA")

@@ -1,7 +1,7 @@
 """From options to a finished run: open, tokenise, plan, load, train."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -22,21 +22,22 @@ from ..loading.placement import check_choices, find_gpu
 from ..machine import vram, windows
 from ..machine.interrupts import gentle_interrupt
 from ..networks.config import TransformersConfig
-from ..readers.content import parts_of
 from ..settings import DEFAULT_MODEL
 from . import wording
 from .checkpointing import resuming, trial
 from .checkpointing.saving import Saver, check_disk
 from .data import digests
-from .data.corpus import Corpus, write_corpus
+from .data.corpus import Corpus
 from .data.selection import Selection
+from .learners.for_chat import chat_format_in
 from .learners.learner import Learner, untrained_rows
-from .learners.origin import Origin, open_origin
+from .learners.origin import Origin
 from .learners.own_learner import OwnLearner
 from .loop import Loop, Outcome
 from .options import Options
 from .planning.memory import Layout, disk_space
-from .planning.placement import Plan, Planner, Work, plan
+from .planning.placement import Plan, plan
+from .preparation import Preparation
 from .steps import heap
 from .steps.optimiser import Optimiser
 from .steps.previews import Previews
@@ -125,16 +126,13 @@ class _Run:
             raise SettingError("There is nothing to train on. Give --data with your texts.", "data")
         if not (self._options.from_scratch or self._options.model):
             self._options = self._options.model_copy(update={"model": DEFAULT_MODEL})
-        options, data = self._options, self._folder.new_data
+        given, data = self._options, self._folder.new_data
         with self._selection() as selection:
             selection.find_speaker()
-            origin = open_origin(options, data / "tokenizer", lambda: _texts(selection))
-            if origin.opened:
-                resuming.check_source_is_outside(self._folder, origin.opened.source)
-            gpu = find_gpu(options.device)
-            Planner(origin.checkpoint, options, gpu, Work(0, 1, 1)).choose()  # to fail early
-            write_corpus(data, selection, origin.tokenizer, options, self._check_stop)
-        planned = plan(origin.checkpoint, Corpus.open(data), gpu, options)
+            preparation = Preparation(self._folder, given, selection, self._check_stop)
+            planned = preparation.plan()
+        origin, options = preparation.origin, preparation.options
+        self._options = options
         layout, recipe = planned.layout, planned.recipe
         if options.line_by_line:
             _warn_of_long_lines(planned.samples.corpus, layout.block_size)
@@ -158,6 +156,7 @@ class _Run:
             weights_digest=identity.digest_of_weights(origin.checkpoint) if origin.opened else None,
             data_digest=digests.of_selection(selection),
             full_lora=True,
+            chat_tokens=options.special_tokens[len(given.special_tokens) :],
         )
         self._folder.begin(record)
         samples = replace(planned.samples, corpus=Corpus.open(self._folder.data))  # it has moved
@@ -217,7 +216,8 @@ class _Run:
         saver = Saver(self._folder, record, origin, learner, optimiser)
         if is_copy and not saver.reproduces_latest():  # a copy may order its rows differently
             raise ModelError(resuming.ANOTHER_MODEL)
-        previews = Previews(learner, origin, samples, options)
+        chat = chat_format_in(self._folder.data / "tokenizer", origin)
+        previews = Previews(learner, origin, samples, chat, options)
         start = wording.start_event(origin, planned, learner, options)
         with gentle_interrupt() as interrupted, _own_random_numbers(layout), torch.enable_grad():
             loop = Loop(
@@ -237,13 +237,6 @@ class _Run:
         if interrupted.is_set():
             raise KeyboardInterrupt
         return outcome
-
-
-def _texts(selection: Selection) -> Iterator[str]:
-    selection.start_again()
-    for item in selection.training:
-        for document in selection.documents(item):
-            yield from parts_of(document)
 
 
 def _warn_of_long_lines(corpus: Corpus, block_size: int) -> None:

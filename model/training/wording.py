@@ -6,7 +6,6 @@ from mpu_compat.messages import Message
 
 from ..errors import ModelError, NotFinite, OutOfMemory, reason_of
 from ..files.faults import may_be_held
-from .data.samples import targets_in
 from .learners.learner import Learner
 from .learners.origin import Origin
 from .options import Options
@@ -33,9 +32,10 @@ def start_event(origin: Origin, planned: Plan, learner: Learner, options: Option
         "device": str(layout.device),
         "precision": layout.format.name,
         "arithmetic": str(layout.arithmetic).removeprefix("torch."),
-        "tokens": targets_in(samples.training),
-        "held_out_tokens": targets_in(samples.held_out),
+        "tokens": samples.targets(samples.training),
+        "held_out_tokens": samples.targets(samples.held_out),
         "samples": len(samples.training),
+        "chats": bool(len(samples.corpus.chats)),
         "block_size": layout.block_size,
         "epochs": recipe.steps / recipe.steps_per_epoch,
         "micro_batch_size": layout.rows,

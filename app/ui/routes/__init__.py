@@ -11,7 +11,7 @@ from starlette.types import Scope
 from app.api.errors import error_response, status_of
 from app.job import Failed
 from app.ui.batches import Batches
-from app.ui.routes import batches, drafts, models, training, writing
+from app.ui.routes import batches, chat, models, shelves, training, writing
 from app.ui.routes.replies import fault, reply, words_for
 from app.ui.training import Trainer
 from app.worker import Worker
@@ -40,7 +40,8 @@ def application(worker: Worker, trainer: Trainer) -> FastAPI:
         return error_response(error.status_code, error.detail)
 
     routes.include_router(writing.routes(worker))
-    routes.include_router(drafts.router)
+    routes.include_router(chat.routes(worker))
+    routes.include_router(shelves.router)
     routes.include_router(models.routes(worker, runner, trainer))
     routes.include_router(batches.routes(runner))
     routes.include_router(training.routes(trainer))

@@ -81,6 +81,7 @@ def routes(worker: Worker, batches: Batches, trainer: Trainer) -> APIRouter:
                 "wanted": worker.wanted and asdict(worker.wanted),
                 "loads": worker.loads,
                 "context": loaded and loaded.context,
+                "chats": bool(loaded and loaded.chat_template),
                 "stage": stage and (say.message(stage[0]), *stage[1:]),
                 "cancelled": bool(job and job.cancelled.is_set()),
                 "batch": batches.running,

@@ -1,12 +1,15 @@
 """What the page's routes share: checked bodies, and replies in the page's language."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from pydantic import BaseModel, ValidationError
 from starlette.responses import Response
 
+from app.api.transport import JobStream
+from app.job import Job
 from app.ui.translations import Words, preferred
 from model import ModelError
 from model.errors import SettingError
@@ -14,6 +17,7 @@ from model.report import ReadAs
 from mpu_compat.messages import Message
 
 Form = TypeVar("Form", bound=BaseModel)
+_PAUSE = 0.25  # seconds between updates; the browser's rendering competes with the model for cores
 
 
 def words_for(request: Request) -> Words:
@@ -41,6 +45,19 @@ def reply(value: Any = None, status: int = 200) -> Response:
 def fault(error: Exception, say: Words) -> dict[str, Any]:
     setting = error.setting if isinstance(error, SettingError) else None
     return {"message": say.message(str(error)), "setting": setting}
+
+
+def json_lines(job: Job, say: Words) -> Response:
+    """Streams a job's results. Each line is a list of them, and a failure is the last."""
+
+    async def lines() -> AsyncIterator[str]:
+        try:
+            async for events in job.follow(_PAUSE):
+                yield json.dumps(events) + "\n"
+        except (ModelError, RuntimeError) as error:
+            yield json.dumps([{"error": fault(error, say)}]) + "\n"
+
+    return JobStream(job, lines(), "application/x-ndjson")
 
 
 def encoding_in(notices: list[str]) -> str | None:

@@ -1,8 +1,7 @@
 """Routes that stream continuations as JSON lines, and that report the context's usage."""
 
-import json
 import math
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,22 +10,19 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from app.api.fields import MAX_TOKENS
-from app.api.transport import Body, JobStream
+from app.api.transport import Body
 from app.job import Job
 from app.ui import continuing
 from app.ui.continuing import Token, shown
 from app.ui.controls import MAX_COMPARED, settings_from
-from app.ui.routes.replies import Say, checked, fault, reply
+from app.ui.routes.replies import Say, checked, fault, json_lines, reply
 from app.ui.translations import Words
 from app.worker import Worker
-from model import ModelError
 from model.report import WindowSlid
 
 if TYPE_CHECKING:
     from model.engine import Model
     from model.generation.request import Update
-
-_PAUSE = 0.25  # seconds between updates; the browser's rendering competes with the model for cores
 
 
 class Asked(BaseModel):
@@ -64,8 +60,14 @@ def _write(loaded: "Model", job: Job, asked: Asked, say: Words) -> Iterator[dict
     requests = [replace(request, not_first=not_first) for request in requests]
     seeds = [str(request.seed) for request in requests]
     yield {"seeds": seeds, "tokens": len(requests[0].ids), "picked": picked}
+    ended_at_once = False
     for update in loaded.follow(requests, job.cancelled.is_set, Priority.INTERACTIVE):
         yield None if update is None else _event(update, loaded.tokenizer.end_ids, say)
+        if update and update.sample and loaded.should_chat_instead(update.sample):
+            # After the model's own words, an end is only the end of its text.
+            ended_at_once |= not (asked.lead or asked.pick or settings.constraint)
+    if ended_at_once:
+        yield {"notice": say("This is a chat model, and it ended at once. Ask it on the Chat tab.")}
     for notice in job.notices:
         if not isinstance(notice, WindowSlid):  # the page shows that in its own way
             yield {"notice": say.message(notice)}
@@ -77,16 +79,7 @@ def routes(worker: Worker) -> APIRouter:
     @router.post("/write")
     async def write(body: Body, say: Say) -> Response:
         asked = checked(Asked, body)
-        job = worker.submit(lambda loaded, job: _write(loaded, job, asked, say))
-
-        async def lines() -> AsyncIterator[str]:
-            try:
-                async for events in job.follow(_PAUSE):
-                    yield json.dumps(events) + "\n"
-            except (ModelError, RuntimeError) as error:
-                yield json.dumps([{"error": fault(error, say)}]) + "\n"
-
-        return JobStream(job, lines(), "application/x-ndjson")
+        return json_lines(worker.submit(lambda loaded, job: _write(loaded, job, asked, say)), say)
 
     @router.post("/usage")
     def usage(body: Body) -> Response:

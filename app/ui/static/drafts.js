@@ -1,25 +1,25 @@
-// Which draft is open, and keeping it in step with the server. It follows another tab's changes
-// while it has none of its own.
+// Which draft or chat is open, and keeping it in step with the server. It follows another tab's
+// changes while it has none of its own.
 
 import { drawDrafts } from "./draft_bar.js";
 import { inTurn, sendAll, Ticket } from "./outbox.js";
 import { get, post } from "./server.js";
 import { say } from "./shared.js";
 
-const OPEN = "solotron.open"; // this tab's draft: its id, or "" for a new one
-
 export class Drafts {
-  ticket = Ticket.fresh(say("Untitled"));
   lists = { kept: [], deleted: [] };
   chosen = null; // the id of one that is being opened
   gone = false; // another tab has deleted the open one
   #editor;
   #timer = null;
-  #wanted = sessionStorage.getItem(OPEN);
+  #wanted;
 
-  /** `editor` is {history, writer, message, adopt(draft), longest}. */
-  constructor(editor) {
+  /** `kind` is from kinds.js. `editor` is {content(), size(), writer, message, adopt(draft), longest}. */
+  constructor(kind, editor) {
+    this.kind = kind;
+    this.ticket = Ticket.fresh(kind, say("Untitled"));
     this.#editor = editor;
+    this.#wanted = sessionStorage.getItem(kind.open);
   }
 
   get name() {
@@ -27,10 +27,8 @@ export class Drafts {
   }
 
   get #tooLong() {
-    const { history, longest } = this.#editor;
-    const { text } = history.state;
-    const fits = text.length <= longest;
-    return fits ? null : say("A draft holds {longest} characters at most. Shorten this one, or download it.", { longest });
+    const { size, longest } = this.#editor;
+    return size() <= longest ? null : say(this.kind.tooLong, { longest });
   }
 
   /** At page load: deliver what earlier pages could not, then open this tab's draft or the latest. */
@@ -43,10 +41,10 @@ export class Drafts {
   }
 
   changed() {
-    const { history, writer } = this.#editor;
-    this.ticket.change(history.content, this.#tooLong);
+    const { content, size, writer } = this.#editor;
+    this.ticket.change(content(), this.#tooLong);
     this.#remember();
-    const delay = (writer.running ? 2000 : 300) + history.state.text.length / 500;
+    const delay = (writer.running ? 2000 : 300) + size() / 500;
     this.#timer ??= setTimeout(() => this.sync(), delay);
     drawDrafts(this);
   }
@@ -69,16 +67,16 @@ export class Drafts {
 
   startNew(name = say("Untitled"), draft = {}) {
     this.#refuseIfTooLong();
-    this.#begin(Ticket.fresh(name), draft);
+    this.#begin(Ticket.fresh(this.kind, name), draft);
     if (draft.text) this.changed();
   }
 
   open(id) {
     return this.#step(async () => {
-      const draft = await get("draft", { id });
+      const draft = await get(this.kind.route, { id });
       this.#refuseIfTooLong();
       await this.#editor.writer.stop();
-      this.#begin(new Ticket({ ...draft, writer: undefined, sequence: 0 }), draft);
+      this.#begin(new Ticket(this.kind, { ...draft, writer: undefined, sequence: 0 }), draft);
     });
   }
 
@@ -96,15 +94,15 @@ export class Drafts {
     return this.#step(async () => {
       if (ticket.fault) throw ticket.fault;
       const { id, revision } = ticket;
-      const deleted = revision && !this.gone ? await post("draft/delete", { id, revision }) : null;
+      const deleted = revision && !this.gone ? await post(`${this.kind.route}/delete`, { id, revision }) : null;
       await this.#editor.writer.stop();
-      if (ticket === this.ticket) this.#begin(Ticket.fresh(say("Untitled")), {});
+      if (ticket === this.ticket) this.#begin(Ticket.fresh(this.kind, say("Untitled")), {});
       return deleted;
     });
   }
 
   async restore({ id, revision }) {
-    const restored = await this.#step(() => post("draft/restore", { id, revision }));
+    const restored = await this.#step(() => post(`${this.kind.route}/restore`, { id, revision }));
     await this.open(restored.id);
   }
 
@@ -126,19 +124,19 @@ export class Drafts {
 
   #remember() {
     const { id, revision, unsent } = this.ticket;
-    sessionStorage.setItem(OPEN, revision || unsent ? id : "");
+    sessionStorage.setItem(this.kind.open, revision || unsent ? id : "");
   }
 
   #send() {
-    return sendAll((record, receipt, refusal) => {
+    return sendAll(this.kind, (record, receipt, refusal) => {
       const { message } = this.#editor;
       if (this.#wanted && [record.id, record.name].includes(this.#wanted)) this.#wanted = receipt.id;
       if (record.writer === this.ticket.writer) this.#remember();
       if (refusal) message.tell(refusal.message);
       else if (record.id && receipt.id !== record.id) {
-        message.tell(say("Another tab changed this draft, so yours is now {name}.", receipt));
+        message.tell(say(this.kind.copied, receipt));
       } else if (!record.revision && !record.newName && receipt.name !== record.name && record.name !== say("Untitled")) {
-        message.add(say("There is a draft of that name already, so this one is {name}.", receipt));
+        message.add(say(this.kind.numbered, receipt));
       }
     });
   }
@@ -146,7 +144,7 @@ export class Drafts {
   async #follow() {
     const { ticket } = this;
     if (this.#editor.writer.running) return;
-    this.lists = await get("drafts");
+    this.lists = await get(`${this.kind.route}s`);
     const entry = this.lists.kept.find(({ id }) => id === ticket.id);
     const idle = () => ticket === this.ticket && !ticket.unsent && !this.#editor.writer.running;
     if (!ticket.revision || !idle()) return;
@@ -154,7 +152,7 @@ export class Drafts {
     if (entry?.unreadable) return this.changed(); // what this tab holds is saved beside it
     if (entry) ticket.name = entry.name;
     if (!entry || entry.revision === ticket.revision) return;
-    const draft = await get("draft", { id: entry.id });
-    if (idle()) this.#begin(new Ticket({ ...draft, writer: undefined, sequence: 0 }), draft);
+    const draft = await get(this.kind.route, { id: entry.id });
+    if (idle()) this.#begin(new Ticket(this.kind, { ...draft, writer: undefined, sequence: 0 }), draft);
   }
 }

@@ -2,8 +2,10 @@
 
 import { Area } from "./area.js";
 import { mountDraftBar } from "./draft_bar.js";
+import { mountDraftFiles } from "./draft_files.js";
 import { Drafts } from "./drafts.js";
 import { History } from "./history.js";
+import { DRAFT } from "./kinds.js";
 import { Message } from "./message.js";
 import { on, server } from "./server.js";
 import { SettingsPanel } from "./settings.js";
@@ -101,11 +103,12 @@ export async function mount({ examples, longest, ...controls }) {
   area = new Area({ onType: (text, caret) => history.type(text, caret), onCaret: moveCaret });
   view = new View(history, writer, area, tokens, acting(keep));
   panel = new SettingsPanel(history, controls);
-  drafts = new Drafts({ history, writer, message, adopt, longest });
+  drafts = new Drafts(DRAFT, { content: () => history.content, size: () => history.state.text.length, writer, message, adopt, longest });
 
   byId("examples").append(...examples.map((text) => button(text, () => history.type(text, text.length))));
   for (const [id, action] of Object.entries(ACTIONS)) byId(id).onclick = acting(action);
-  mountDraftBar(drafts, history, message);
+  mountDraftBar(drafts, message);
+  mountDraftFiles(drafts, history, message);
   await drafts.resume().catch((error) => (drafts.startNew(), message.fail(error)));
 
   on("keydown", (event) => isShown("text") && press(event, shortcut(event)));

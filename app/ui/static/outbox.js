@@ -1,10 +1,8 @@
-// Changes to drafts on their way to the server. What it has not taken is put in the browser's
+// Changes to drafts and chats on their way to the server. What it has not taken is put in the browser's
 // storage, from where any tab sends it on. The server takes a change twice as once.
 
 import { Fault, post } from "./server.js";
 
-const STORED = "solotron.unsent."; // then the record's format and its writer
-const FORMAT = 2; // a record of format 1 has no id, and the server goes by its name
 const waiting = new Set();
 const refused = new Set(); // keys of stored records that are not tried again until a reload
 let queue = Promise.resolve();
@@ -18,19 +16,19 @@ export function inTurn(work) {
   return result;
 }
 
-/** One opening of a draft in one tab. Its revision is 0 until the server has the draft. */
+/** One opening of a draft or a chat in one tab. Its revision is 0 until the server has the draft. */
 export class Ticket {
   fault = null; // why the latest change was not taken
   #content = null; // gives what is to be saved
   #tooLong = null;
   #stashed = null; // the change that the browser's storage holds
 
-  constructor({ id, name, revision = 0, writer = randomHex(), sequence = 0, newName = null }) {
-    Object.assign(this, { id, name, revision, writer, sequence, newName });
+  constructor(kind, { id, name, revision = 0, writer = randomHex(), sequence = 0, newName = null }) {
+    Object.assign(this, { kind, id, name, revision, writer, sequence, newName });
   }
 
-  static fresh(name) {
-    return new Ticket({ id: randomHex(), name });
+  static fresh(kind, name) {
+    return new Ticket(kind, { id: randomHex(), name });
   }
 
   get unsent() {
@@ -46,7 +44,7 @@ export class Ticket {
   }
 
   get #key() {
-    return `${STORED}${FORMAT}.${this.writer}`;
+    return `${this.kind.unsent}${this.kind.format}.${this.writer}`;
   }
 
   get #record() {
@@ -86,7 +84,7 @@ export class Ticket {
     const [record, change] = [this.#record, this.#change];
     try {
       if (this.#tooLong) throw new Fault(this.#tooLong);
-      await deliver(record, onNews, ({ id, name, revision }) => Object.assign(this, { id, name, revision }));
+      await deliver(this.kind, record, onNews, ({ id, name, revision }) => Object.assign(this, { id, name, revision }));
       const later = change !== this.#change;
       if (this.sequence === record.sequence) this.#content = null;
       if (this.newName === record.newName) this.newName = null;
@@ -109,11 +107,11 @@ function storage() {
 }
 
 /** Calls `onReceipt` after each step, and `onNews(record, receipt, refusal)` after the last. */
-async function deliver(record, onNews, onReceipt = () => {}) {
+async function deliver({ route, holds }, record, onNews, onReceipt = () => {}) {
   let [receipt, refusal] = [record, null];
-  if ("text" in record) onReceipt((receipt = await post("draft", record)));
+  if (holds in record) onReceipt((receipt = await post(route, record)));
   try {
-    if (record.newName) onReceipt((receipt = await post("draft/rename", { ...receipt, name: record.newName })));
+    if (record.newName) onReceipt((receipt = await post(`${route}/rename`, { ...receipt, name: record.newName })));
   } catch (error) {
     if (error.away) throw error;
     refusal = error;
@@ -122,14 +120,14 @@ async function deliver(record, onNews, onReceipt = () => {}) {
 }
 
 /** What other tabs and earlier pages have left. */
-async function sendStored(onNews) {
+async function sendStored(kind, onNews) {
   const own = [...waiting].map(({ writer }) => writer);
   for (const key of Object.keys(storage() ?? {})) {
-    const [format, writer] = key.slice(STORED.length).split(".");
-    if (!key.startsWith(STORED) || format > FORMAT || own.includes(writer) || refused.has(key)) continue;
+    const [format, writer] = key.slice(kind.unsent.length).split(".");
+    if (!key.startsWith(kind.unsent) || format > kind.format || own.includes(writer) || refused.has(key)) continue;
     const stored = localStorage.getItem(key);
     try {
-      if (stored) await deliver(JSON.parse(stored), onNews);
+      if (stored) await deliver(kind, JSON.parse(stored), onNews);
       if (localStorage.getItem(key) === stored) localStorage.removeItem(key);
     } catch (error) {
       if (error.away) return;
@@ -140,12 +138,12 @@ async function sendStored(onNews) {
 }
 
 /** To be called in turn. */
-export async function sendAll(onNews) {
-  for (const ticket of [...waiting]) await ticket.send(onNews);
-  await sendStored(onNews);
+export async function sendAll(kind, onNews) {
+  for (const ticket of [...waiting]) if (ticket.kind === kind) await ticket.send(onNews);
+  await sendStored(kind, onNews);
 }
 
-export const leftWaiting = (open) => [...waiting].filter((ticket) => ticket !== open && ticket.fault);
+export const leftWaiting = (open) => [...waiting].filter((ticket) => ticket !== open && ticket.kind === open.kind && ticket.fault);
 
 const stashAll = () => waiting.forEach((ticket) => ticket.stash());
 

@@ -28,6 +28,15 @@ function textInputs({ label, lines }, set, value) {
 
 const INPUTS = { number: numberInputs, switch: switchInputs, text: textInputs };
 
+/** `owner` has `settings` and `set(changes)`. `show` brings the control up to date. */
+export function controlOf(field, owner, prefix = "") {
+  const set = (value) => owner.set({ [field.name]: value });
+  const { beside, below, show } = INPUTS[field.kind](field, set, () => owner.settings[field.name]);
+  const title = make("label", { className: "bar" }, make("span", { className: "spacer" }, field.label), ...beside);
+  const info = make("p", { className: "quiet" }, field.info);
+  return { show, element: make("div", { id: `${prefix}setting-${field.name}`, className: "setting" }, title, info, ...below) };
+}
+
 export class SettingsPanel {
   #history;
   #fields;
@@ -79,11 +88,8 @@ export class SettingsPanel {
   }
 
   #controlOf(field) {
-    const set = (value) => this.#history.set({ [field.name]: value });
-    const { beside, below, show } = INPUTS[field.kind](field, set, () => this.#history.settings[field.name]);
+    const { element, show } = controlOf(field, this.#history);
     this.#shows.push(show);
-    const title = make("label", { className: "bar" }, make("span", { className: "spacer" }, field.label), ...beside);
-    const info = make("p", { className: "quiet" }, field.info);
-    return make("div", { id: `setting-${field.name}`, className: "setting" }, title, info, ...below);
+    return element;
   }
 }

@@ -17,12 +17,13 @@ let timer;
 
 const act = message.handling(async (action, name, folder) => {
   const { device, precision } = server.choice ?? {};
-  if (action === "write") await load({ model: folder, device, precision }, message, () => showTab(0));
+  const tab = ["write", "chat"].indexOf(action);
+  if (tab >= 0) await load({ model: folder, device, precision }, message, () => showTab(tab));
   else await post(`training/${action}`, { name });
   poll();
 });
 
-function controls({ runs, name, running, stopping, resumable, saved, folder }) {
+function controls({ runs, name, running, stopping, resumable, saved, folder, chats }) {
   const button = (id, text, shown, more) =>
     shown ? [make("button", { id: `training-${id}`, onclick: () => act(id, name, folder), ...more }, say(text))] : [];
   const choose = ({ target }) => ((wanted = target.value), poll());
@@ -31,7 +32,8 @@ function controls({ runs, name, running, stopping, resumable, saved, folder }) {
     make("select", { ariaLabel: say("Runs"), disabled: running, onchange: choose }, ...options),
     ...button("stop", stopping ? "Saving…" : "Stop", running, { disabled: stopping }),
     ...button("resume", "Resume", !running && resumable),
-    ...button("write", "Write with the result", !running && saved, { className: "main" }),
+    ...button("write", "Write with the result", !running && saved && !chats, { className: "main" }),
+    ...button("chat", "Chat with the result", !running && saved && chats, { className: "main" }),
   ];
 }
 
@@ -71,18 +73,18 @@ function messages({ error, overfit, notices = [] }) {
 
 const hint = () => make("p", { className: "quiet" }, say("Progress and results will appear here."));
 
-const sample = ({ step, prompt, text }) =>
+const sample = ({ step, prompt, text, reply }) =>
   make(
     "div",
     { className: "card" },
     make("p", { className: "quiet" }, step ? say("Step {step}", { step }) : say("Before training")),
-    make("p", { className: "prose" }, make("b", {}, prompt), text),
+    make("p", { className: "prose" }, make("b", {}, prompt), reply ? "\n" : "", text),
   );
 
 function show(run) {
   const { runs, name, running, stopping, saved, start, end, step, training = [], held_out = [], samples = [] } = run;
   const resumable = start && !["finished", "early stop"].includes(end?.ending);
-  const state = { runs, name, running, stopping, resumable, saved, folder: run.folder };
+  const state = { runs, name, running, stopping, resumable, saved, folder: run.folder, chats: start?.chats };
   const steps = Math.max(start?.steps, step);
   draw(byId("training-controls"), state, () => (name ? controls(state) : [hint()]));
   draw(byId("training-messages"), [run.error, run.overfit, run.notices, server.batch], () => messages(run));

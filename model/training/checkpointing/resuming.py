@@ -27,7 +27,7 @@ from ..storage.run_folder import STATE, RunFolder, held_path
 _FIXED = """
     held_out line_by_line text_column encoding speaker as_is special_tokens method lora_rank
     lora_alpha batch_size block_size seed from_scratch layers width inner_width kernel_sizes
-    vocab_size
+    vocab_size train_on
 """.split()  # noqa: SIM905
 _NAMES = ("model", "base", "tokenizer")
 ANOTHER_MODEL = Message("This is not the model that the run began from. Give that as --model.")
@@ -89,6 +89,8 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
     # Paths inside the run's folder, such as its result given as --model, do not count as changes.
     inside = [n for n in _NAMES if (v := getattr(given, n)) and Path(v).is_relative_to(folder.path)]
     changes = given.model_dump(include=given.model_fields_set - {*inside})
+    if "special_tokens" in changes:
+        changes["special_tokens"] = (*changes["special_tokens"], *record.chat_tokens)
     record.options = _merged(record.options, changes)
     return record
 

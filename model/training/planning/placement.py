@@ -115,7 +115,7 @@ class Planner:
         """Yields the candidate layouts in order of preference."""
         device = self.gpu.device if self.gpu else CPU
         ways = {"auto": (False, True), "on": (True,), "off": (False,)}[self.options.checkpointing]
-        for block in self._block_sizes():
+        for block in self.block_sizes():
             for method in self._methods():
                 for format, arithmetic in self._types(method):
                     for checkpointing in ways:
@@ -124,7 +124,7 @@ class Planner:
                                 device, method, format, arithmetic, block, rows, checkpointing
                             )
 
-    def _block_sizes(self) -> list[int]:
+    def block_sizes(self) -> list[int]:
         context, given = self.checkpoint.config.context, self.options.block_size
         if given and given > context:
             raise SettingError(

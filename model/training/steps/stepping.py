@@ -13,7 +13,7 @@ from ... import report
 from ...backends import is_out_of_memory
 from ...errors import NotFinite, OutOfMemory
 from ...machine import vram
-from ..data.samples import Samples, Spans, targets_in
+from ..data.samples import Samples, Spans
 from ..learners.learner import Learner
 from ..options import Options
 from ..planning.memory import Layout
@@ -58,7 +58,7 @@ class Stepper:
         If gradients overflow in float16, no weight changes, and the step is retried with a lower
         loss scale.
         """
-        tokens = targets_in(spans)
+        tokens = self._samples.targets(spans)
         while True:
             scaled = self.layout.arithmetic == torch.float16
             scale = progress.loss_scale if scaled else 1.0
@@ -83,7 +83,7 @@ class Stepper:
         """Returns the mean loss per token, without dropout or label smoothing."""
         while not math.isfinite(loss := self._total_loss(spans, check_stop, gradient_scale=None)):
             self._use_float32_or_fail()
-        return loss / targets_in(spans)
+        return loss / self._samples.targets(spans)
 
     def _use_float32_or_fail(self) -> None:
         if self.layout.arithmetic != torch.float16:

@@ -26,14 +26,15 @@ class Record(BaseModel):
     weights_digest: str | None = None
     data_digest: str
     full_lora: bool = False  # a LoRA also trains experts, and special tokens that the model had
+    chat_tokens: tuple[str, ...] = ()  # the special tokens that were added for conversations
     result: Result | None = None
     result_files: list[str] = []
 
 
-def read_versioned(path: Path, form: type[Stored]) -> Stored:
+def read_versioned(path: Path, form: type[Stored], newest: int = FORMAT) -> Stored:
     try:
         stored = read_json(path)
-        if stored["format"] > FORMAT:
+        if stored["format"] > newest:
             raise ModelError(
                 Message("{} was saved by a newer Solotron. Update to go on with it.", path)
             )

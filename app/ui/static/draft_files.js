@@ -1,0 +1,28 @@
+// Opening a file as a draft, and downloading a draft as a file.
+
+import { download } from "./draft_bar.js";
+import { upload } from "./server.js";
+import { byId, encodingChoice, say, whenFileChosen } from "./shared.js";
+
+export function mountDraftFiles(drafts, history, message) {
+  /** `ticket` is that of the draft which an earlier reading of the file began. */
+  async function read(file, chosen = "", ticket = null) {
+    const again = (encoding) => read(file, encoding, ticket);
+    try {
+      const { text, encoding, notes } = await upload("decode", file, { encoding: chosen });
+      if (ticket === drafts.ticket) history.type(text, text.length);
+      else drafts.startNew(file.name.replace(/\.\w+$/, "").slice(0, 180).toWellFormed() || undefined, { text });
+      ticket = drafts.ticket;
+      const note = say("{name} was read as {encoding}. If the text looks wrong, choose another.", { name: file.name, encoding });
+      if (encoding) message.mention([note, ...notes].join(" "), encodingChoice(encoding, again));
+      else if (notes.length) message.mention(notes.join(" "));
+      else message.clear();
+    } catch (error) {
+      message.fail(error, ...(error.away ? [] : [encodingChoice(chosen || null, again)]));
+    }
+  }
+
+  byId("open").onclick = () => byId("text-file").click();
+  byId("download").onclick = () => download(`${drafts.name}.txt`, history.state.text);
+  whenFileChosen("text-file", read);
+}
