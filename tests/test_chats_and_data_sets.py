@@ -261,14 +261,17 @@ def test_every_part_of_the_question_is_read_and_other_columns_are_named(tmp_path
     assert found == [[("user", "и\nк\nв"), ("assistant", "о")]] and "not used: Тема." in said
 
 
-def test_answers_of_weight_0_and_reasoning_are_left_out_saying_so(tmp_path):
+def test_answers_of_weight_0_and_reasoning_are_kept_for_training(tmp_path):
     bad, good = (
         MESSAGES[2] | {"content": "?", "weight": 0},
         MESSAGES[2] | {"reasoning_content": "!"},
     )
     row = json.dumps({"messages": [*MESSAGES[:2], bad, good]})
-    found, said = read_and_report(saved(tmp_path, "a.jsonl", row))
-    assert found == [DIALOGUE] and "answers of weight 0 (1), reasoning (1)" in said
+    [found], _ = read_and_report(saved(tmp_path, "a.jsonl", row))
+    assert [(turn.weight, turn.reasoning_content) for turn in found.turns[2:]] == [
+        (0, None),
+        (None, "!"),
+    ]
 
 
 def test_a_workbooks_errors_and_headerless_sheets_are_left_out_saying_so(tmp_path):

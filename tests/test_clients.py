@@ -8,11 +8,8 @@ import torch
 import transformers as hf
 
 import model
-from app.api import chat
 from app.worker import ModelChoice
-from model import ModelError
 from model.loading.export import convert
-from model.tokenization.chat_template import ChatTemplate
 from tests.serving import in_thread
 from tests.support import CONTINUATION, PROMPT, assert_close, edit_json
 from tests.tuning import tiny_gpt2
@@ -147,21 +144,3 @@ def test_a_template_is_found_in_its_older_place_and_survives_conversion(chatting
     named = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
     edit_json(tmp_path / "new/tokenizer_config.json", chat_template=named)
     assert model.load(tmp_path / "new").chat_template.source == "b"
-
-
-@pytest.mark.parametrize(
-    ("source", "limit", "message"),
-    [
-        ("{{ cycler.__init__.__globals__.os.getcwd() }}", {}, "unsafe"),
-        ("{% include 'config.json' %}", {}, "no loader"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", {"MAX_SECONDS": 1}, "stopped"),
-        ("{% for a in range(99999) %}{{ 'a' * 9999 ~ a }}{% endfor %}", {"MAX_BYTES": 80 << 20}, "stopped"),
-    ],
-    ids=range(4),
-)  # fmt: skip
-def test_a_template_can_do_no_harm(rugpt2, monkeypatch, source, limit, message):
-    monkeypatch.setattr(rugpt2, "chat_template", ChatTemplate(source, {}))
-    for name, value in limit.items():
-        monkeypatch.setattr(chat, name, value)
-    with pytest.raises(ModelError, match=message):
-        chat.prompt_ids(rugpt2, MESSAGES)

@@ -130,14 +130,14 @@ def test_the_output_reads_back_the_same_and_nothing_is_overwritten(cli, tmp_path
 
 def trained_text(output):
     stored = Corpus.open(RunFolder(output).data)
-    return model.load(output).decode(stored.read(0, stored.ends[-1]).tolist())
+    return model.load(output).decode(stored.read(0, stored.tokens).tolist())
 
 
 def test_finetune_says_what_it_read_and_learns_that(source, tmp_path, notices):
     data = with_a_book_and_a_chat(tmp_path / "data")
     text = trained_text(tune(source, tmp_path, data=data, speaker="Анна").output)
-    assert BOOK in text and "Анна К: На маяке" in text and "<p>" not in text
-    assert "Read 2 files (FB2, Telegram JSON): 1 text, 2 conversations" in notices[0]
+    assert BOOK in text and "Assistant: На маяке" in text and "<p>" not in text
+    assert "Read 2 files (FB2, Telegram JSON): 1 text, 2 conversations" in notices[1]
 
 
 def test_lines_longer_than_the_block_are_counted(source, tmp_path, notices):

@@ -14,6 +14,7 @@ from model import ModelError
 from model.readers import reader
 from model.readers.encodings import decode, decode_blocks
 from model.training.data import tidying
+from model.training.data.chats import Chats
 from model.training.data.corpus import Corpus, Encoder, write_corpus
 from model.training.data.samples import Samples, targets_in
 from model.training.options import Options
@@ -117,7 +118,7 @@ def test_each_document_ends_with_one_end_token(tmp_path):
     corpus = Corpus.open(tmp_path)
     text = tokenizer.decode(corpus.read(0, corpus.ends[-1]).tolist())
     assert text == "one\ntwo<|endoftext|>three<|endoftext|>four"
-    for content, message in (("{", "not valid JSON"), ('{"format": 2}', "newer")):
+    for content, message in (("{", "not valid JSON"), ('{"format": 3}', "newer")):
         with pytest.raises(ModelError, match=message):
             Corpus.open(write_files(tmp_path, {"corpus.json": content}))
 
@@ -134,7 +135,9 @@ def test_every_token_is_a_target_once_and_none_held_out_is_trained_on(
 ):
     ends = np.cumsum(lengths)
     samples = Samples.of(
-        Corpus(None, ends, len(ends)), block, Options(line_by_line=by_line, held_out=share)
+        Corpus(None, ends, len(ends), Chats.open(None, 0, None)),
+        block,
+        Options(line_by_line=by_line, held_out=share),
     )
     spans = [*samples.training, *samples.held_out]
     firsts = {0, *ends} if by_line else {0}

@@ -21,25 +21,34 @@ def choose_on_host(logits: Floats, draw: Draw) -> Choice | None:
     if not np.isfinite(logits.max()):
         return None
     scores = logits.copy()
-    apply_edits(scores, draw.edits)
+    _apply_penalties_and_bans(scores, draw.edits)
+    allowed = None
+    if draw.edits.allowed is not None:  # often they are few, and the rest is then quick
+        allowed = np.flatnonzero(flags_of(draw.edits.allowed, len(scores)))
+        scores = scores[allowed]
     if draw.settings.takes_likeliest:
         token = int(scores.argmax())
     else:
         token = _drawn(scores, draw.settings, draw.uniform)
+    token = token if allowed is None else int(allowed[token])
     if draw.alternatives is None:
         return Choice(token)
     return with_logprobs(logits, token, draw.alternatives)
 
 
 def apply_edits(scores: Floats, edits: Edits) -> None:
+    _apply_penalties_and_bans(scores, edits)
+    if edits.allowed is not None:
+        np.putmask(scores, ~flags_of(edits.allowed, len(scores)), -np.inf)
+
+
+def _apply_penalties_and_bans(scores: Floats, edits: Edits) -> None:
     if len(edits.scaled):
         old = scores[edits.scaled]
         scores[edits.scaled] = np.where(old < 0, old * edits.factor, old / edits.factor)
     if len(edits.shifted):
         scores[edits.shifted] += edits.amounts
     scores[edits.banned] = -np.inf
-    if edits.allowed is not None:
-        np.putmask(scores, ~flags_of(edits.allowed, len(scores)), -np.inf)
 
 
 def passing(scores: Floats, settings: Settings) -> Places:

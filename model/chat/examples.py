@@ -35,6 +35,7 @@ class Examples:
 
     def __init__(self, chat: ChatFormat, layout: Layout, most_tokens: int) -> None:
         self._chat, self._ending, self._most = chat, layout.ending, most_tokens
+        self._preamble = layout.preamble
         self._overhead = len(chat.spelling.encode(layout.asking + layout.lead + layout.between))
         self.losses = Counter[str]()
         self.failure = ""  # the template's latest error
@@ -106,7 +107,11 @@ class Examples:
         """
         last = first = waiting.pop()
         if not (answer := self._chat.answer_after(prompts[last], finished, turns[last])):
-            return None
+            # Some templates move the system message into the last question, but only in a prompt.
+            content = turns[last]["content"].strip()
+            if "tool_calls" in turns[last] or content not in finished:
+                return None
+            answer = self._preamble + content + self._ending
         text, start = prompts[last] + answer, len(prompts[last])
         if not (end := self._end_of(turns[last], text, start, len(text))):
             has_spaces_first = self._ending[0].isspace()

@@ -21,17 +21,17 @@ class ReasoningTags(NamedTuple):
     closing: str
 
 
-_REASONING_TAGS = (  # the last is assumed if a template has none of them
+_REASONING_TAGS = (  # those that are not a kind of <think>
     ReasoningTags("<|channel|>analysis<|message|>", "<|end|>"),
     ReasoningTags("<|channel>thought", "<channel|>"),
     ReasoningTags("<|START_THINKING|>", "<|END_THINKING|>"),
     ReasoningTags("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
-    ReasoningTags("<seed:think>", "</seed:think>"),
     ReasoningTags("[THINK]", "[/THINK]"),
     ReasoningTags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
-    ReasoningTags("<think>", "</think>"),
 )
+_THINK = re.compile(r"</((\w+:)?think(:\w+)?)>")
 _QUESTION, _ANSWER, _NEXT_QUESTION, _SYSTEM = "Qzx1", "Azx1", "Qzx2", "Szx1"
+_FIRST_MARKER = re.compile(r"\A\s*(<\S*?>|\S+)")
 _SPECIAL_LOOKING = re.compile(rb"<\S.*>|\[\S+]")
 
 
@@ -47,7 +47,8 @@ class Layout(NamedTuple):
     """The texts that a template puts around an answer."""
 
     asking: str  # between a question and the start of the reply
-    lead: str  # what a reply begins with before its text, apart from reasoning
+    preamble: str  # what a reply without reasoning has before its text
+    lead: str  # what of that comes after any closing tag
     ending: str  # what follows an answer, up to the token or the text that ends the turn
     between: str  # all that lies between an answer and the next question
 
@@ -64,10 +65,11 @@ class ChatFormat:
     @cached_property
     def tags(self) -> ReasoningTags:
         """The tags around reasoning. A template may build them from parts."""
-        for tags in _REASONING_TAGS[:-1]:
+        for tags in _REASONING_TAGS:
             if tags.opening in self.template.source or self._shows(_PROBE[:1], tags.opening):
                 return tags
-        return _REASONING_TAGS[-1]
+        name = found[1] if (found := _THINK.search(self.template.source)) else "think"
+        return ReasoningTags(f"<{name}>", f"</{name}>")
 
     def _shows(self, turns: list[Turn], *texts: str) -> bool:
         try:
@@ -129,15 +131,21 @@ class ChatFormat:
         `finished` is the rendering with the answer. Many reasoning templates end a prompt with tags
         that they leave out there, so those are mended. Any other difference gives None.
         """
-        if finished.startswith(prompt):
-            return finished[len(prompt) :]
         opening, closing = self.tags
+        if finished.startswith(prompt):
+            text = finished[len(prompt) :]
+            return (
+                closing + text
+                if self.leaves_reasoning_open(prompt) and closing not in text
+                else text
+            )
         before, found, after = prompt.rpartition(opening)
         if not found or after.strip() not in ("", closing) or not finished.startswith(before):
             return None
         text = finished[len(before) :].lstrip().removeprefix(opening)
         reasoning, found, rest = text.partition(closing)
-        reasoning, rest = (reasoning, rest) if found else ("", text)
+        if not (found and answer["content"].rpartition(closing)[2].strip() in rest):
+            reasoning, rest = "", text
         if after.strip():
             return rest
         own, found, _ = answer["content"].removeprefix(opening).partition(closing)
@@ -157,14 +165,13 @@ class ChatFormat:
         answer = self.answer_after(prompt, finished, _PROBE[1])
         if not answer or _ANSWER not in answer or _QUESTION not in prompt:
             return None
-        lead, _, tail = answer.partition(_ANSWER)
+        preamble, _, tail = answer.partition(_ANSWER)
         between = later.partition(_ANSWER)[2].partition(_NEXT_QUESTION)[0]
-        asking, ending = prompt.rpartition(_QUESTION)[2], self._ending(tail, between)
-        return (
-            Layout(asking, lead.rpartition(self.tags.closing)[2], ending, between)
-            if ending
-            else None
-        )
+        asking = prompt.rpartition(_QUESTION)[2]
+        # A template may add the generation prompt even after an answer.
+        ending = self._ending(tail.removesuffix(_FIRST_MARKER.sub("", asking)), between)
+        lead = preamble.rpartition(self.tags.closing)[2]
+        return Layout(asking, preamble, lead, ending, between) if ending else None
 
     def _ending(self, tail: str, between: str) -> str:
         """`tail` follows the last answer, and `between` an earlier one.
@@ -175,7 +182,7 @@ class ChatFormat:
             ends = [text.find(name) + len(name) for name in self.spelling.end_names if name in text]
             if ends:
                 return text[: min(ends)]
-        first_marker = re.match(r"\s*(<\S*?>|\S+)", between)
+        first_marker = _FIRST_MARKER.match(between)
         return tail.rstrip() or (first_marker[0] if first_marker else between)
 
     @cached_property

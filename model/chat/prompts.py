@@ -9,7 +9,6 @@ from typing import Any
 from mpu_compat.messages import Message
 
 from ..errors import SettingError
-from ..report import Notice
 from ..tokenization.base import shared_prefix
 from .format import ChatFormat
 from .messages import Turn, exchange_starts, leading_system
@@ -26,10 +25,10 @@ class ChatPrompt:
     left_out_tokens: int
 
     @property
-    def notice(self) -> Notice | None:
+    def notice(self) -> Message | None:
         if not self.left_out_turns:
             return None
-        return Notice(
+        return Message(
             "The chat is longer than the model's context, so it does not see the "
             "first {:message|messages}.",
             self.left_out_turns,

@@ -51,7 +51,7 @@ def _render(source: str, messages: list[Any], values: dict[str, Any], cuts: list
             values, messages=messages[:count], add_generation_prompt=asks
         )
         if not 0 < len(text) <= MAX_CHARACTERS:
-            _refuse(f"it gave {len(text):,} characters.")
+            _refuse(f"it gave {len(text):,} characters")
         texts.append(text)
     return texts
 

@@ -61,8 +61,7 @@ class Preparation:
 
     def _with_conversations(self, chat: ChatFormat, block_size: int) -> Plan:
         """Conversations are cut as they are written, so a smaller block needs a new corpus."""
-        masks = self.options.train_on == "answers"
-        with ChatWriter(self._data, chat, block_size, masks) as chats:
+        with ChatWriter(self._data, chat, block_size, self.options) as chats:
             planned = self._write_and_plan(chats)
         if planned.samples.longest <= planned.layout.block_size:
             return planned

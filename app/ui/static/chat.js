@@ -99,7 +99,10 @@ export async function mount({ fields, longest }) {
   Object.assign(byId("question"), { onkeydown: sendOnEnter, oninput: ({ target }) => sessionStorage.setItem(TYPED, target.value) });
   type(sessionStorage.getItem(TYPED) ?? "");
   mountDraftBar(chats, message);
-  await chats.resume().catch((error) => (chats.startNew(), message.fail(error)));
+  await chats.resume().catch((error) => {
+    chats.startNew();
+    message.fail(error);
+  });
 
   on("keydown", ({ key }) => key === "Escape" && isShown("turns") && conversation.stop());
   on("status", () => {

@@ -45,11 +45,15 @@ def grammar_of(setting: str, text: str) -> Grammar:
         raise unusable(setting, cause_of(error)[:300]) from None
 
 
-def with_spare_spaces(grammar: Grammar, before: bool, after: bool) -> str:
-    """Allows a space before or after the text, for tokens that carry one. `body` is the text."""
-    space = '" "?'
-    outer = f"start: {space * before} body {space * after}\nbody[capture]: @inner"
-    return json.dumps({"grammars": [{"lark_grammar": outer}, grammar | {"name": "inner"}]})
+def whole_grammar(grammar: Grammar, spare_space: bool, forces: bool) -> str:
+    """`spare_space` allows one space before the text.
+
+    With `forces`, text that the grammar dictates can only be written in its usual tokens.
+    """
+    options = json.dumps({"no_forcing": not forces})
+    start = 'start: " "? @inner' if spare_space else "start: @inner"
+    outer = {"lark_grammar": f"%llguidance {options}\n{start}"}
+    return json.dumps({"grammars": [outer, grammar | {"name": "inner"}]})
 
 
 def _prepared(schema: Any) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from mpu_compat.messages import Message
 
-from ...backends.draws import Bitmask, Ids, flags_of
+from ...backends.draws import Bitmask, Ids, bitmask_of, flags_of
 from ...errors import SettingError
 from ...tokenization.base import Tokenizer
-from .grammars import grammar_of, unusable, with_spare_spaces
+from .grammars import grammar_of, unusable, whole_grammar
 from .pieces import Pieces
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -40,7 +40,7 @@ class Constraint:
 
     def __init__(self, setting: str, matcher: llguidance.LLMatcher, pieces: Pieces) -> None:
         self._setting, self._matcher, self.pieces = setting, matcher, pieces
-        self.drops_first_space = self.drops_last_space = False  # see `with_spare_spaces`
+        self.drops_first_space = self.drops_last_space = False  # a spare one is not in the text
         self._find_allowed()
 
     def fork(self) -> Self:
@@ -52,15 +52,22 @@ class Constraint:
         self._matcher.consume_token(token)
         self._find_allowed()
 
-    def _find_allowed(self) -> None:
+    def _mask(self) -> Bitmask:
         words = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.int32)
         if error := self._matcher.get_error():
             raise unusable(self._setting, _cause_in(error))
-        word, bit = divmod(rows := self.pieces.eos_token_id, 32)
+        return words
+
+    def _find_allowed(self) -> None:
+        words, rows = self._mask(), self.pieces.eos_token_id
+        word, bit = divmod(rows, 32)
         self.may_end = bool(words[word] >> bit & 1)
         words.view(np.uint32)[word] &= ~np.uint32(1 << bit)
         self.allowed: Bitmask = words[: -(-rows // 32)]
-        self.is_complete = self.may_end and not self.allowed.any()
+
+    @property
+    def is_complete(self) -> bool:
+        return self.may_end and not self.allowed.any()
 
     def allowed_with(self, end_ids: Collection[int], bans: list[Ids]) -> Bitmask:
         """Returns the allowed tokens, less the first of the alternative `bans` that leaves some."""
@@ -72,16 +79,41 @@ class Constraint:
                 return left
         raise SettingError("The bans leave no token to write. Ban less.", "ban")
 
-    def ends_in_a_space(self) -> bool:
-        """Whether the last space that was written belongs to the text, and is not a spare one."""
-        return (self._matcher.get_capture("body") or b"").endswith(b" ")
+
+class TrailingSpaceConstraint(Constraint):
+    """For tokens that carry the space after a word. The last word's space is a spare one."""
+
+    def _can_end_with(self, token: int) -> bool:
+        end = self.pieces.eos_token_id
+        return self._matcher.validate_tokens([end + 1 + token, end]) == 2
+
+    def append(self, token: int) -> None:
+        self.drops_last_space = self._can_end_with(token)
+        if self._matcher.validate_tokens([token]):
+            super().append(token)
+        else:
+            self.allowed = np.zeros_like(self.allowed)
+        self.may_end |= self.drops_last_space
+
+    def _find_allowed(self) -> None:
+        rows = self.pieces.eos_token_id
+        spaced, [self.may_end], bare = np.split(
+            flags_of(self._mask(), 2 * rows + 1), [rows, rows + 1]
+        )
+        last_words = filter(self._can_end_with, np.flatnonzero(bare & ~spaced).tolist())
+        spaced[list(last_words)] = True
+        self.allowed = bitmask_of(spaced)
+        if not (self.may_end or self.drops_last_space or spaced.any()):
+            raise unusable(self._setting, _cause_in(_DEAD_END))
 
 
 class Constraints:
     """Compiles constraints for one model, and keeps the latest few."""
 
     def __init__(self, tokenizer: Tokenizer, rows: int, never: Collection[int]) -> None:
-        self._pieces, self._trails = Pieces(tokenizer, rows, never), tokenizer.spaces_trail
+        self._pieces = Pieces(tokenizer, rows, never)
+        self._kind = TrailingSpaceConstraint if tokenizer.spaces_trail else Constraint
+        self._forces = self._pieces.has_every_byte and not tokenizer.spaces_trail
         self._tokenizer = self._pieces.for_llguidance()
         self._spaced = np.array([piece[:1] == b" " for piece in self._pieces.text_bytes[:rows]])
         self._compiled = lru_cache(maxsize=8)(self._compile)
@@ -97,10 +129,10 @@ class Constraints:
         grammar = grammar_of(setting, text)
 
         def spaced(before: bool) -> Constraint:
-            whole = with_spare_spaces(grammar, before, self._trails)
+            whole = whole_grammar(grammar, before, self._forces)
             matcher = llguidance.LLMatcher(self._tokenizer, whole, log_level=0, limits=_LIMITS)
-            constraint = Constraint(setting, matcher, self._pieces)
-            constraint.drops_first_space, constraint.drops_last_space = before, self._trails
+            constraint = self._kind(setting, matcher, self._pieces)
+            constraint.drops_first_space = before
             return constraint
 
         try:

@@ -14,7 +14,8 @@ class Pieces:
     """The attributes and the call are those that `llguidance.TokenizerWrapper` asks for.
 
     llguidance needs an end token, which some models lack. So it gets one past the embedding's
-    rows, and the model's own end tokens are allowed wherever that one is.
+    rows, and the model's own end tokens are allowed wherever that one is. Where words carry the
+    space after them, each token comes once more after that, without its space.
     """
 
     bos_token_id = None
@@ -24,11 +25,20 @@ class Pieces:
         special = {*never, *tokenizer.end_ids, *tokenizer.special_ids, tokenizer.unknown_id}
         pieces = [b"" if token in special else tokenizer.piece(token) for token in range(rows)]
         self.text_bytes = [b"" if _SPECIAL_MARK in piece else piece for piece in [*pieces, b""]]
-        self.tokens = [piece or b"<%d>" % token for token, piece in enumerate(self.text_bytes)]
-        self.special_token_ids = [token for token, piece in enumerate(self.text_bytes) if not piece]
+        bare = [
+            piece[:-1] * piece.endswith(b" ") for piece in self.text_bytes if tokenizer.spaces_trail
+        ]
+        pieces = self.text_bytes + bare
+        self.tokens = [piece or b"<%d>" % token for token, piece in enumerate(pieces)]
+        self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
         self.eos_token_id = rows
         self._ids = {piece: token for token, piece in enumerate(self.text_bytes) if piece}
         self._longest = max(map(len, self._ids), default=0)
+
+    @property
+    def has_every_byte(self) -> bool:
+        """Forced text may end within a character, so only such a vocabulary can be forced."""
+        return all(bytes([byte]) in self._ids for byte in range(0x20, 0xC0))
 
     def for_llguidance(self) -> llguidance.LLTokenizer:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))

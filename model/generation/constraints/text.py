@@ -16,7 +16,7 @@ class ConstrainedText:
         self._constraint = constraint
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._released: list[str] = []
-        self._held = ""  # a last space, which may turn out to be a spare one
+        self._held = ""  # a space that is written only if the text goes on
         self.piece = ""
 
     @property
@@ -37,8 +37,7 @@ class ConstrainedText:
         return self.piece
 
     def finish(self) -> str:
-        self._released.append(self._held if self._constraint.ends_in_a_space() else "")
-        return self._released[-1]
+        return ""
 
     def break_off(self) -> str:
         return ""

@@ -26,6 +26,7 @@ from ...chat.format import ChatFormat
 from ...chat.messages import Turn, with_parsed_arguments
 from ...errors import ModelError
 from ...readers.content import Conversation
+from ..options import Options
 from . import summary
 
 ID = np.dtype("<u4")
@@ -101,18 +102,19 @@ def turns_of(conversation: Conversation) -> list[Turn]:
 class ChatWriter(ExitStack):
     """Writes conversations beside a corpus's texts."""
 
-    def __init__(self, folder: Path, chat: ChatFormat, block_size: int, masks: bool) -> None:
+    def __init__(self, folder: Path, chat: ChatFormat, block_size: int, options: Options) -> None:
         super().__init__()
         if chat.layout is None:
             raise ModelError(
                 Message(
-                    "The answers cannot be found in what this model's chat template writes, so "
+                    "The answers cannot be found in what the chat template of {} writes, so "
                     "it cannot be tuned on conversations. Give a tokenizer with another "
                     "chat_template.jinja as --tokenizer.{}",
+                    options.tokenizer or options.model,
                     Message(" The template says: {}", chat.failure) if chat.failure else "",
                 )
             )
-        self._folder, self._masks = folder, masks
+        self._folder, self._masks = folder, options.train_on == "answers"
         self._examples = Examples(chat, chat.layout, block_size + 1)
         self._rows, self._conversations, self.tokens = array("q"), 0, 0
         self._waiting = folder / "chat-tokens.bin"

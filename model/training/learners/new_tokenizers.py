@@ -14,7 +14,8 @@ from ...checkpoints.options import read_text
 from ...checkpoints.record import TextHints
 from ...errors import SettingError
 from ...tokenization import cores, open_tokenizer
-from ...tokenization.base import Tokenizer, save_core
+from ...tokenization.base import Tokenizer, save_core, write_json
+from ...tokenization.declarations import ROLES
 from ...tokenization.dictionary import SPECIAL_SYMBOLS, Dictionary
 from ...tokenization.sentencepiece import Cpm
 from ...tokenization.standard import END
@@ -90,7 +91,11 @@ def with_special_tokens(
     core.add_tokens([f"<|unused {i}|>" for i in range(core.get_vocab_size(), tokenizer.rows)])
     # If the tokenizer splits special tokens like ordinary text, only a non-special added token is
     # matched whole.
-    special = not json.loads(read_text(folder / "tokenizer_config.json"))["split_special_tokens"]
+    config = json.loads(read_text(folder / "tokenizer_config.json"))
+    if any(config.get(role) in special_tokens for role in ROLES):  # which is always special
+        config["split_special_tokens"] = False
+        write_json(folder / "tokenizer_config.json", config)
+    special = not config["split_special_tokens"]
     core.add_tokens(
         [AddedToken(token, special=special, normalized=False) for token in special_tokens]
     )
