@@ -137,6 +137,32 @@ def test_a_chat_is_transformers_prompt_continued(chatting):
     assert deltas[0].role == "assistant" and "".join(delta.content for delta in deltas) == wanted
 
 
+def test_open_webui(chatting):
+    """Version 0.12.4 with its defaults: a turn offers its built-in tools, and tasks follow it."""
+    http, tool = chatting.http, {"name": "now", "parameters": {"properties": {}, "type": "object"}}
+    [listed] = http.get("/v1/models").json()["data"]
+    turn = {
+        "stream": True,
+        "model": listed["id"],
+        "tools": [{"type": "function", "function": tool}] * 36,
+    }
+    messages = [{"role": "user", "content": "Where?"}]
+    for _ in range(2):
+        *_, last = streamed = events(
+            http.post("/v1/chat/completions", json=turn | {"messages": messages})
+        )
+        text = "".join(event["choices"][0]["delta"]["content"] for event in streamed)
+        assert text and last["choices"][0]["finish_reason"] in ("stop", "length")
+        messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "And?"}]
+    task = {
+        "model": listed["id"],
+        "messages": [{"role": "user", "content": "### Task:\n" + "x " * 400}],
+    }
+    for length in ({"max_tokens": 1000}, {}):
+        reply = http.post("/v1/chat/completions", json=task | {"stream": False} | length).json()
+        assert reply["choices"][0]["message"]["role"] == "assistant"
+
+
 def test_a_template_is_found_in_its_older_place_and_survives_conversion(chatting, tmp_path):
     convert(chatting.folder, tmp_path / "new")
     assert model.load(tmp_path / "new").chat_template.source == TEMPLATE

@@ -139,6 +139,17 @@ def test_real_size(real_size, precision):
 
 
 @pytest.mark.any_capability
+@pytest.mark.parametrize("backend", ["kernels", "torch"])
+def test_a_constrained_text_is_the_cpus(backend):
+    def write(**options):
+        loaded = load_fixture("rugpt2-fp16", precision="fp32", **options)
+        samples = loaded.generate(PROMPT, regex="(кот|маяк) [а-я]{2,5}", seed=1, num_samples=2)
+        return [(sample.text, sample.finish_reason) for sample in samples]
+
+    assert write(device="cuda", backend=backend) == write()
+
+
+@pytest.mark.any_capability
 def test_no_attention_plan_is_compiled_for_each_new_prompt_length():
     torch.backends.cuda.enable_cudnn_sdp(True)
     load_fixture("rugpt2-fp16", device="cuda", backend="torch")

@@ -8,7 +8,9 @@ import torch
 import model
 from benchmarks import synthetic
 from model.loading import placement
+from model.networks.config import GPTConfig
 from model.training.steps.stepping import Stepper
+from tests.chatting import chat_file, talks
 from tests.contract import CONFIGS
 from tests.gpu import cases
 from tests.support import DATA
@@ -37,6 +39,20 @@ def test_training_follows_the_cpu_and_resumes(name, method, precision, tmp_path)
     )
     measured = held_out_loss(output, model.load(output, device="cpu").logits)
     assert measured == pytest.approx(outcome.eval_loss, rel=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.any_capability
+def test_training_on_conversations_follows_the_cpu(tmp_path):
+    source, data = (
+        our_gpt(tmp_path / "source", GPTConfig(1, 32, 64, 2, 128, 320)),
+        chat_file(tmp_path, talks(12)),
+    )
+    options = {"data": data, "method": "lora", "log_every": 1, "batch_size": 4}
+    on_cpu = tune(source, tmp_path, "cpu", **options).output
+    assert losses(tune(source, tmp_path, device="cuda", **options).output) == pytest.approx(
+        losses(on_cpu), rel=0.02
+    )
 
 
 @pytest.fixture(scope="module")
