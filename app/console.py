@@ -1,6 +1,7 @@
 """The terminal: text to stdout, and notices, progress and errors to stderr."""
 
 import errno
+import importlib
 import io
 import os
 import re
@@ -56,6 +57,16 @@ def tell(message: str) -> None:
     bars = sys.modules.get("tqdm")  # tqdm.write keeps a progress bar intact
     write = bars.tqdm.write if bars and sys.stderr.isatty() else print
     write(_CONTROL.sub("", message), file=sys.stderr)
+
+
+def typed() -> str:
+    """Asks for a line. Where there is readline, it edits the line and takes a paste as one."""
+    with suppress(ImportError):  # Windows has none, and its console does the editing
+        importlib.import_module("readline").parse_and_bind("set enable-bracketed-paste on")
+    if sys.stdout.isatty():
+        return input("> ")
+    print("> ", end="", file=sys.stderr, flush=True)
+    return input()
 
 
 class Reporter:

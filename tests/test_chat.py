@@ -195,6 +195,14 @@ def test_editing_an_earlier_question_keeps_the_old_chat_and_saved_chats_are_trai
     assert list(map(len, read(home() / "chats"))) == [4]
 
 
+def test_a_resumed_chat_keeps_the_tabs_settings_and_a_path_is_no_command(talk):
+    chats.shelf.save(
+        chats.Chat(name="a", messages=said("a", "b"), settings={"json_schema": '{"const": 1}'})
+    )
+    [reply] = talk("/usr/bin is what?", flags=["--resume"])
+    assert reply["text"] == "1" and "/usr/bin" in reply["prompt"]
+
+
 def test_the_command_refuses_a_base_model_and_unknown_commands(cli, folder):
     assert "tune this one on conversations" in cli("chat", *RUGPT2, "--prompt", "кот").err
     for line, said_of_it in (
@@ -248,6 +256,7 @@ def test_template_kwargs_null_content_large_max_tokens_and_stop_ids(ask, loaded)
 
 
 WEATHER = {
+    "$id": "urn:weather",
     "type": "object",
     "$defs": {"unit": {"enum": ["°C", "°F"]}},
     "properties": {"город": {"type": "string", "maxLength": 5}, "unit": {"$ref": "#/$defs/unit"}},
@@ -256,7 +265,10 @@ WEATHER = {
 TOOLS = [
     {
         "type": "function",
-        "function": {"name": "now", "parameters": {"type": "object", "properties": {}}},
+        "function": {
+            "name": "now",
+            "parameters": {"type": "object", "properties": {}, "title": "None"},
+        },
     },
     {
         "type": "function",

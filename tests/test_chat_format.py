@@ -86,6 +86,54 @@ def test_an_answer_of_weight_0_is_only_context_and_an_answer_may_quote_the_end_t
     )
 
 
+def test_every_answers_reasoning_is_learned_or_counted_as_lost(formats):
+    turns = said("why", "the fog", "and", "a boy")
+    turns[1]["reasoning_content"], turns[3]["reasoning_content"] = "one", "two"
+    found, losses = examples_of(chat := formats["last answer thinks"], turns)
+    assert (
+        learned(chat, found) == [f"<think>one</think>the fog{END}", f"<think>two</think>a boy{END}"]
+        and not losses
+    )
+    assert examples_of(formats["plain"], turns)[1] == {examples.NO_REASONING: 2}
+
+
+CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"function": {"name": "count", "arguments": {}}}],
+}
+WITH_A_TOOL = [*said("a"), CALL, {"role": "tool", "content": "RESULT"}, *said("b", "c")[1:]]
+
+
+@pytest.mark.parametrize("name", ["strict", "system moves"])
+def test_no_system_message_call_or_result_is_dropped(name, formats):
+    first, second, late = ({"role": "system", "content": text} for text in ("ONE", "TWO", "LATE"))
+    prompt = prompt_for(
+        formats[name], [first, second, *WITH_A_TOOL, late, *said("d")], 1000, Asking(9)
+    )
+    assert all(text in prompt.text for text in ("ONE", "TWO", "count", "RESULT", "LATE"))
+
+
+def test_a_tools_result_is_never_learned(tmp_path):
+    turn = "{% if m.tool_calls %}<bot>{{ m.tool_calls[0].function.name }}{% elif m.role == 'tool' %}[{{ m.content }}]</turn>"
+    turn += (
+        "{% else %}{{ '<user>' if m.role == 'user' else '<bot>' }}{{ m.content }}</turn>{% endif %}"
+    )
+    chat = format_of(
+        tmp_path,
+        "{% for m in messages %}"
+        + turn
+        + "{% endfor %}{% if add_generation_prompt %}<bot>{% endif %}",
+    )
+    assert learned(chat, examples_of(chat, WITH_A_TOOL)[0]) == ["count</turn>", "c</turn>"]
+
+
+@pytest.mark.parametrize("name", ["last answer thinks", "prompt opens reasoning"])
+def test_a_constrained_reply_begins_where_an_answers_text_does(name, formats):
+    prompt = prompt_for(formats[name], said("a"), 1000, Asking(9, may_reason=False))
+    assert prompt.text.endswith("assistant\n<think></think>")
+
+
 def test_what_a_strict_template_refuses_is_joined_and_not_lost(formats):
     chat, turns = formats["strict"], [*said("one", system="rules"), *said("two", "three")]
     [example], _ = examples_of(chat, turns)

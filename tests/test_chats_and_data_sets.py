@@ -21,6 +21,7 @@ from tests.user_files import (
     read,
     read_and_report,
     saved,
+    selected,
     telegram_chat,
     telegram_page,
     whatsapp,
@@ -267,7 +268,8 @@ def test_answers_of_weight_0_and_reasoning_are_kept_for_training(tmp_path):
         MESSAGES[2] | {"reasoning_content": "!"},
     )
     row = json.dumps({"messages": [*MESSAGES[:2], bad, good]})
-    [found], _ = read_and_report(saved(tmp_path, "a.jsonl", row))
+    with selected(saved(tmp_path, "a.jsonl", row)) as selection:
+        [found] = selection.documents(selection.training[0])
     assert [(turn.weight, turn.reasoning_content) for turn in found.turns[2:]] == [
         (0, None),
         (None, "!"),

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from datetime import date, datetime
 
 import jsonschema
 import numpy as np
@@ -119,16 +120,43 @@ def test_a_pydantic_model_serves_as_a_schema_and_a_stream_gives_the_same_text(lo
         ({"json_schema": {"properties": dict.fromkeys(map(str, range(2000)), True)}}, "properties"),
         ({"json_schema": {"multipleOf": 999_983}}, "multipleOf"),
         ({"json_schema": "[" * 9000}, "recursion"),
+        ({"json_schema": {"const": 10**20}}, "beyond"),
+        ({"json_schema": {"required": True}}, "not a list"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"grammar": "root ::= other"}, "other"),
         ({"regex": "a", "grammar": 'root ::= "a"'}, "only one"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_an_unusable_constraint_is_refused_with_its_cause(settings, cause, loaded):
     with pytest.raises(ModelError, match=cause):
         loaded.generate("a", **settings)
+
+
+def test_dates_digits_and_large_bounds_are_such_as_a_validator_takes(loaded):
+    def texts(**constraint):
+        return [sample.text for sample in loaded.generate("a", num_samples=48, **HOT | constraint)]
+
+    for text in texts(
+        json_schema={"type": "string", "format": "date-time"}, logit_bias={loaded.encode("6")[0]: 4}
+    ):
+        assert datetime.fromisoformat(json.loads(text))
+    for text in texts(
+        json_schema={"type": "string", "format": "date"},
+        logit_bias={loaded.encode(c)[0]: 5 for c in "029"},
+    ):
+        assert date.fromisoformat(json.loads(text))
+    assert all(map(str.isascii, texts(regex=r"\d\d")))
+    assert (
+        max(
+            map(
+                int,
+                texts(json_schema={"type": "integer", "minimum": 2**53 - 3, "maximum": 2**53 + 3}),
+            )
+        )
+        < 2**53
+    )
 
 
 def test_a_vocabulary_that_cannot_write_the_text_says_so(rugpt2):

@@ -50,6 +50,10 @@ class Chat:
             values = values | {"tools": [tool.given for tool in self.demanded]}
         elif self.demanded:
             turns = tools.with_tools_described(turns, self.demanded)
+        try:
+            loaded.requests([], self.completion.settings)  # compiles any constraint on this thread
+        except SettingError as error:
+            raise error.renamed({"json_schema": "tools"} if self.demanded else {}) from None
         continues = self.continues and not self.demanded
         return loaded.question(turns, self.completion.settings, continues, values)
 

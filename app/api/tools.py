@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 from model.errors import SettingError
 
 _MOST_TOOLS = 128
+_GIVE_ARGUMENTS = (  # a tool whose schema has none of these keywords takes no arguments
+    *("properties", "additionalProperties", "patternProperties", "required"),
+    *("$ref", "allOf", "anyOf", "oneOf", "const", "enum"),
+)
 _CALL_HEAD = re.compile(r'\{"name": ?(".*?(?<!\\)"), ?"arguments": ?')
 
 
@@ -53,11 +57,8 @@ def schema_of_call(tools: list[Tool]) -> dict[str, Any]:
         arguments = {"type": "object"} | _moved(
             tool.parameters, f"#/anyOf/{number}/properties/arguments"
         )
-        if not arguments.get("properties") and arguments.keys() <= {
-            "type",
-            "properties",
-            "required",
-        }:
+        arguments.pop("$id", None)  # it would make the references relative to this part
+        if not any(map(arguments.get, _GIVE_ARGUMENTS)):
             arguments = {"const": {}}
         properties = {"name": {"const": tool.name}, "arguments": arguments}
         calls.append({"type": "object", "properties": properties, "required": [*properties]})

@@ -1,6 +1,7 @@
 """The `chat` command."""
 
 import argparse
+import re
 import secrets
 import sys
 from collections.abc import Callable
@@ -32,12 +33,14 @@ End a line with \\ to go on in the next. Begin with // to send a message that be
 
 
 def run(args: argparse.Namespace, load: Callable[[], "Model"]) -> int:
+    chat = chats.latest() if args.resume else chats.Chat(name="Chat", messages=[])
+    saved = {name: value for name, value in chat.settings.items() if value not in ("", None)}
+    args.defaults = args.defaults | saved  # those from the Chat tab; flags go on top
     settings = settings_of(args)
     if settings.num_samples > 1:
         raise ModelError(
             "A chat takes one reply at a time. Leave out --num-samples, and use /retry."
         )
-    chat = chats.latest() if args.resume else chats.Chat(name="Chat", messages=[])
     loaded = load()
     console.tell(headline(loaded.facts))
     loaded.question([{"role": "user", "content": ""}], settings)  # refuses a base model at once
@@ -65,10 +68,10 @@ def run(args: argparse.Namespace, load: Callable[[], "Model"]) -> int:
 
 
 def _typed() -> str:
-    print("\n> ", end="", file=sys.stderr, flush=True)
-    lines = [input()]
+    console.tell("")
+    lines = [console.typed()]
     while lines[-1].endswith("\\"):
-        lines[-1:] = lines[-1][:-1], input()
+        lines[-1:] = lines[-1][:-1], console.typed()
     return "\n".join(lines)
 
 
@@ -88,8 +91,8 @@ class _Talk:
         self._retries = 0  # moves a fixed seed, or every retry would be the same
 
     def take(self, line: str) -> bool:
-        if not line.startswith("/") or line.startswith("//"):
-            return self.say(line.removeprefix("/")) if line.strip() else True
+        if not re.match(r"/[a-z]+(\s|$)", line):
+            return self.say(re.sub("^//", "/", line)) if line.strip() else True
         command, _, rest = line.rstrip().partition(" ")
         match command:
             case "/retry":

@@ -88,9 +88,9 @@ def run(args: argparse.Namespace, load: Callable[[], "Model"]) -> int:
     with results.opened() if results else nullcontext():
         console.tell("Type a text to continue. Ctrl-C stops a sample, or quits from here.")
         while True:
-            print("\n> ", end="", file=sys.stderr, flush=True)
+            console.tell("")
             try:
-                _Run(Prompts([input()]), start, args, results).write(loaded)
+                _Run(Prompts([console.typed()]), start, args, results).write(loaded)
             except EOFError:
                 return 0
             except ModelError as error:

@@ -2,6 +2,8 @@
 
 messages.py         checks the messages that a caller gives
 renderer.py         runs a chat template, which is untrusted code, in `render_program.py`
+probes.py           short conversations that show what a template does
+adapting.py         rewrites what a template would refuse or drop
 format.py           finds out how a template lays turns out, and renders prompts and answers
 prompts.py          fits a conversation into the context, as a prompt
 examples.py         cuts a conversation into training examples, with their loss masks

@@ -17,12 +17,14 @@ from .renderer import TemplateFailed
 _FEW_TURNS = 24  # a longer conversation is measured first, as rendering takes quadratic time
 CUT_SHORT, TOO_LONG = Message("answers cut short"), Message("answers to too long a question")
 NOT_FOUND = Message("answers that the chat template hides or refuses")
+NO_REASONING = Message("reasoning that the chat template does not show")
 
 
 class Example(NamedTuple):
     ids: list[int]
     answers: list[tuple[int, int]]  # spans of `ids`, each with its end-of-turn token
     question: list[Turn]  # the turns before the first answer
+    is_whole: bool = True  # False if the template does not show the last answer's reasoning
 
 
 def counts(turn: Turn) -> bool:
@@ -72,7 +74,8 @@ class Examples:
         """An answer that is cut short loses its end-of-turn token, so it teaches no early end."""
         wanted = sum(map(counts, self._chat.adapted(turns)[1:]))
         self.losses[NOT_FOUND] += wanted - sum(len(example.answers) for example in examples)
-        for ids, answers, question in examples:
+        for ids, answers, question, is_whole in examples:
+            self.losses[NO_REASONING] += not is_whole
             kept = [(start, min(end, self._most)) for start, end in answers if start < self._most]
             self.losses[TOO_LONG] += len(answers) - len(kept)
             self.losses[CUT_SHORT] += sum(start < self._most < end for start, end in answers)
@@ -121,13 +124,24 @@ class Examples:
         for at in reversed(waiting.copy()):
             start = len(prompts[at])
             if text.startswith(prompts[at]) and (
-                end := self._end_of(turns[at], text, start, places[0])
+                end := self._end_of_earlier(turns, at, text, start, places[0])
             ):
                 places, first = [start, end, *places], at
                 waiting.remove(at)
         ids, bounds = self._chat.spelling.encode_and_count(text, places)
         starts = (max(1, start) for start in bounds[::2])
-        return Example(ids, list(zip(starts, bounds[1::2])), turns[:first])
+        has_reasoning = self._chat.reasoning_of(turns[last]) in answer
+        return Example(ids, list(zip(starts, bounds[1::2])), turns[:first], has_reasoning)
+
+    def _end_of_earlier(
+        self, turns: list[Turn], at: int, text: str, start: int, limit: int
+    ) -> int | None:
+        """Returns None if the answer has lost its reasoning there, or includes a tool's result."""
+        if not (end := self._end_of(turns[at], text, start, limit)):
+            return None
+        learned, result = text[start:end], turns[at + 1]
+        has_result = result["role"] == "tool" and result["content"].strip() in learned
+        return end if self._chat.reasoning_of(turns[at]) in learned and not has_result else None
 
     def _end_of(self, answer: Turn, text: str, start: int, limit: int) -> int | None:
         """Returns where the answer's turn ends in `text`. The answer may quote the ending."""
@@ -135,7 +149,6 @@ class Examples:
         after = max(
             start, text.find(own, start, limit) + len(own) if own in text[start:limit] else 0
         )
-        for ending in (self._ending, *self._chat.spelling.end_names):
-            if (at := text.find(ending, after, limit)) >= 0:
-                return at + len(ending)
-        return None
+        endings = (self._ending, *self._chat.spelling.end_names)
+        ends = (at + len(one) for one in endings if (at := text.find(one, after, limit)) >= 0)
+        return min(ends, default=None)

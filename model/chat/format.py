@@ -4,15 +4,16 @@ Few templates say where an answer begins and ends. So that is found by rendering
 an answer is whatever the template writes between its generation prompt and the end of the turn.
 """
 
-import json
 import re
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..tokenization.base import Tokenizer
 from ..tokenization.chat_template import ChatTemplate
 from ..tokenization.spelling import Spelling
-from .messages import Turn, leading_system
+from .adapting import Adapter
+from .messages import Turn
+from .probes import ANSWER, NEXT_QUESTION, PROBE, QUESTION, shows
 from .renderer import Renderer, TemplateFailed
 
 
@@ -30,17 +31,8 @@ _REASONING_TAGS = (  # those that are not a kind of <think>
     ReasoningTags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
 )
 _THINK = re.compile(r"</((\w+:)?think(:\w+)?)>")
-_QUESTION, _ANSWER, _NEXT_QUESTION, _SYSTEM = "Qzx1", "Azx1", "Qzx2", "Szx1"
 _FIRST_MARKER = re.compile(r"\A\s*(<\S*?>|\S+)")
 _SPECIAL_LOOKING = re.compile(rb"<\S.*>|\[\S+]")
-
-
-def _turns(*roles_and_contents: str) -> list[Turn]:
-    pairs = zip(roles_and_contents[::2], roles_and_contents[1::2])
-    return [{"role": role, "content": content} for role, content in pairs]
-
-
-_PROBE = _turns("user", _QUESTION, "assistant", _ANSWER, "user", _NEXT_QUESTION)
 
 
 class Layout(NamedTuple):
@@ -61,66 +53,18 @@ class ChatFormat:
             Renderer(template),
             Spelling(tokenizer, template.special_tokens),
         )
+        self.adapted = Adapter(self.renderer).adapted
 
     @cached_property
     def tags(self) -> ReasoningTags:
         """The tags around reasoning. A template may build them from parts."""
         for tags in _REASONING_TAGS:
-            if tags.opening in self.template.source or self._shows(_PROBE[:1], tags.opening):
+            if tags.opening in self.template.source or shows(
+                self.renderer, PROBE[:1], tags.opening
+            ):
                 return tags
         name = found[1] if (found := _THINK.search(self.template.source)) else "think"
         return ReasoningTags(f"<{name}>", f"</{name}>")
-
-    def _shows(self, turns: list[Turn], *texts: str) -> bool:
-        try:
-            [prompt] = self.renderer.render(turns, [(len(turns), True)])
-        except TemplateFailed:
-            return False
-        return all(text in prompt for text in texts)
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        return self._shows(_turns("system", _SYSTEM, "user", _QUESTION), _SYSTEM)
-
-    @cached_property
-    def _takes_any_order(self) -> bool:
-        turns = _turns("assistant", _ANSWER, "user", _QUESTION, "user", _NEXT_QUESTION)
-        return self._shows(turns, _QUESTION, _NEXT_QUESTION)
-
-    @cached_property
-    def _takes_calls(self) -> bool:
-        call = {
-            "id": "a1b2c3d4e",
-            "type": "function",
-            "function": {"name": _ANSWER, "arguments": {}},
-        }
-        turns = [_PROBE[0], {"role": "assistant", "content": "", "tool_calls": [call]}, _PROBE[2]]
-        return self._shows(turns, _ANSWER)
-
-    def adapted(self, turns: list[Turn]) -> list[Turn]:
-        """Rewrites what the template would refuse or drop, so that the model still sees it.
-
-        A system message joins the first question, neighbouring turns of one role are joined, and
-        tool calls are spelled out as JSON.
-        """
-        if (count := leading_system(turns)) and not self._takes_system:
-            has_question = count < len(turns) and turns[count]["role"] == "user"
-            text = "\n\n".join(turn["content"] for turn in turns[: count + has_question])
-            turns = [*_turns("user", text), *turns[count + has_question :]]
-        adapted: list[Turn] = []
-        for turn in turns:
-            if "tool_calls" in turn and not self._takes_calls:
-                turn = _with_calls_as_text(turn)
-            role, last = turn["role"], adapted[-1]["role"] if adapted else "system"
-            opens_with_answer = role == "assistant" and last == "system"
-            repeats = role == last and role in ("user", "assistant") and "tool_calls" not in turn
-            if (opens_with_answer or repeats) and not self._takes_any_order:
-                if opens_with_answer:
-                    adapted += _turns("user", "")
-                else:
-                    turn = turn | {"content": f"{adapted.pop()['content']}\n{turn['content']}"}
-            adapted.append(turn)
-        return adapted
 
     def leaves_reasoning_open(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.tags.opening)
@@ -148,26 +92,31 @@ class ChatFormat:
             reasoning, rest = "", text
         if after.strip():
             return rest
-        own, found, _ = answer["content"].removeprefix(opening).partition(closing)
-        reasoning = reasoning.strip() or answer.get("reasoning_content") or own * bool(found)
-        return f"{reasoning.strip()}{closing}{rest}"
+        return f"{reasoning.strip() or self.reasoning_of(answer)}{closing}{rest}"
+
+    def reasoning_of(self, answer: Turn) -> str:
+        """Returns an answer's reasoning, whether it has a field of its own or is in the text."""
+        own, found, _ = (
+            answer["content"].lstrip().removeprefix(self.tags.opening).partition(self.tags.closing)
+        )
+        return str(answer.get("reasoning_content") or own * bool(found)).strip()
 
     @cached_property
     def layout(self) -> Layout | None:
         """It is None for a template in whose text the answers cannot be found."""
         try:
             prompt, finished, later = self.renderer.render(
-                _PROBE, [(1, True), (2, False), (3, True)]
+                PROBE, [(1, True), (2, False), (3, True)]
             )
         except TemplateFailed as error:
             self.failure = error.cause
             return None
-        answer = self.answer_after(prompt, finished, _PROBE[1])
-        if not answer or _ANSWER not in answer or _QUESTION not in prompt:
+        answer = self.answer_after(prompt, finished, PROBE[1])
+        if not answer or ANSWER not in answer or QUESTION not in prompt:
             return None
-        preamble, _, tail = answer.partition(_ANSWER)
-        between = later.partition(_ANSWER)[2].partition(_NEXT_QUESTION)[0]
-        asking = prompt.rpartition(_QUESTION)[2]
+        preamble, _, tail = answer.partition(ANSWER)
+        between = later.partition(ANSWER)[2].partition(NEXT_QUESTION)[0]
+        asking = prompt.rpartition(QUESTION)[2]
         # A template may add the generation prompt even after an answer.
         ending = self._ending(tail.removesuffix(_FIRST_MARKER.sub("", asking)), between)
         lead = preamble.rpartition(self.tags.closing)[2]
@@ -200,12 +149,3 @@ class ChatFormat:
         if last := next((name for name in names if ending.endswith(name)), None):
             ending = ending.removesuffix(last).rstrip()
         return (ending,) if ending else ()
-
-
-def _with_calls_as_text(turn: Turn) -> Turn:
-    calls: list[Any] = [
-        c.get("function", c) if isinstance(c, dict) else c for c in turn["tool_calls"]
-    ]
-    lines = [turn["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
-    kept = {key: value for key, value in turn.items() if key != "tool_calls"}
-    return kept | {"content": "\n".join(filter(None, lines))}

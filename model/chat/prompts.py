@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,6 +13,7 @@ from ..errors import SettingError
 from ..tokenization.base import shared_prefix
 from .format import ChatFormat
 from .messages import Turn, exchange_starts, leading_system
+from .renderer import TemplateFailed
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,10 @@ def _text_of(chat: ChatFormat, turns: list[Turn], continues: bool, asking: Askin
         return prompt + _begun_answer(chat, prompt, turns, asking)
     if continues and (reasoning := last.get("reasoning_content")):
         return prompt + chat.tags.opening * (not is_open) + str(reasoning)
-    if is_open and not asking.may_reason:
-        return prompt + chat.tags.closing + (chat.layout.lead if chat.layout else "")
+    if not asking.may_reason:  # the form begins where an answer's text does
+        empty = [*turns[: len(turns) - continues], {"role": "assistant", "content": ""}]
+        with suppress(TemplateFailed):
+            return prompt + _begun_answer(chat, prompt, empty, asking).rstrip(" ")
     return prompt
 
 

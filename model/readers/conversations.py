@@ -24,6 +24,7 @@ ANSWERS = ("output", "response", "completion", "answer", "chosen", "ответ",
 _CONTEXTS = ("input", "inputs", "context", "контекст", "question", "вопрос")
 _SYSTEM = ("system", "system_prompt")
 COLUMNS = {*DIALOGUES, *QUESTIONS, *ANSWERS, *_CONTEXTS, *_SYSTEM, "history", "label"}
+_OF_A_SAVED_CHAT = {"format", "revision", "writer"}  # Solotron's own bookkeeping
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -173,5 +174,6 @@ def read(
     if not any(turn.role == "assistant" or turn.name for turn in turns):  # names come from chats
         account.left_out[Message("rows without an answer")] += 1
         return None
-    unused.update((name, None) for name in cells if column_key(name) in row.cells)
+    if not row.cells.keys() >= _OF_A_SAVED_CHAT:
+        unused.update((name, None) for name in cells if column_key(name) in row.cells)
     return Conversation(turns)

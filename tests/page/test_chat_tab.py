@@ -116,8 +116,9 @@ def test_retry_continue_and_undo(page, answer):
 def test_editing_an_answer_keeps_the_rest_and_editing_a_question_keeps_a_copy(page, answer):
     answer("one")
     send(page, "a")
-    send(page, "b")
-    page.click(edit(page, 1, "better"))
+    save = edit(page, 1, "better")
+    send(page, "b")  # the open edit outlasts this
+    page.click(save)
     shows(page, "a", "better", "b", "one")
     answer("anew")
     assert press(page, edit(page, 0, "c")) == said("c")

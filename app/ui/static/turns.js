@@ -27,7 +27,8 @@ class TurnView {
   }
 
   draw(turn, running, isLast) {
-    if (turn !== this.#turn || running) this.#endEditing();
+    if (turn !== this.#turn) this.#endEditing();
+    if (this.#form) this.#form.disabled = running;
     this.#turn = turn;
     this.element.className = `card turn ${turn.role === "user" ? "user" : "assistant"}`;
     setText(this.#label, turn.role in ROLES ? say(ROLES[turn.role]) : turn.role);
@@ -43,7 +44,7 @@ class TurnView {
     const box = make("textarea", { value: content, rows: 4, ariaLabel: say("Edit") });
     const keep = () => box.value.trim() && this.#onEdit(box.value.toWellFormed());
     const buttons = [button(say(role === "user" ? "Send" : "Save"), keep), button(say("Cancel"), () => this.#endEditing())];
-    this.#form = make("div", { className: "stack" }, box, make("div", { className: "bar" }, ...buttons));
+    this.#form = make("fieldset", { className: "stack" }, box, make("div", { className: "bar" }, ...buttons));
     this.#text.hidden = this.#edit.hidden = true;
     this.element.append(this.#form);
     box.focus();

@@ -22,6 +22,11 @@ _JSON_OPTIONS = {
     "coerce_one_of": False,
 }
 _MOST_PROPERTIES, _LARGEST_DIVISOR = 1000, 10_000  # past these, compiling takes seconds
+_LARGEST_EXACT = 2**53 - 1
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"([1-9][0-9]{{3}}-(0[13-9]-..|1.-..|02-([01].|2[0-8]))|([1-9].{_FOURS}|{_FOURS}00)-02-29)"
+_TIME = "..:..:[0-5].(\\.[0-9]{1,6})?(Z|[+-]..:..)"
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}  # on top of llguidance's
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
 
 
@@ -37,7 +42,7 @@ def grammar_of(setting: str, text: str) -> Grammar:
         if setting == "json_schema":
             return {"json_schema": _prepared(json.loads(text))}
         if setting == "regex":
-            return {"lark_grammar": f"start: /{llguidance.regex_to_lark(text)}/"}
+            return {"lark_grammar": f"start: /{llguidance.regex_to_lark(text, 'd')}/"}
         return {"lark_grammar": any_to_lark(text)}
     except SettingError:
         raise
@@ -76,10 +81,31 @@ def _prepared(schema: Any) -> dict[str, Any]:
             raise unusable("json_schema", too_many)
         if divisor > _LARGEST_DIVISOR:
             raise unusable("json_schema", Message("multipleOf is over {:,}", _LARGEST_DIVISOR))
+        if not isinstance(part.get("required", []), list):
+            raise unusable("json_schema", Message("required is not a list of names"))
+        _narrow(part)
         needs_others = "minProperties" in part or {*part.get("required", ())} - {*properties}
         if may_close and properties and not needs_others:
             part.setdefault("additionalProperties", False)
     return schema | {"x-guidance": _JSON_OPTIONS}
+
+
+def _narrow(part: dict[str, Any]) -> None:
+    """Rules out what llguidance would allow and a validator would not.
+
+    It holds numbers as doubles, and its formats allow any February 29 and a 60th second.
+    """
+    for value in [part.get("const"), *part.get("enum", ())]:
+        if isinstance(value, int) and abs(value) > _LARGEST_EXACT:
+            raise unusable(
+                "json_schema", Message("a whole number in it is beyond {:,}", _LARGEST_EXACT)
+            )
+    for bound in part.keys() & {"maximum", "exclusiveMaximum"}:
+        part[bound] = min(part[bound], _LARGEST_EXACT)
+    for bound in part.keys() & {"minimum", "exclusiveMinimum"}:
+        part[bound] = max(part[bound], -_LARGEST_EXACT)
+    if pattern := _FORMATS.get(str(part.get("format"))):
+        part.setdefault("pattern", f"^{pattern}$")
 
 
 def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
