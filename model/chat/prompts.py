@@ -124,5 +124,5 @@ def _begun_answer(chat: ChatFormat, prompt: str, turns: list[Turn], asking: Aski
         return content.lstrip().removeprefix(opening * chat.leaves_reasoning_open(prompt))
     marked = [*turns[:-1], last | {"content": content + marker}]  # or a last space is trimmed
     [finished] = chat.renderer.render(marked, [(len(marked), False)], asking.values)
-    begun, found, _ = (chat.answer_after(prompt, finished, last) or "").rpartition(marker)
+    begun, found, _ = (chat.answer_after(prompt, finished, marked[-1]) or "").rpartition(marker)
     return begun if found else content
