@@ -12,7 +12,7 @@ from model.training.options import Options
 from model.training.storage.run_folder import RunFolder
 from tests.support import DATA, edit_json, python, write_files
 from tests.test_books import PARAGRAPHS, REFUSED, wrapped
-from tests.tuning import sentences, text_file, tune
+from tests.tuning import sentences, text_file, tiny_gpt2, tune
 from tests.user_files import (
     BOOK,
     CONVERSATIONS,
@@ -133,7 +133,8 @@ def trained_text(output):
     return model.load(output).decode(stored.read(0, stored.tokens).tolist())
 
 
-def test_finetune_says_what_it_read_and_learns_that(source, tmp_path, notices):
+def test_finetune_says_what_it_read_and_learns_that(tmp_path, notices):
+    source = tiny_gpt2(tmp_path / "source", n_positions=128)
     data = with_a_book_and_a_chat(tmp_path / "data")
     text = trained_text(tune(source, tmp_path, data=data, speaker="Анна").output)
     assert BOOK in text and "Assistant: На маяке" in text and "<p>" not in text

@@ -15,7 +15,8 @@ from model.readers import reader
 from model.readers.encodings import decode, decode_blocks
 from model.training.data import tidying
 from model.training.data.chats import Chats
-from model.training.data.corpus import Corpus, Encoder, write_corpus
+from model.training.data.corpus import Corpus, write_corpus
+from model.training.data.encoder import Encoder
 from model.training.data.samples import Samples, targets_in
 from model.training.options import Options
 from tests.support import DATA, load_fixture, open_tokenizer, saved_path, write_files
