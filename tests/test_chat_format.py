@@ -245,6 +245,16 @@ def test_a_template_can_do_no_harm_and_the_next_conversation_is_rendered(
     assert template.render(TALK, [(1, True)]) == ["ok"]
 
 
+def test_a_process_that_is_still_starting_is_not_measured(monkeypatch):
+    monkeypatch.setattr(renderer, "MAX_BYTES", 0)
+    monkeypatch.setattr(renderer, "_POLL_SECONDS", 0.001)
+    renderer._Program("ok").close()  # which raises if the limit applies
+    with pytest.raises(ModelError, match="stopped"):
+        Renderer(ChatTemplate("{% for a in range(99999) %}{{ a }}{% endfor %}" * 5, {})).render(
+            [], [(0, True)]
+        )
+
+
 @pytest.mark.windows
 def test_one_process_renders_every_conversation_and_ends_with_its_renderer():
     template = Renderer(ChatTemplate("{{ messages[0].content }}", {}))

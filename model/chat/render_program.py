@@ -1,8 +1,8 @@
 """The program that renders a chat template, with what transformers gives to templates.
 
-Its first line of input is {"source", "seconds"}. Each further line is {"messages", "values",
-"cuts"}, where a cut is a number of leading messages and whether to add the generation prompt. It
-answers each with a line of {"texts"} or {"error"}.
+Its first line of input is {"source", "seconds"}, which it answers with {}. Each further line is
+{"messages", "values", "cuts"}, where a cut is a number of leading messages and whether to add the
+generation prompt. It answers each with a line of {"texts"} or {"error"}.
 """
 
 import faulthandler
@@ -56,9 +56,15 @@ def _render(source: str, messages: list[Any], values: dict[str, Any], cuts: list
     return texts
 
 
+def _answer(result: dict[str, Any]) -> None:
+    sys.stdout.write(json.dumps(result) + "\n")
+    sys.stdout.flush()
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C stops a reply, and the chat goes on
     setup = json.loads(sys.stdin.buffer.readline())
+    _answer({})
     for line in sys.stdin.buffer:
         # An endless template must end even if the process that waits for it has been killed.
         faulthandler.dump_traceback_later(2 * setup["seconds"], exit=True)
@@ -68,8 +74,7 @@ def main() -> None:
         except Exception as error:
             result = {"error": str(error)[:500] or type(error).__name__}
         faulthandler.cancel_dump_traceback_later()
-        sys.stdout.write(json.dumps(result) + "\n")
-        sys.stdout.flush()
+        _answer(result)
 
 
 if __name__ == "__main__":

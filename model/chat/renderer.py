@@ -68,9 +68,11 @@ class _Program:
         reading = self._process.stdout, self._lines
         threading.Thread(target=_pass_lines, args=reading, daemon=True).start()
         self._send({"source": source, "seconds": MAX_SECONDS})
+        # A process that is still starting can show a false size, and runs no template yet.
+        self._receive(limits_memory=False)
 
     def _send(self, value: dict[str, Any]) -> None:
-        with suppress(OSError):  # `ask` finds that it has crashed
+        with suppress(OSError):  # `_receive` finds that it has crashed
             self._process.stdin.write(json.dumps(value).encode() + b"\n")
             self._process.stdin.flush()
 
@@ -81,13 +83,16 @@ class _Program:
 
     def ask(self, task: dict[str, Any]) -> dict[str, Any]:
         self._send(task)
+        return self._receive(limits_memory=True)
+
+    def _receive(self, limits_memory: bool) -> dict[str, Any]:
         deadline = time.monotonic() + MAX_SECONDS
         while time.monotonic() < deadline:
             with suppress(Empty):
                 if not (line := self._lines.get(timeout=_POLL_SECONDS)).endswith(b"\n"):
                     raise ModelError("The model's chat template crashed. Try again.")
                 return dict(json.loads(line))
-            if self._is_too_large():
+            if limits_memory and self._is_too_large():
                 break
         raise ModelError(
             Message(
