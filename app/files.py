@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import IO, TYPE_CHECKING
 
 from model import ModelError
 from model.errors import reason_of
@@ -11,10 +11,9 @@ from model.settings import MAX_PROMPT_CHARACTERS
 from mpu_compat.messages import Message
 
 if TYPE_CHECKING:
-    from model.generation.request import Update
+    from model.generation.request import Update, UpdateOrWait
 
 MAX_FILE_BYTES = 32 << 20
-UpdateOrWait = TypeVar("UpdateOrWait", bound="Update | None")
 
 
 def within_limit(stream: IO[bytes], name: str) -> bytes:
@@ -76,7 +75,7 @@ def prompt_lines(text: str, name: str) -> list[str]:
 
 
 def in_order(
-    updates: Iterable[UpdateOrWait], on_finish: Callable[[], object] = lambda: None
+    updates: Iterable["UpdateOrWait"], on_finish: Callable[[], object] = lambda: None
 ) -> Iterator["UpdateOrWait | Update"]:
     """Yields the updates of sample 0, then those of sample 1, and so on. None is passed through."""
     current = 0

@@ -18,6 +18,7 @@ from mpu_compat.messages import Message
 from . import inputs, report
 from .backends import Backend
 from .chat.format import ChatFormat
+from .chat.messages import checked
 from .errors import ModelError, SettingError
 from .generation import scoring
 from .generation.beams import BeamSearch
@@ -124,7 +125,9 @@ class Model:
         values: dict[str, Any] | None = None,
     ) -> Question:
         """Renders a conversation. This is safe on any thread, as it takes no model step."""
-        return Question(self._chat_format, messages, settings, self.context, continues, values)
+        turns = checked(messages)
+        self.checked_text("".join(turn["content"] for turn in turns), MAX_PROMPT_CHARACTERS)
+        return Question(self._chat_format, turns, settings, self.context, continues, values)
 
     def should_chat_instead(self, sample: Sample) -> bool:
         """Whether this is a chat model that has ended a plain prompt at once."""

@@ -7,7 +7,7 @@ import torch
 
 import model
 from model import ModelError
-from model.generation.writing import window_start
+from model.window import window_start
 from tests.support import copy_fixture, expected, load_fixture, rewrite
 
 PROMPT = "На старом маяке"

@@ -13,7 +13,7 @@ from model import ModelError, Settings
 from model.generation.bans import phrases_of
 from model.generation.dry import Dry
 from model.generation.sentences import Sentences
-from model.generation.writing import window_start
+from model.window import window_start
 from tests.support import DATA, PROMPT, expected, load_fixture, saved_path
 
 PIECES = [b"a", b" b", b"c", b" :", b".\n"]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from app.api.logprobs import Aligned, Entry, as_typed, of_prompt
 from app.api.request import Completion
 from model.errors import SettingError
+from model.window import window_start
 
 if TYPE_CHECKING:
     from model.engine import Model
@@ -108,8 +109,6 @@ def _echoes(
 def written(
     loaded: "Model", asked: Completion, requests: Iterable["Request"], cancelled: Callable[[], bool]
 ) -> Iterator[Chunk | None]:
-    from model.generation.writing import window_start
-
     failure, aligned = None, defaultdict[int, Aligned](Aligned)
     for update in loaded.follow(requests, cancelled):
         if update is None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from model.errors import SettingError
 from model.settings import Settings
+from model.window import window_start
 
 if TYPE_CHECKING:
     from model.engine import Model
@@ -90,8 +91,6 @@ def usage(loaded: "Model", text: str, memory: str) -> dict[str, int]:
     `used` and `slid` count the tokens inside and outside the window. `seen` is the length of the
     text inside it, in UTF-16 units as a browser counts them.
     """
-    from model.generation.writing import window_start
-
     remembered = len(loaded.prompt_ids(memory + "\n")) if memory.strip() else 0
     own = len(loaded.prompt_ids(text))
     tokens = own + min(remembered, loaded.context // 2)

@@ -11,6 +11,7 @@ from mpu_compat.messages import Message
 
 from ..errors import SettingError
 from ..tokenization.base import shared_prefix
+from ..window import window_start
 from .format import ChatFormat
 from .messages import Turn, exchange_starts, leading_system
 from .renderer import TemplateFailed
@@ -49,11 +50,6 @@ class Asking:
 
 def prompt_for(chat: ChatFormat, turns: list[Turn], context: int, asking: Asking) -> ChatPrompt:
     """Leaves out the oldest whole turns if need be, but never the system message."""
-    if unknown := chat.tokenizer.unknown_characters("".join(turn["content"] for turn in turns)):
-        lost = ", ".join(map(repr, sorted(unknown)[:10]))
-        raise SettingError(
-            Message("The model has no token for {}. Write without that.", lost), "messages"
-        )
     system, starts = turns[: leading_system(turns)], exchange_starts(turns)
     continues = asking.continues and turns[-1]["role"] == "assistant"
     continues &= "tool_calls" not in turns[-1]
@@ -92,10 +88,10 @@ def _first_kept(starts: list[int], tokens_from: Callable[[int], int], room: int)
     Every new start invalidates the KV cache. So a quarter of the room is freed at a time, and the
     next few turns of the chat keep the same start.
     """
-    whole, step = tokens_from(starts[0]), max(1, room // 4)
+    whole = tokens_from(starts[0])
     if whole <= room:
         return starts[0]
-    most = whole - -(-(whole - room) // step) * step
+    most = whole - window_start(whole, room)
     found = bisect_left(starts, True, key=lambda start: tokens_from(start) <= most)
     return starts[min(found, len(starts) - 1)]
 

@@ -19,13 +19,14 @@ from ..backends import host_sampling
 from ..backends.draws import LEAST_TEMPERATURE, Choice, Floats
 from ..errors import ModelError
 from ..tokenization.continuation import Continuation
+from ..window import window_start
 from .penalties import Penalties
 from .request import Request, Update, Vocabulary
 from .scheduler import Scheduler
 from .scoring import Scoring
 from .slots import Slot
 from .task import Priority, Task
-from .writing import Writing, random_stream, window_start
+from .writing import Writing, random_stream
 
 _FILTERED_OUT = -1e9  # such a token is taken only when there would be too few beams without it
 

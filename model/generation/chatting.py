@@ -3,17 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import report
-from ..chat import messages
 from ..chat.format import ChatFormat
+from ..chat.messages import Turn
 from ..chat.prompts import Asking, prompt_for
 from ..chat.replies import ReplySplitter
 from ..settings import Settings
-from .request import Request, Sample, Update
-
-UpdateOrWait = TypeVar("UpdateOrWait", bound=Update | None)
+from .request import Request, Sample, UpdateOrWait
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Question:
     def __init__(
         self,
         chat: ChatFormat,
-        given: Any,
+        turns: list[Turn],
         settings: Settings,
         context: int,
         continues: bool = True,
@@ -38,7 +36,7 @@ class Question:
         """`continues` and `values` are as in `Asking`."""
         self._chat, self._is_constrained = chat, settings.constraint is not None
         asking = Asking(settings.max_new_tokens, continues, not self._is_constrained, values)
-        self.prompt = prompt_for(chat, messages.checked(given), context, asking)
+        self.prompt = prompt_for(chat, turns, context, asking)
         stop = () if self._is_constrained else settings.stop + chat.stop_strings
         self.settings, self._stop_ids = settings.model_copy(update={"stop": stop}), chat.stop_ids
 

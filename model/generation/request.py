@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -91,3 +91,6 @@ class Update:
     @property
     def ends(self) -> bool:
         return self.sample is not None or self.error is not None
+
+
+UpdateOrWait = TypeVar("UpdateOrWait", bound=Update | None)  # None asks for a scheduler step

@@ -12,13 +12,14 @@ from mpu_compat.messages import Message
 
 from ..backends.draws import Choice, Draw
 from ..report import WindowSlid
+from ..tokenization.base import END
+from ..window import window_start
 from .constraints.text import ConstrainedText
 from .penalties import Penalties
 from .request import FinishReason, Request, Sample, Update, Vocabulary
 from .sentences import Sentences
 from .sequence import Sequence
 
-END_PIECE = "<|endoftext|>"
 _NO_SENTENCE = Message(
     "No sentence ended in a sample, so it is left unfinished. Give it a greater length."
 )
@@ -28,16 +29,6 @@ _CUT_OFF = Message(
     "The length cut a sample off, so it may not fit its schema, regex or grammar. "
     "Give it a greater length."
 )
-
-
-def window_start(length: int, context: int) -> int:
-    """Returns where the context window begins in a text of `length` tokens.
-
-    Positions are absolute, so each slide invalidates the KV cache. The window therefore moves by a
-    quarter of the context at a time.
-    """
-    step = max(1, context // 4)
-    return max(0, -(-(length - context) // step) * step)
 
 
 def random_stream(seed: int, prompt: list[int]) -> random.Random:
@@ -137,7 +128,7 @@ class Writing(Sequence):
 
     def _previews(self, choice: Choice) -> list[str]:
         tokens = (token for token, _ in choice.alternatives)
-        return [END_PIECE if t in self._end_ids else self._text.preview(t) for t in tokens]
+        return [END if t in self._end_ids else self._text.preview(t) for t in tokens]
 
     def _slide(self) -> None:
         """Slides the window if the text has outgrown the context.

@@ -19,9 +19,9 @@ from .. import report
 from ..checkpoints.record import TextHints
 from ..errors import ModelError
 from . import cores, in_transformers, sentencepiece
-from .base import Tokenizer
+from .base import END, Tokenizer
 from .declarations import FLAGS, LISTS, ROLES, Declarations, named_tokens, piece_of, token
-from .standard import END, StandardTokenizer, set_prefix
+from .standard import StandardTokenizer, set_prefix
 
 _STANDARD_NAMES = ("tokenizer.json", "vocab.json", "vocab.txt")
 _GPT2_TYPES = ("", "gpt2", "opt", "gpt_neo", "gptj")  # they imply GPT2Tokenizer

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+END = "<|endoftext|>"  # GPT-2's end token, and the name of any end token that has no text
+
 
 class Tokenizer(ABC):
     name: str

@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 
 from . import long_texts
-from .base import Tokenizer, shared_prefix
-
-END = "<|endoftext|>"  # stands for an end token that has no text
+from .base import END, Tokenizer, shared_prefix
 
 
 class Spelling:

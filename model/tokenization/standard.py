@@ -10,11 +10,11 @@ from typing import Any
 from tokenizers import decoders, processors
 
 from ..checkpoints.record import TextHints
-from .base import Tokenizer, fallback_byte, save_core, write_json
+from .base import END, Tokenizer, fallback_byte, save_core, write_json
 from .cores import byte_letters, within_rows
 from .declarations import ROLES, Declarations
 
-END, _PADDING = "<|endoftext|>", "<|padding {}|>"
+_PADDING = "<|padding {}|>"
 _PIECES = [
     {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "},
     {"type": "ByteFallback"},

@@ -13,9 +13,9 @@ from mpu_compat.yttm import BPE
 from mpu_compat.yttm_file import WORD_START
 
 from ..errors import ModelError
-from .base import Tokenizer, save_core
+from .base import END, Tokenizer, save_core
 
-_END, _NEWLINE = "<|endoftext|>", "<|n|>"
+_NEWLINE = "<|n|>"
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class YouTokenToMe(Tokenizer):
 
     def save(self, folder: Path) -> None:
         vocabulary, rules = self._bpe.vocabulary, self._rules
-        pieces = vocabulary.pieces + [_END] * self._has_end
+        pieces = vocabulary.pieces + [END] * self._has_end
         if vocabulary.characters[WORD_START] == 0 or len(set(pieces)) < len(pieces):
             raise ModelError(
                 Message(
@@ -142,6 +142,6 @@ class YouTokenToMe(Tokenizer):
         )
         # Special tokens in the input are encoded as ordinary text.
         core.encode_special_tokens = True
-        end = _END if self._has_end else "<EOS>" if vocabulary.eos >= 0 else "<UNK>"
+        end = END if self._has_end else "<EOS>" if vocabulary.eos >= 0 else "<UNK>"
         save_core(core, folder, {"unk_token": "<UNK>", "bos_token": end, "eos_token": end})
         shutil.copyfile(self._path, folder / rules.file_name)  # Solotron itself loads this file

@@ -8,9 +8,10 @@ from ... import report
 from ...chat.format import ChatFormat
 from ...chat.simple_template import simple_template
 from ...tokenization import Found, cores
+from ...tokenization.base import END
 from ...tokenization.chat_template import ChatTemplate
 from ...tokenization.sentencepiece import Cpm
-from ...tokenization.spelling import END, Spelling
+from ...tokenization.spelling import Spelling
 from ..options import Options
 from .origin import Origin, save_tokenizer
 

@@ -14,11 +14,10 @@ from ...checkpoints.options import read_text
 from ...checkpoints.record import TextHints
 from ...errors import SettingError
 from ...tokenization import cores, open_tokenizer
-from ...tokenization.base import Tokenizer, save_core, write_json
+from ...tokenization.base import END, Tokenizer, save_core, write_json
 from ...tokenization.declarations import ROLES
 from ...tokenization.dictionary import SPECIAL_SYMBOLS, Dictionary
 from ...tokenization.sentencepiece import Cpm
-from ...tokenization.standard import END
 
 _WORD_END = "</w>"
 
