@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import model
-from app import console, facts, files
-from app.commands import doctor, finetune, generate, options
+from app import console, facts
+from app.commands import compare, doctor, finetune, generate, options, perplexity
 from model import ModelError, report
 from model.files.hub_cache import cached_folder
 from model.machine import vram, windows
@@ -95,6 +95,7 @@ def _load(name: str, args: argparse.Namespace) -> "Model":
                 args.precision,
                 args.base,
                 args.backend,
+                args.adapter_strength,
             )
 
 
@@ -120,7 +121,13 @@ def _convert(args: argparse.Namespace) -> int:
     from model.loading.export import convert
 
     done = convert(
-        args.model, args.output, args.tokenizer, args.num_attention_heads, args.precision, args.base
+        args.model,
+        args.output,
+        args.tokenizer,
+        args.num_attention_heads,
+        args.precision,
+        args.base,
+        args.adapter_strength,
     )
     heads = f" with {done.config.heads} heads ({done.heads_from})" if done.config.heads else ""
     console.tell(f"Wrote {args.output}{heads}.")
@@ -129,52 +136,12 @@ def _convert(args: argparse.Namespace) -> int:
 
 @windows.staying_awake()
 def _perplexity(args: argparse.Namespace) -> int:
-    texts = [files.read_documents(path, args.encoding, args.text_column) for path in args.files]
-    for name in args.models:
-        _score_files(_load(name, args), texts, args)
-        if name != args.models[-1]:  # gc.freeze() holds this model; the next needs its memory
-            gc.unfreeze()
-            gc.collect()
-    return 0
+    return perplexity.run(args, lambda name: _load(name, args))
 
 
-def _score_files(loaded: "Model", texts: list[list[str]], args: argparse.Namespace) -> None:
-    from model.generation.scoring import Score
-
-    console.tell(facts.headline(loaded.facts))
-
-    def is_long_enough(text: str) -> bool:
-        return len(loaded.encode(text[:1000])) > 1 or len(loaded.encode(text)) > 1
-
-    def together(scores: list[Score]) -> Score:
-        total, tokens = sum(s.loss * s.tokens for s in scores), sum(s.tokens for s in scores)
-        return Score.of(total, tokens, scores[0].stride, sum(s.bytes for s in scores))
-
-    texts = [list(filter(is_long_enough, of_a_file)) for of_a_file in texts]
-    for path, of_a_file in zip(args.files, texts):
-        if not of_a_file:
-            raise ModelError(f"{path} is too short to score. Give two tokens or more.")
-
-    def show(name: str | None, score: Score) -> None:
-        which = loaded.facts["model"]
-        if args.json:
-            about = {"context": loaded.context, "model": which, "version": 1}
-            _print_json({"file": name, **vars(score), **about})
-        else:
-            console.show(f"{which}, " if len(args.models) > 1 else "")
-            console.show(
-                f"{name or 'All files'}: loss {score.loss:.5f}, perplexity {score.perplexity:.3f} "
-                f"({score.tokens} tokens; window {loaded.context}, stride {score.stride}), "
-                f"{score.bits_per_byte:.4f} bits per byte\n"
-            )
-
-    scores = []
-    for path, of_a_file in zip(args.files, texts):
-        each = [loaded.score(text, args.stride) for text in of_a_file]
-        scores.append(together(each) if each[1:] else each[0])
-        show(str(path), scores[-1])
-    if len(scores) > 1:
-        show(None, together(scores))
+@windows.staying_awake()
+def _compare(args: argparse.Namespace) -> int:
+    return compare.run(args, _need_torch)
 
 
 def _finetune(args: argparse.Namespace) -> int:
@@ -218,5 +185,6 @@ _COMMANDS = {
     "inspect": _inspect,
     "convert": _convert,
     "perplexity": _perplexity,
+    "compare": _compare,
     "doctor": _doctor,
 }

@@ -14,7 +14,7 @@ from model import ModelError
 from model.report import Stage
 
 # These get a bar only after a second.
-_OFTEN_BRIEF = (Stage.UNPACKING, Stage.LOADING, Stage.MEASURING, Stage.TUNING, Stage.TOKENISING)
+_OFTEN_BRIEF = set(Stage) - {Stage.SCORING, Stage.WRITING, Stage.TRAINING}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -104,6 +104,7 @@ def serve(args: argparse.Namespace) -> int:
             args.precision,
             args.base,
             args.backend,
+            args.adapter_strength,
         )
     )
     console.tell(f"Solotron is at {url if args.api_key else link} (Ctrl-C stops it)")

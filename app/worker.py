@@ -48,6 +48,7 @@ class ModelChoice:
     precision: str = "auto"
     base: str | None = None
     backend: str = "auto"
+    adapter_strength: float = 1
 
 
 class _Load(Job):

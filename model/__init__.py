@@ -36,15 +36,18 @@ def load(
     precision: str = "auto",
     base: str | os.PathLike[str] | None = None,
     backend: str = "auto",
+    adapter_strength: float = 1,
 ) -> "Model":
     """Loads a checkpoint file, a folder or a Hugging Face hub id. `base` is an adapter's base.
 
     `backend` is "kernels" for Solotron's own kernels or an error, "torch" for torch's operations,
-    and "auto" for the kernels wherever they work.
+    and "auto" for the kernels wherever they work. `adapter_strength` scales a LoRA: 0 is its base.
     """
     from .loading.assemble import prepare
 
-    return prepare(source, tokenizer, num_attention_heads, device, precision, base, backend)()
+    return prepare(
+        source, tokenizer, num_attention_heads, device, precision, base, backend, adapter_strength
+    )()
 
 
 def finetune(

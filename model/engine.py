@@ -108,7 +108,7 @@ class Model:
         return question.replies(self.run(question.asked(requests)))
 
     @cached_property
-    def _chat_format(self) -> ChatFormat:
+    def chat_format(self) -> ChatFormat:
         if self.chat_template is None:
             raise SettingError(
                 "This is a base model: it continues text, and has no chat template. Load a model "
@@ -127,7 +127,7 @@ class Model:
         """Renders a conversation. This is safe on any thread, as it takes no model step."""
         turns = checked(messages)
         self.checked_text("".join(turn["content"] for turn in turns), MAX_PROMPT_CHARACTERS)
-        return Question(self._chat_format, turns, settings, self.context, continues, values)
+        return Question(self.chat_format, turns, settings, self.context, continues, values)
 
     def should_chat_instead(self, sample: Sample) -> bool:
         """Whether this is a chat model that has ended a plain prompt at once."""

@@ -63,7 +63,9 @@ class Stage(StrEnum):
     SCORING = "Scoring tokens"
     WRITING = "Writing weights"
     TOKENISING = "Reading the texts"
+    PREPARING_REPLAY = "Sampling texts from the base, for replay"
     TRAINING = "Training"
+    JUDGING = "Measuring for the report"
 
 
 class Listener(Protocol):

@@ -15,6 +15,7 @@ from .validation import reason_for
 DEFAULT_MODEL = "openai-community/gpt2"
 BACKENDS = ("auto", "kernels", "torch")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
+MAX_ADAPTER_STRENGTH = 10
 MAX_PROMPT_CHARACTERS = 2_000_000
 TEXT_LISTS = ("stop", "ban", "dry_sequence_breakers")
 CONSTRAINTS = ("json_schema", "regex", "grammar")

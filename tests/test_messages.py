@@ -78,7 +78,9 @@ def test_the_russian_names_no_flag():
 def test_every_word_of_the_scripts_has_its_russian():
     source = "".join(path.read_text(encoding="utf-8") for path in STATIC.glob("*.js"))
     tables = "".join(
-        re.findall(r"const (?:ENDINGS|STATES|WARNINGS) = \{(.*?)\};", source, re.DOTALL)
+        re.findall(
+            r"const (?:ENDINGS|KINDS|STATES|VERDICTS|WARNINGS) = \{(.*?)\};", source, re.DOTALL
+        )
     )
     used = {*re.findall(r'say\("(.+?)"[,)]', source), *re.findall(r': "(.+?)"', tables)}
     assert len(used) > 50 and not used - RUSSIAN.keys()

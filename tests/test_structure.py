@@ -81,7 +81,7 @@ def signature(name, function, first=None):
 def public_surface():
     yield from (f"model.{name}" for name in model.__all__)
     yield from (f"solotron.{name}" for name in solotron.__all__)
-    for first in (5, 6, None):  # an argument that is added at the end adds a line
+    for first in (5, 6, 7, None):  # an argument that is added at the end adds a line
         yield signature("model.load", model.load, first)
         yield signature("solotron.load", solotron.load, first)
     yield signature("model.finetune", model.finetune)

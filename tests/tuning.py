@@ -22,7 +22,7 @@ from tests.support import DATA, as_checkpoint, assert_close, random_weights
 TOKENIZER = DATA / "rwkv4/tokenizer.json"  # byte-level, of 320 tokens at most
 ENGLISH = ("the keeper", "a boy", "the fog"), ("wrote", "counted", "rang"), ("boats", "a bell")
 RUSSIAN = ("Рыжий кот", "Старый маяк", "Утром кот"), ("считал", "видел"), ("лодки", "море")
-QUIET = {"sample_every": 0, "eval_every": 0, "save_every": 0, "device": "cpu"}
+QUIET = {"sample_every": 0, "eval_every": 0, "save_every": 0, "device": "cpu", "report": False}
 NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
 
 

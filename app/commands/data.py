@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import random
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,36 +15,12 @@ from model.files.whole_files import json_line, put_in_place, temporary_path
 from model.readers.content import Account, Conversation, Document
 from model.readers.formats import Format
 from model.training.data import summary
+from model.training.data.excerpts import Excerpts, with_ellipsis
 from model.training.data.selection import Selection
 from model.training.options import parse_options
 
 _FLAGS = ("data", "speaker", "as_is", "line_by_line", "text_column", "encoding")
-_SAMPLES, _SAMPLE_CHARACTERS, _FILES_WITH_SAMPLES = 3, 400, 10
-
-
-class _Samples:
-    """Keeps the beginning of a file, and a few excerpts from random places in the rest."""
-
-    def __init__(self) -> None:
-        self.kept: list[str] = []
-        self._seen, self._random = 0, random.Random(0)
-
-    def offer(self, text: str) -> None:
-        self._seen += 1
-        if len(self.kept) < _SAMPLES:
-            self.kept.append(text)
-        elif (place := self._random.randrange(1, self._seen)) < _SAMPLES:
-            self.kept[place] = text
-
-    def offer_part(self, part: str, is_first: bool) -> None:
-        if is_first:
-            self.offer(part[: _SAMPLE_CHARACTERS + 1])
-        if (
-            start := part.find("\n", len(part) // 2) + 1
-            if len(part) > 4 * _SAMPLE_CHARACTERS
-            else 0
-        ):
-            self.offer(part[start:].lstrip("\n")[: _SAMPLE_CHARACTERS + 1])
+_FILES_WITH_SAMPLES = 10
 
 
 @contextmanager
@@ -68,19 +43,15 @@ def _writing(path: Path | None, overwrite: bool) -> Iterator[TextIO | None]:
         fresh.unlink(missing_ok=True)
 
 
-def _take(document: Document, samples: _Samples, file: TextIO | None) -> None:
-    if isinstance(document, Conversation):
-        samples.offer(document.as_text()[: _SAMPLE_CHARACTERS + 1])
-        if file:
-            file.write(json_line({"messages": document.as_messages()}))
-        return
+def _take(document: Document, samples: Excerpts, file: TextIO | None) -> None:
     is_first = True
-    for part in document:  # a text is written in parts, since it may be larger than memory
-        samples.offer_part(part, is_first)
+    for part in samples.watching(document):  # a text may be larger than memory
         if file:
             file.write('{"text": "' * is_first + json_line(part)[1:-2])
         is_first = False
-    if file and not is_first:
+    if file and isinstance(document, Conversation):
+        file.write(json_line({"messages": document.as_messages()}))
+    elif file and not is_first:
         file.write('"}\n')
 
 
@@ -91,8 +62,7 @@ def _describe(account: Account, samples: list[str], is_held_out: bool) -> str:
         lines.append(f"  Left out: {summary.counts(account.left_out)}")
     lines += [f"  Note: {note}" for note in account.notes]
     for sample in samples:
-        shown = sample[:_SAMPLE_CHARACTERS] + "…" * (len(sample) > _SAMPLE_CHARACTERS)
-        lines += ["", textwrap.indent(shown, "  | ", lambda line: True)]
+        lines += ["", textwrap.indent(with_ellipsis(sample), "  | ", lambda line: True)]
     return "\n".join(lines) + "\n\n"
 
 
@@ -136,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
             selection.find_speaker(is_needed=file is not None)
             selection.start_again()
             for item in (*selection.training, *selection.held_out):
-                samples, known = _Samples(), len(selection.accounts)
+                samples, known = Excerpts(), len(selection.accounts)
                 if item[0].format == Format.TOKEN_IDS:
                     selection.finder.leave_out(item[0].source.name, "token ids, not text")
                     continue

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from app import console
+from app.commands import compare
 from model import ModelError
 from model.files.whole_files import json_line
+from model.training.judging.findings import Report
 from model.training.options import Options, parse_options
 
 
@@ -30,8 +32,7 @@ def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
             console.tell(line)
 
     outcome = finetune(options, args.output, args.resume, args.overwrite, listen)
-    before, after = outcome.first_eval_loss, outcome.eval_loss
-    if before is not None and after is not None and after >= before:
+    if outcome.verdict in ("same", "worse") and (args.json or not outcome.report):
         console.tell(
             "Note: On the held-out text the result is no better than the model was at the start. "
             "Try a lower --learning-rate, or more text."
@@ -61,12 +62,24 @@ def _describe(event: dict[str, Any], output: Path, chats: bool) -> str | None:
         case "save":
             return f"{step} saved {Path(event['path']).name}"
         case "end" if event["ending"] != "failed":
-            return _ending(event, output, chats)
+            return _report(event, output) + _ending(event, output, chats)
     return None
 
 
+def _as_typed(output: Path) -> str:
+    return f'"{output}"' if " " in str(output) else str(output)
+
+
+def _report(event: dict[str, Any], output: Path) -> str:
+    if not event.get("report"):
+        return ""
+    report = Report.model_validate(event["report"])
+    rest = f"For the rest of the report: solotron compare --model {_as_typed(output)}\n"
+    return f"\n{compare.as_text(report)}{'' if report.complete else rest}\n"
+
+
 def _ending(event: dict[str, Any], output: Path, chats: bool) -> str:
-    name = f'"{output}"' if " " in str(output) else output
+    name = _as_typed(output)
     if event["ending"] == "stopped":
         saved = ", and saved" if event["step"] else ""
         return (

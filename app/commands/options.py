@@ -27,6 +27,7 @@ COMMANDS = {
     "generate": "continue a text, or each prompt of a file",
     "chat": "talk to a chat model",
     "finetune": "train a model on your texts",
+    "compare": "say what a fine-tune has learned, forgotten and copied",
     "data": "show what training would read from your files",
     "inspect": "describe a checkpoint without loading it",
     "convert": "write a checkpoint as a standard Hugging Face folder",
@@ -63,20 +64,30 @@ class Parser(argparse.ArgumentParser):
         raise ModelError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+def number(text: str) -> float:
+    """Takes a decimal comma too. argparse shows this function's name in its error."""
+    return float(text.replace(",", "."))
+
+
 def _model_flags(parser: Parser, command: str | None) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
         action="append",
         metavar="PATH_OR_HUB_ID",
-        help=f"a file, folder or hub id ({DEFAULT_MODEL})",
+        help="a fine-tune, whose base is found by itself; or give it twice, first the base"
+        if command == "compare"
+        else f"a file, folder or hub id ({DEFAULT_MODEL})",
     )
     add("--base", metavar="PATH_OR_HUB_ID", help="a LoRA adapter's base model, if it has moved")
+    if command != "inspect":
+        meaning = "scales a LoRA adapter: 0 is its base, 1 is as trained (1)"
+        add("--adapter-strength", type=number, default=1, metavar="X", help=meaning)
     add("--tokenizer", metavar="PATH_OR_HUB_ID", help="if it is not beside or above the model")
     add("--num-attention-heads", type=int, metavar="N", help="if it cannot be found out")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--precision", default="auto", choices=PRECISIONS, help="how weights are kept in memory")
-    if command in (None, "generate", "chat", "perplexity"):
+    if command in (None, "generate", "chat", "perplexity", "compare"):
         add(
             "--backend",
             default="auto",
@@ -120,7 +131,7 @@ def _option_flag(parser: Parser, group: Any, name: str) -> None:
     options: dict[str, Any] = {"dest": name, "default": None}
     meaning = field.description or ""
     if field.annotation is bool:
-        options["action"] = "store_true"
+        options["action"] = argparse.BooleanOptionalAction if field.default else "store_true"
     elif words := _words_for(field.annotation):
         options["choices"] = words
     else:
@@ -149,7 +160,9 @@ def _training_flags(parser: Parser) -> None:
             groups[title] = parser.add_argument_group(title)
         _option_flag(parser, groups[title], name)
     old_training_flags.add_to(parser)
-    parser.set_defaults(device=None, precision=None)  # a resumed run keeps its own
+    parser.set_defaults(
+        device=None, precision=None, adapter_strength=None
+    )  # a resumed run has its own
 
 
 def _encoding_flag(group: Any) -> None:
@@ -231,11 +244,23 @@ def _data_flags(parser: Parser) -> None:
         _option_flag(parser, parser, name)
 
 
+def _compare_flags(parser: Parser) -> None:
+    meanings = {
+        "--data": "the texts that it was trained on, or any others; a run has its own",
+        "--eval-data": "texts of the same kind that it was not trained on",
+    }
+    for name, meaning in meanings.items():
+        parser.add_argument(name, action="extend", nargs="+", metavar="PATH", help=meaning)
+    for name in ("speaker", "as_is", "line_by_line", "text_column", "encoding"):
+        _option_flag(parser, parser, name)
+
+
 _OWN_FLAGS = {
     None: _server_flags,
     "generate": _generate_flags,
     "chat": _chat_flags,
     "finetune": _training_flags,
+    "compare": _compare_flags,
     "data": _data_flags,
     "convert": _convert_flags,
     "perplexity": _perplexity_flags,
@@ -277,10 +302,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     args.command = command
     if command == "data":
         return args
-    models = list(dict.fromkeys(args.model or []))
+    models = list(dict.fromkeys(given := args.model or []))
     args.model = args.model[-1] if models else None
-    if len(models) > 1 and command != "perplexity":
+    if len(models) > 1 and command not in ("perplexity", "compare"):
         report.notice(f"--model is given more than once; the last counts: {args.model}")
+    if command == "compare":  # a model may be compared with itself at another strength
+        args.models = given
+        return args
     if command == "generate":
         old_flags.translate(args)
     elif command == "finetune":

@@ -116,6 +116,8 @@ FLAGS = {  # the label of each flag that has a field on the page
     "--tokenizer": "Tokenizer",
     "--num-attention-heads": "Attention heads",
     "--base": "Base model",
+    "--adapter-strength": "Adapter strength",
+    "--replay": "Replay",
     "--device": "Device",
     "--precision": "Precision",
     "--backend": "Backend",

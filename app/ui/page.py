@@ -6,18 +6,16 @@ from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app import files
-from app.ui import controls, drafts, routes, train_tab
+from app.ui import controls, drafts, routes
 from app.ui.early_script import EarlyScript
 from app.ui.parts import ASSETS, pane
-from app.ui.training import Trainer
 from app.ui.translations import EXAMPLES, Words, preferred
 from app.worker import Worker
 from model.settings import BACKENDS, PRECISIONS
 
 
 def mount(application: FastAPI, worker: Worker) -> None:
-    trainer = Trainer(worker)
-    application.mount("/ui", routes.application(worker, trainer))
+    application.mount("/ui", routes.application(worker))
     application.add_middleware(EarlyScript, ("/", "/ru/"), f"{ASSETS}/idle.js")
     application.add_middleware(_FollowLanguage)
     theme = gr.themes.Base(
@@ -26,13 +24,14 @@ def mount(application: FastAPI, worker: Worker) -> None:
         font_mono=["ui-monospace", "monospace"],
     )
     styles = (
-        f'<link rel="stylesheet" href="{ASSETS}/{name}.css">' for name in ("page", "editor", "chat")
+        f'<link rel="stylesheet" href="{ASSETS}/{name}.css">'
+        for name in ("page", "editor", "chat", "training")
     )
     head = "".join(styles)
     for language, path in (("ru", "/ru"), ("en", "/")):
         gr.mount_gradio_app(
             application,
-            _build(Words(language), trainer),
+            _build(Words(language)),
             path,
             theme=theme,
             head=head,
@@ -61,7 +60,7 @@ class _FollowLanguage:
         await answer(scope, receive, send)
 
 
-def _build(say: Words, trainer: Trainer) -> gr.Blocks:
+def _build(say: Words) -> gr.Blocks:
     for_editor = {
         "examples": EXAMPLES,
         "fields": [controls.describe(name, say) for name in controls.SHOWN],
@@ -80,8 +79,8 @@ def _build(say: Words, trainer: Trainer) -> gr.Blocks:
             pane("model", say, precisions=PRECISIONS, backends=BACKENDS)
         with gr.Tab(say("Batch"), render_children=True):
             pane("batches", say)
-        with gr.Tab(say("Train"), render_children=True) as tab:
-            train_tab.build(say, trainer, tab)
+        with gr.Tab(say("Train"), render_children=True):
+            pane("training", say)
     # By default Gradio polls its queue every millisecond, which takes the GIL from the model.
     blocks._queue.sleep_when_free = blocks._queue.progress_update_sleep_when_free = 0.1
     return blocks  # type: ignore[no-any-return]

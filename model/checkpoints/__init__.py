@@ -35,13 +35,25 @@ from .record import Checkpoint, Tensors, some
 Name = str | os.PathLike[str]
 
 
-def find(name: Name, vocabulary: bool = True, base: Name | None = None) -> Source:
-    """Returns a checkpoint's files. For an adapter, returns its base's, with `adapter` set."""
+def find(
+    name: Name, vocabulary: bool = True, base: Name | None = None, adapter_strength: float = 1
+) -> Source:
+    """Returns a checkpoint's files. For an adapter, returns its base's, with `adapter` set.
+
+    At a strength of 0 it returns the base alone, so the adapter's added tokens are left out too.
+    """
+    adapters.check_strength(adapter_strength)
     source = locate(resolve(name, weights=True, vocabulary=vocabulary))
     if source.stages[0][0].path.name not in ADAPTER_FILES:
         if base is not None:
             report.notice(
                 Message("{} is not a LoRA adapter, so --base is not used.", os.fspath(name))
+            )
+        if adapter_strength != 1:
+            report.notice(
+                Message(
+                    "{} is not a LoRA adapter, so --adapter-strength is not used.", os.fspath(name)
+                )
             )
         if (source.folder / "adapter_config.json").is_file():
             report.notice(
@@ -51,7 +63,10 @@ def find(name: Name, vocabulary: bool = True, base: Name | None = None) -> Sourc
         return with_nemo_parts(source)
     adapters.check_settings(source.settings)
     found = with_nemo_parts(locate(bases.find_base(source, base, vocabulary), adapters=False))
-    found.adapter = source
+    if adapter_strength:
+        found.adapter = replace(source, settings=adapters.scaled(source.settings, adapter_strength))
+    if adapter_strength != 1:
+        report.notice(Message("The adapter is applied at a strength of {:g}.", adapter_strength))
     if source.archive and found.folder.is_relative_to(source.archive[1]):
         found.archive = source.archive
     return found

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from numbers import Real
 from typing import NoReturn
 
 import regex
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from mpu_compat.messages import Message
 
-from ..errors import ModelError, Unsupported
+from ..errors import ModelError, SettingError, Unsupported
+from ..settings import MAX_ADAPTER_STRENGTH
 from .options import Options, as_options, number, shown, text_settings, with_text_settings
 from .record import StandardForm, Tensors, Weight, some
 
@@ -67,6 +69,29 @@ def check_settings(config: Options) -> None:
     for key, value in config.items():
         if value and _VARIANT.fullmatch(key) and key not in _HARMLESS:
             raise Unsupported(Message("the LoRA variant {}", key[:60]), MERGE_IT)
+
+
+def check_strength(strength: object) -> None:
+    if not isinstance(strength, Real) or not 0 <= float(strength) <= MAX_ADAPTER_STRENGTH:
+        raise SettingError(
+            Message(
+                "--adapter-strength must be a number from 0 to {}: 0 is the base, and 1 is the "
+                "adapter as it was trained.",
+                MAX_ADAPTER_STRENGTH,
+            ),
+            "adapter_strength",
+        )
+
+
+def scaled(config: Options, strength: float) -> Options:
+    """Returns an adapter's settings with the scale of every LoRA multiplied by `strength`."""
+    if strength == 1:
+        return config
+    patterns = as_options(config.get("alpha_pattern"))
+    return config | {
+        "lora_alpha": strength * number(config, "lora_alpha", default=8),
+        "alpha_pattern": {key: strength * number(patterns, key, default=8) for key in patterns},
+    }
 
 
 def merged(base: StandardForm, config: Options, adapter: Tensors) -> StandardForm:

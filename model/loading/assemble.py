@@ -31,12 +31,16 @@ class Opened:
 
 
 def open_model(
-    name: Name, tokenizer: Name | None, num_attention_heads: int | None, base: Name | None = None
+    name: Name,
+    tokenizer: Name | None,
+    num_attention_heads: int | None,
+    base: Name | None = None,
+    adapter_strength: float = 1,
 ) -> Opened:
     if not isinstance(name, str | os.PathLike):
         raise ModelError("Give the model as a path or a Hugging Face hub id.")
     with file_faults():
-        source = checkpoints.find(name, vocabulary=tokenizer is None, base=base)
+        source = checkpoints.find(name, tokenizer is None, base, adapter_strength)
         files = checkpoints.open_files(source)
         checkpoint = checkpoints.interpret(source, files)
         vocabulary = find_tokenizer(source, checkpoint, tokenizer)
@@ -54,35 +58,36 @@ def prepare(
     precision: str,
     base: Name | None = None,
     backend: str = "auto",
+    adapter_strength: float = 1,
 ) -> Callable[[], Model]:
     """Runs the checks that can fail early, and returns a function that loads the weights."""
     placement.check_choices(str(device), precision, backend)
-    opened = open_model(name, tokenizer, num_attention_heads, base)
+    opened = open_model(name, tokenizer, num_attention_heads, base, adapter_strength)
+    return lambda: load_opened(opened, name, str(device), precision, backend)
 
-    def finish() -> Model:
-        checkpoint = opened.checkpoint
-        try:
-            with file_faults():
-                runner, plan = _place(checkpoint, str(device), precision, backend)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            raise ModelError(
-                "Memory ran out while loading the model. Close other programs, "
-                "or use --precision int8 or int4, or --device cpu."
-            ) from None
-        facts = describe(opened.source, opened.files, checkpoint, opened.vocabulary)
-        running = {"device": str(plan.device), "precision": plan.format.name}
-        facts |= {"model": os.fspath(name), "running": running | {"backend": runner.name}}
-        found = opened.vocabulary
-        loaded = Model(
-            runner, found.tokenizer, checkpoint.config.vocab, facts, found.chat_template()
-        )
+
+def load_opened(
+    opened: Opened, name: Name, device: str, precision: str, backend: str = "auto"
+) -> Model:
+    checkpoint = opened.checkpoint
+    try:
         with file_faults():
-            loaded.files_digest = checkpoints.identity.digest_of_files(opened.source, found.path)
-        return loaded
-
-    return finish
+            runner, plan = _place(checkpoint, device, precision, backend)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ModelError(
+            "Memory ran out while loading the model. Close other programs, "
+            "or use --precision int8 or int4, or --device cpu."
+        ) from None
+    facts = describe(opened.source, opened.files, checkpoint, opened.vocabulary)
+    running = {"device": str(plan.device), "precision": plan.format.name}
+    facts |= {"model": os.fspath(name), "running": running | {"backend": runner.name}}
+    found = opened.vocabulary
+    loaded = Model(runner, found.tokenizer, checkpoint.config.vocab, facts, found.chat_template())
+    with file_faults():
+        loaded.files_digest = checkpoints.identity.digest_of_files(opened.source, found.path)
+    return loaded
 
 
 def _place(

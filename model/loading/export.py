@@ -37,6 +37,7 @@ def convert(
     num_attention_heads: int | None = None,
     precision: str = "auto",
     base: Name | None = None,
+    adapter_strength: float = 1,
 ) -> Checkpoint:
     """Converts a checkpoint to a Hugging Face folder. A failure leaves no partial `output`."""
     format = FORMATS.get(precision)  # None keeps the stored types
@@ -48,7 +49,7 @@ def convert(
     partial = (output if output.is_dir() else output.parent) / f".{output.name}.partial"
     with file_faults():
         _check_free(output, partial)
-        opened = open_model(name, tokenizer, num_attention_heads, base)
+        opened = open_model(name, tokenizer, num_attention_heads, base, adapter_strength)
         form = opened.checkpoint.standard_form(opened.checkpoint)
         with _staging(partial, output):
             try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from mpu_compat.messages import Message, as_message
 
@@ -15,6 +15,8 @@ from ..errors import ModelError, NotFinite, OutOfMemory
 from . import wording
 from .checkpointing.saving import Saver
 from .data.samples import Samples, Spans
+from .judging import verdict
+from .judging.findings import Verdict
 from .planning.recipe import Recipe
 from .steps.optimiser import learning_rate
 from .steps.previews import Preview
@@ -37,6 +39,8 @@ class Outcome:
     best_step: int | None  # of the model in `output`; None if there is none yet
     eval_loss: float | None  # the held-out loss of that model; None if nothing was held out
     first_eval_loss: float | None  # before the first update
+    verdict: Verdict = "unmeasured"  # of the result against the model before training
+    report: dict[str, Any] | None = None  # as in `report.json`
 
 
 class Loop:
@@ -59,6 +63,7 @@ class Loop:
         self._pauses: dict[str, float] = {}  # seconds per step to evaluate, sample and save
 
     def run(self, journal: Journal) -> Outcome:
+        """Trains to the end. The caller logs that end, unless it is a failure."""
         self._journal = journal
         try:
             try:
@@ -81,7 +86,7 @@ class Loop:
                 journal.add("end", self.progress.step, ending="failed", **details)
             raise failure from None
         result, first = self._saver.record.result, self.progress.evaluations[:1]
-        outcome = Outcome(
+        return Outcome(
             self._saver.folder.path,
             ending,
             self.progress.step,
@@ -89,9 +94,6 @@ class Loop:
             result.eval_loss if result else None,
             first[0].eval_loss if first else None,
         )
-        best = {"best_step": outcome.best_step, "best_eval_loss": outcome.eval_loss}
-        journal.add("end", self.progress.step, ending=ending, **best)
-        return outcome
 
     def _train(self) -> Ending:
         recipe, progress, epoch = self._recipe, self.progress, -1
@@ -170,14 +172,19 @@ class Loop:
 
     def _evaluate(self) -> None:
         progress, result = self.progress, self._saver.best
-        loss = self._stepper.mean_loss(self._samples.held_out, self._check_stop)
+        losses = self._stepper.token_losses(self._samples.held_out, self._check_stop)
+        loss = losses.mean().item()
         trained = progress.since_evaluation.value if progress.since_evaluation.count else None
         progress.evaluations.append(
             Evaluation(step=progress.step, eval_loss=loss, training_loss=trained)
         )
         progress.since_evaluation = Mean()
-        if progress.step and (not result or result.eval_loss is None or loss < result.eval_loss):
-            self._saver.save_result(Result(step=progress.step, eval_loss=loss))
+        parts = verdict.in_parts(losses.numpy(), verdict.count_of_parts(len(losses)))
+        if not progress.step:
+            progress.first_losses = parts
+        elif not result or result.eval_loss is None or loss < result.eval_loss:
+            margin = verdict.margin_of(progress.first_losses, parts, len(losses))
+            self._saver.save_result(Result(step=progress.step, eval_loss=loss, margin=margin))
         self._journal.add(
             "eval", progress.step, eval_loss=loss, perplexity=math.exp(min(loss, 700))
         )
@@ -195,7 +202,8 @@ class Loop:
         if latest.eval_loss > best.eval_loss + _NOISE:
             progress.warned = True
             learning = (latest.training_loss or 0) < (best.training_loss or 0)
-            warning = wording.worsening(best.step, learning)
+            has_gained = best.eval_loss < progress.evaluations[0].eval_loss
+            warning = wording.worsening(best.step, learning, has_gained)
             report.notice(report.Logged.of(warning) if learning else warning)
             self._journal.add(
                 "overfit" if learning else "diverging", latest.step, best_step=best.step
@@ -215,7 +223,7 @@ class Loop:
         if not step:
             return
         if step != self._saved_step:
-            self._stepper.mean_loss(self._samples.training[:1], lambda: None)  # raises if broken
+            self._stepper.token_losses(self._samples.training[:1], lambda: None)  # raises at NaN
             saver.save_checkpoint(self.progress)
             self._saved_at, self._saved_step = time.monotonic(), step
             self._log_checkpoint()

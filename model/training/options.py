@@ -17,6 +17,7 @@ from pydantic import (
 from mpu_compat.messages import Message
 
 from ..errors import SettingError
+from ..settings import MAX_ADAPTER_STRENGTH
 from ..validation import reason_for
 
 _INTERVAL = re.compile(r"(?P<count>\d+(\.\d+)?)?\s*(?P<epochs>epochs?)|(?P<steps>\d+)\s*(steps?)?")
@@ -73,6 +74,7 @@ class Options(BaseModel):
     num_attention_heads: Count | None = None
     device: str = "auto"
     precision: str = "auto"
+    adapter_strength: float = Field(1, ge=0, le=MAX_ADAPTER_STRENGTH)
 
     data: Names = _option((), "data", "texts, books, data sets, chat exports, or folders of them")
     eval_data: Names = _option((), "data", "texts to measure on, instead of a part of the data")
@@ -90,6 +92,9 @@ class Options(BaseModel):
     method: Method | Literal["auto"] = _option("auto", "method", "every weight, or a LoRA")
     lora_rank: Size = _option(16, "method", "of each matrix's change")
     lora_alpha: Count | None = _option(None, "method", "scales the change; twice the rank")
+    replay: float | None = _option(
+        None, "method", "weight of the base's own texts, against forgetting; 0 is off", ge=0, le=100
+    )
 
     epochs: float | None = _option(None, "run", "passes over the data", gt=0, le=1e6)
     max_steps: Count | None = _option(None, "run", "updates; the earlier limit ends the run")
@@ -100,7 +105,7 @@ class Options(BaseModel):
     block_size: Size | None = _option(None, "run", "most tokens in a sample")
     seed: int = _option(0, "run", "of the order, the dropout and new weights", ge=0, lt=2**64)
 
-    learning_rate: float | None = _option(None, "optimiser", "at its peak", gt=0, le=1e12)
+    learning_rate: float | None = _option(None, "optimiser", "at its peak", ge=0, le=1e12)
     schedule: Schedule = _option("cosine", "optimiser", "how the rate falls")
     final_learning_rate: float = _option(0, "optimiser", "where it falls to", ge=0, le=1)
     warmup_steps: CountOrZero | None = _option(None, "optimiser", "steps for the rate to rise")
@@ -121,6 +126,7 @@ class Options(BaseModel):
     save_every: Interval | None = _option(None, "reports", "likewise; 0 is only at the end")
     keep_checkpoints: Count = _option(2, "reports", "latest ones to keep, beside the best")
     sample_prompt: str | None = _option(None, "reports", "by default, words from the data")
+    report: bool = _option(True, "reports", "measure what the result learned, forgot and copied")
 
     max_memory: float | None = _option(None, "memory", "GiB to plan for, at most", gt=0, le=1e6)
     micro_batch_size: Count | None = _option(None, "memory", "samples in memory at once")

@@ -1,23 +1,21 @@
-"""From options to a finished run: open, tokenise, plan, load, train."""
+"""From options to a finished run: open, tokenise, plan, load, train, report."""
 
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mpu_compat.messages import Message
-
 from .. import report
 from ..backends import is_out_of_memory
 from ..checkpoints import identity
-from ..checkpoints.record import some
-from ..errors import ModelError, OutOfMemory, SettingError
+from ..errors import ModelError, NotFinite, OutOfMemory, SettingError
 from ..files.faults import file_faults
 from ..files.paths import as_path
+from ..loading.assemble import load_opened
 from ..loading.placement import check_choices, find_gpu
 from ..machine import vram, windows
 from ..machine.interrupts import gentle_interrupt
@@ -26,11 +24,13 @@ from ..settings import DEFAULT_MODEL
 from . import wording
 from .checkpointing import resuming, trial
 from .checkpointing.saving import Saver, check_disk
+from .conclusion import Conclusion
 from .data import digests
 from .data.corpus import Corpus
 from .data.selection import Selection
+from .judging import stored
 from .learners.for_chat import chat_format_in
-from .learners.learner import Learner, untrained_rows
+from .learners.learner import Learner
 from .learners.origin import Origin
 from .learners.own_learner import OwnLearner
 from .loop import Loop, Outcome
@@ -41,6 +41,7 @@ from .preparation import Preparation
 from .steps import heap
 from .steps.optimiser import Optimiser
 from .steps.previews import Previews
+from .steps.replay import Replay, texts_in_an_update
 from .steps.stepping import Stepper, Stopped
 from .storage.journal import Event, Journal
 from .storage.records import Record
@@ -97,7 +98,8 @@ def _run(
         record = resuming.earlier_run(folder, given, resume, overwrite)
         run = _Run(folder, record.options if record else given, listener, should_stop)
         try:
-            return run.go_on(record, given) if record else run.begin()
+            with run:
+                return run.conclude(run.go_on(record, given) if record else run.begin())
         except Stopped:
             return Outcome(folder.path, "stopped", 0, None, None, None)
         except (RuntimeError, MemoryError) as error:
@@ -109,7 +111,7 @@ def _run(
             ) from None
 
 
-class _Run:
+class _Run(ExitStack):
     def __init__(
         self,
         folder: RunFolder,
@@ -117,6 +119,7 @@ class _Run:
         listener: Callable[[Event], object],
         should_stop: Callable[[], bool],
     ) -> None:
+        super().__init__()
         check_choices(options.device, options.precision)
         self._folder, self._options = folder, options
         self._listener, self._should_stop = listener, should_stop
@@ -135,19 +138,22 @@ class _Run:
         self._options = options
         layout, recipe = planned.layout, planned.recipe
         if options.line_by_line:
-            _warn_of_long_lines(planned.samples.corpus, layout.block_size)
+            wording.warn_of_long_lines(planned.samples.corpus, layout.block_size)
+        if recipe.replay:
+            self._prepare_replay(origin, planned)
         learner = self._load(origin, layout)
         space = disk_space(origin.checkpoint, layout.method, options, learner.writes_adapter)
         check_disk(self._folder.path, space)
         trial.check_result_opens(origin, learner, data / "tokenizer", data / "trial")
         if layout.method == "lora":
-            _warn_of_lora_limits(origin, learner, planned.samples.corpus)
+            wording.warn_of_lora_limits(origin, learner, planned.samples.corpus)
         settled = {
             "method": layout.method,
             "block_size": layout.block_size,
             "batch_size": options.batch_size or recipe.batch_size,
             "learning_rate": recipe.learning_rate,
             "warmup_steps": recipe.warmup_steps,
+            "replay": recipe.replay,
         }
         record = Record(
             options=options.model_copy(update=settled),
@@ -156,8 +162,10 @@ class _Run:
             weights_digest=identity.digest_of_weights(origin.checkpoint) if origin.opened else None,
             data_digest=digests.of_selection(selection),
             full_lora=True,
+            measures_on_training=selection.measures_on_training,
             chat_tokens=options.special_tokens[len(given.special_tokens) :],
         )
+        stored.withdraw(self._folder)
         self._folder.begin(record)
         samples = replace(planned.samples, corpus=Corpus.open(self._folder.data))  # it has moved
         return self._train(record, origin, replace(planned, samples=samples), learner)
@@ -181,7 +189,21 @@ class _Run:
         record.layout = _as_options(planned.layout)
         learner = self._load(origin, planned.layout)
         self._folder.save_record(record)
+        stored.withdraw(self._folder)
         return self._train(record, origin, planned, learner, is_copy)
+
+    def _prepare_replay(self, origin: Origin, planned: Plan) -> None:
+        if origin.opened is None:
+            raise SettingError("A new model has nothing to forget. Leave out --replay.", "replay")
+        samples, recipe, layout = planned.samples, planned.recipe, planned.layout
+        update = samples.targets(samples.training) // recipe.steps_per_epoch
+        replays = recipe.steps * texts_in_an_update(update)
+        with report.held_back():  # the model's notices have been given
+            base = load_opened(origin.opened, "", *layout.for_inference(self._options))
+        pool = Replay.made_by(base, replays, layout.block_size, self._check_stop)
+        pool.save(self._folder.new_data)
+        del base
+        vram.release_unused()
 
     def _check_stop(self) -> None:
         if self._should_stop():
@@ -212,7 +234,8 @@ class _Run:
         if layout.checkpointing and layout.device.type == "cpu":
             heap.keep_within(learner.network, planned.memory)
         optimiser = Optimiser(learner.weights(), options, decay_all=origin.fairseq is not None)
-        stepper = Stepper(learner, optimiser, samples, layout, options, origin.rows)
+        replay = Replay.open(self._folder.data) if options.replay else None
+        stepper = Stepper(learner, optimiser, samples, layout, options, origin.rows, replay)
         saver = Saver(self._folder, record, origin, learner, optimiser)
         if is_copy and not saver.reproduces_latest():  # a copy may order its rows differently
             raise ModelError(resuming.ANOTHER_MODEL)
@@ -230,43 +253,22 @@ class _Run:
             )
             step = loop.progress.step
             folder = self._folder
-            with closing(Journal(folder.path, step, self._listener, folder.written)) as journal:
-                report.notice(report.Logged.of(wording.plan(start, step)))
-                journal.add("start", step, **start)
+            journal = Journal(folder.path, step, self._listener, folder.written)
+            self.enter_context(closing(journal))
+            self._ending = Conclusion(folder, record, layout, journal, self._should_stop)
+            report.notice(report.Logged.of(wording.plan(start, step)))
+            journal.add("start", step, **start)
+            try:
                 outcome = loop.run(journal)
-        if interrupted.is_set():
-            raise KeyboardInterrupt
+            except NotFinite:
+                self._ending.after_a_failure()
+                raise
+        self._ending.is_interrupted = interrupted.is_set()
         return outcome
 
-
-def _warn_of_long_lines(corpus: Corpus, block_size: int) -> None:
-    if count := corpus.longer_than(block_size):
-        report.notice(
-            Message(
-                "{:line or row is|lines or rows are} longer than the block of {} tokens, and cut "
-                "into several samples.",
-                count,
-                block_size,
-            )
-        )
-
-
-def _warn_of_lora_limits(origin: Origin, learner: Learner, corpus: Corpus) -> None:
-    frozen = [] if origin.fairseq else untrained_rows(learner.embedding())
-    if used := corpus.holds(frozen):
-        tokens = some(origin.tokenizer.decode([token]) for token in used)
-        report.notice(
-            Message(
-                "The texts hold tokens that the model has never learned ({}). A LoRA trains "
-                "them only if you give them as --special-tokens.",
-                tokens,
-            )
-        )
-    if learner.writes_adapter and origin.opened and origin.opened.source.adapter:
-        report.notice(
-            "The model has an adapter already, which is merged into the new adapter's base. "
-            "Keep that base with the result: on the original one, the earlier training is lost."
-        )
+    def conclude(self, outcome: Outcome) -> Outcome:
+        """It is called once `_train` has returned, so that the network's memory is free."""
+        return self._ending.of(outcome)
 
 
 def _own_random_numbers(layout: Layout) -> Any:

@@ -1,12 +1,15 @@
-"""Builds a training run's messages and its start event."""
+"""Builds a training run's messages, its warnings and its start event."""
 
 from pathlib import Path
 
 from mpu_compat.messages import Message
 
+from .. import report
+from ..checkpoints.record import some
 from ..errors import ModelError, NotFinite, OutOfMemory, reason_of
 from ..files.faults import may_be_held
-from .learners.learner import Learner
+from .data.corpus import Corpus
+from .learners.learner import Learner, untrained_rows
 from .learners.origin import Origin
 from .options import Options
 from .planning.placement import Plan
@@ -45,6 +48,7 @@ def start_event(origin: Origin, planned: Plan, learner: Learner, options: Option
         "batch_size": recipe.batch_size,
         "peak_learning_rate": recipe.learning_rate,
         "warmup_steps": recipe.warmup_steps,
+        "replay": recipe.replay,
     }
 
 
@@ -63,7 +67,7 @@ def plan(start: Event, step: int) -> Message:
     return Message(
         "Training {}, on {} in {}.\n  Data:   {:,} tokens in {:,} samples of up to {}; "
         "{}\n  Steps:  {:,} with a batch of {} ({:.3g} epochs), at a learning rate of "
-        "{:g}\n  Memory: about {:.1f} GiB, for {} at a time{}{}",
+        "{:g}{}\n  Memory: about {:.1f} GiB, for {} at a time{}{}",
         method,
         start["device"],
         start["arithmetic"],
@@ -75,6 +79,7 @@ def plan(start: Event, step: int) -> Message:
         start["batch_size"],
         start["epochs"],
         start["peak_learning_rate"],
+        Message(", with a replay of {:g}", start["replay"]) if start["replay"] else "",
         start["memory"] / 2**30,
         start["micro_batch_size"],
         savings,
@@ -82,7 +87,12 @@ def plan(start: Event, step: int) -> Message:
     )
 
 
-def worsening(best_step: int, still_learning: bool) -> Message:
+def worsening(best_step: int, still_learning: bool, has_gained: bool) -> Message:
+    if not has_gained:
+        return Message(
+            "The held-out loss has only risen, so the model is worse than it began. A lower "
+            "--learning-rate would help, or more text."
+        )
     if still_learning:
         return Message(
             "The model has started to overfit: since step {} its training loss falls and "
@@ -116,3 +126,33 @@ def failure(
     return ModelError(
         Message("Cannot write to {}: {}. {} {}", output, reason_of(error), left, step)
     )
+
+
+def warn_of_long_lines(corpus: Corpus, block_size: int) -> None:
+    if count := corpus.longer_than(block_size):
+        report.notice(
+            Message(
+                "{:line or row is|lines or rows are} longer than the block of {} tokens, and cut "
+                "into several samples.",
+                count,
+                block_size,
+            )
+        )
+
+
+def warn_of_lora_limits(origin: Origin, learner: Learner, corpus: Corpus) -> None:
+    frozen = [] if origin.fairseq else untrained_rows(learner.embedding())
+    if used := corpus.holds(frozen):
+        tokens = some(origin.tokenizer.decode([token]) for token in used)
+        report.notice(
+            Message(
+                "The texts hold tokens that the model has never learned ({}). A LoRA trains "
+                "them only if you give them as --special-tokens.",
+                tokens,
+            )
+        )
+    if learner.writes_adapter and origin.opened and origin.opened.source.adapter:
+        report.notice(
+            "The model has an adapter already, which is merged into the new adapter's base. "
+            "Keep that base with the result: on the original one, the earlier training is lost."
+        )

@@ -13,7 +13,7 @@ from app.job import Failed
 from app.ui.batches import Batches
 from app.ui.routes import batches, chat, models, shelves, training, writing
 from app.ui.routes.replies import fault, reply, words_for
-from app.ui.training import Trainer
+from app.ui.training.trainer import Trainer
 from app.worker import Worker
 from model import ModelError
 
@@ -27,8 +27,8 @@ class _Scripts(StaticFiles):
         return response
 
 
-def application(worker: Worker, trainer: Trainer) -> FastAPI:
-    routes, runner = FastAPI(openapi_url=None), Batches(worker)
+def application(worker: Worker) -> FastAPI:
+    routes, runner, trainer = FastAPI(openapi_url=None), Batches(worker), Trainer(worker)
 
     @routes.exception_handler(ModelError)
     @routes.exception_handler(Failed)

@@ -13,11 +13,12 @@ from app.api.transport import Body
 from app.ui import folders, storage
 from app.ui.batches import Batches
 from app.ui.routes.replies import Say, checked, reply
-from app.ui.training import Trainer
+from app.ui.training.trainer import Trainer
 from app.ui.translations import Words
 from app.worker import ModelChoice, Worker
 from model import ModelError
 from model.settings import DEFAULT_MODEL
+from model.training.options import parse_options
 
 SUGGESTED = (
     DEFAULT_MODEL,
@@ -39,6 +40,7 @@ class Typed(BaseModel):
     precision: str = "auto"
     base: str = ""
     backend: str = "auto"
+    adapter_strength: str = ""
     sure: bool = False  # the user has confirmed that loading may end a batch or a training run
 
     def choice(self) -> ModelChoice:
@@ -47,8 +49,16 @@ class Typed(BaseModel):
             raise ModelError("--num-attention-heads must be a whole number.")
         tokenizer, base = self.tokenizer.strip() or None, self.base.strip() or None
         count = int(heads) if heads else None
+        given = parse_options({"adapter_strength": self.adapter_strength.strip() or None})
         return ModelChoice(
-            self.model.strip(), tokenizer, count, self.device, self.precision, base, self.backend
+            self.model.strip(),
+            tokenizer,
+            count,
+            self.device,
+            self.precision,
+            base,
+            self.backend,
+            given.adapter_strength,
         )
 
 

@@ -5,7 +5,7 @@ import { byId, draw, language, make, say } from "./shared.js";
 
 function badge({ state, choice, wanted, stage, fault }) {
   if (fault) return ["none", fault.message];
-  if (state === "ready") return [state, choice.model];
+  if (state === "ready") return [state, choice.adapter_strength === 1 ? choice.model : say("{model}, strength {adapter_strength}", choice)];
   if (state === "training") return [state, say("Training…")];
   if (state === "none") return [state, say("No model is loaded")];
   const percent = stage ? ` ${Math.round((100 * stage[1]) / stage[2])}%` : "";

@@ -5,7 +5,7 @@ import { Message } from "./message.js";
 import { get, on, poll, post, server } from "./server.js";
 import { alertOf, button, byId, draw, factsOf, isShown, make, notesOf, say } from "./shared.js";
 
-const OWN_FIELDS = ["tokenizer", "num_attention_heads", "base"];
+const OWN_FIELDS = ["tokenizer", "num_attention_heads", "base", "adapter_strength"];
 const WARNINGS = {
   batch: "Loading a model stops the batch that is running. It can go on later.",
   training: "Loading a model stops the training run. It is saved, and can go on later.",
@@ -13,12 +13,13 @@ const WARNINGS = {
 const message = new Message("model-message");
 let recent = [];
 let followed = null; // the latest load that the form has seen
-let owner = null; // the model that the tokenizer, heads and base in the form were given for
+let owner = null; // the model that the form's own fields were given for
 
 const fields = () => byId("model-form").elements;
 
 function fill(choice) {
   for (const name of OWN_FIELDS) fields()[name].value = choice[name] ?? "";
+  if (choice.adapter_strength === 1) fields().adapter_strength.value = "";
   for (const name of ["device", "precision", "backend"].filter((name) => choice[name])) {
     const { options } = fields()[name];
     if (![...options].some(({ value }) => value === choice[name])) options.add(new Option(choice[name]));

@@ -3,7 +3,7 @@
 
 import { language, say } from "./shared.js";
 
-const LARGEST_FILE = 32 * 2 ** 20;
+export const LARGEST_FILE = 32 * 2 ** 20;
 export const server = { state: "loading", loads: 0, context: null, fault: null };
 let timer;
 

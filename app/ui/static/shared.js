@@ -51,6 +51,8 @@ export function choice(label, options, chosen, choose) {
   return make("label", { className: "bar" }, label, select);
 }
 
+export const encodingOptions = () => encodings;
+
 export function encodingChoice(chosen, choose) {
   const unlisted = encodings.some(([, name]) => name === chosen) ? [] : [[chosen ?? "…", chosen ?? ""]];
   return choice(say("Encoding"), [...unlisted, ...encodings], chosen ?? "", choose);

@@ -1,112 +1,201 @@
-// The Train tab's right half: a run as the server tells of it. The page keeps nothing of its own.
+// The Train tab's runs, as the server tells of them. The page keeps nothing of its own.
 
 import { curves } from "./curves.js";
+import { browse } from "./folders.js";
 import { Message } from "./message.js";
 import { load } from "./model.js";
-import { get, post, server } from "./server.js";
-import { alertOf, byId, draw, factsOf, isShown, make, notesOf, say, showTab } from "./shared.js";
+import { get, on, poll as pollStatus, post, server } from "./server.js";
+import { alertOf, button, byId, draw, isShown, make, notesOf, say, showTab } from "./shared.js";
+import * as report from "./training_report.js";
+import * as sources from "./training_sources.js";
 
-const ENDINGS = {
+const STATES = {
+  running: "Training…",
   finished: "Finished",
   "early stop": "Finished: the held-out loss stopped falling",
+  stopped: "Stopped",
+  interrupted: "Interrupted",
   failed: "Failed",
+  elsewhere: "Being trained by another program",
+  "not begun": "Stopped before training began",
+  missing: "Its folder is no longer there",
 };
+const VERDICTS = {
+  better: "better than its base",
+  same: "the same as its base",
+  worse: "worse than its base",
+  unmeasured: "not measured",
+};
+const [WRITE_TAB, CHAT_TAB, MODEL_TAB] = [0, 1, 2];
 const message = new Message("training-message");
+const startMessage = new Message("start-message");
 let wanted = "";
-let timer;
+let [asked, timer, wasShown, acting] = [0, null, false, false];
 
-const act = message.handling(async (action, name, folder) => {
-  const { device, precision } = server.choice ?? {};
-  const tab = ["write", "chat"].indexOf(action);
-  if (tab >= 0) await load({ model: folder, device, precision }, message, () => showTab(tab));
-  else await post(`training/${action}`, { name });
-  poll();
+/** An action that answers with the run to show. A click while one is under way is a double click. */
+const once = (line, action) => async (...values) => {
+  if (acting) return;
+  acting = true;
+  await line.handling(async () => {
+    wanted = await action(...values);
+    await Promise.all([poll(), pollStatus()]);
+  })();
+  acting = false;
+};
+
+const act = once(message, (action, id, value = "") => post(`training/${action}`, { id, value }));
+
+const start = once(startMessage, async () => {
+  await sources.addTypedPath();
+  const id = await post("training/start", sources.typed());
+  byId("training-new-name").value = "";
+  message.clear();
+  byId("training-run").scrollIntoView({ block: "nearest" });
+  return id;
 });
 
-function controls({ runs, name, running, stopping, resumable, saved, folder, chats }) {
-  const button = (id, text, shown, more) =>
-    shown ? [make("button", { id: `training-${id}`, onclick: () => act(id, name, folder), ...more }, say(text))] : [];
-  const choose = ({ target }) => ((wanted = target.value), poll());
-  const options = runs.map((run) => make("option", { value: run, selected: run === name }, run));
-  return [
-    make("select", { ariaLabel: say("Runs"), disabled: running, onchange: choose }, ...options),
-    ...button("stop", stopping ? "Saving…" : "Stop", running, { disabled: stopping }),
-    ...button("resume", "Resume", !running && resumable),
-    ...button("write", "Write with the result", !running && saved && !chats, { className: "main" }),
-    ...button("chat", "Chat with the result", !running && saved && chats, { className: "main" }),
-  ];
+const use = message.handling(({ folder, chats }) => {
+  const { device, precision, backend } = server.choice ?? {};
+  return load({ model: folder, device, precision, backend }, message, () => showTab(chats ? CHAT_TAB : WRITE_TAB));
+});
+
+/** Delete and Stop give way to other buttons, which a double click must not press. */
+const single = (action) => (event) => event.detail < 2 && action();
+
+function title({ id, name }, running) {
+  const field = make("input", { id: "training-name", value: name, maxLength: 200, ariaLabel: say("Run name") });
+  field.onchange = message.handling(async () => {
+    try {
+      await post("training/rename", { id, value: field.value });
+    } catch (error) {
+      field.value = name;
+      throw error;
+    }
+    await poll();
+  });
+  const remove = async () => {
+    await act("delete", id);
+    if (byId("training-message").hidden) message.tell(say("{name} is deleted.", { name }), button(say("Restore"), () => act("restore", id)));
+  };
+  return [field, make("button", { id: "training-delete", disabled: running, onclick: single(remove) }, say("Delete"))];
 }
 
-function progress({ running, stage, doing, start, end, step, seconds_left }) {
-  const training = stage?.[0] === "Training";
-  if (running && !training && (!start || end)) {
-    const bar = make("progress", stage ? { value: stage[1], max: stage[2] } : {});
-    return [make("p", {}, doing ?? say("Getting ready…")), bar];
+function controls(run) {
+  const { id, state, stopping, saved, begun, chats, verdict, complete, diverged, busy } = run;
+  const control = (name, text, more = {}, action = () => act(name, id)) =>
+    make("button", { id: `training-${name}`, onclick: single(action), disabled: busy, ...more }, text);
+  if (state === "running") return [control("stop", stopping ? say("Saving…") : say("Stop"), { disabled: stopping })];
+  if (!begun || state === "elsewhere") return [];
+  const [spoilt, parts] = [diverged || verdict === "worse", []];
+  if (spoilt) parts.push(control("again", say("Try again at a tenth of the rate"), { className: "main" }));
+  if (saved) {
+    const text = chats ? say("Chat with the result") : say("Write with the result");
+    const className = spoilt ? "" : "main";
+    parts.push(control(chats ? "chat" : "write", verdict === "worse" ? say("Load it anyway") : text, { className, disabled: false }, () => use(run)));
   }
-  if (!start) return [];
-  const done = running && training ? stage[1] : step;
+  if (!diverged && ["stopped", "interrupted", "failed"].includes(state)) parts.push(control("resume", say("Resume")));
+  if (saved && !complete) parts.push(control("measure", say("Complete the report"), {}, () => act("report", id)));
+  if (saved && !spoilt) {
+    const epochs = make("input", { id: "training-more", value: "1", inputMode: "decimal" });
+    const further = control("further", say("Train further"), {}, () => act("further", id, epochs.value));
+    parts.push(make("span", { className: "bar" }, make("label", { className: "bar" }, say("More epochs"), epochs), further));
+  }
+  return parts;
+}
+
+function progress({ state, stage, doing, start, end, step, seconds_left }) {
+  const [running, training] = [state === "running", stage?.[0] === "Training"];
+  if (running && !training) {
+    const counted = stage && stage[1] < stage[2];
+    return [make("p", {}, counted ? doing : say("Getting ready…")), make("progress", counted ? { value: stage[1], max: stage[2] } : {})];
+  }
+  if (!start) return [make("p", {}, say(STATES[state]))];
+  const done = running ? stage[1] : step;
   const left = seconds_left === null ? "" : say("about {minutes} min left", { minutes: Math.ceil(seconds_left / 60) });
-  const state = running ? left : say(end ? (ENDINGS[end.ending] ?? "Stopped") : "Interrupted");
   const best = !running && end?.best_step ? say("The result is from step {best_step}", end) : "";
-  const parts = [say("Step {done} of {steps}", { done, steps: start.steps }), state, best];
+  const parts = [say("Step {done} of {steps}", { done, steps: start.steps }), running ? left : say(STATES[state]), best];
   return [make("p", {}, parts.filter(Boolean).join(" · ")), make("progress", { value: done, max: start.steps })];
 }
 
-function choices({ start, folder }) {
-  if (!start) return [];
-  const rows = {
-    Model: start.model,
-    Method: `${start.method === "lora" ? `LoRA, ${start.precision}` : say("Every weight")}, ${start.device}`,
-    Data: say("{tokens} tokens, and {held_out_tokens} held out", start),
-    Memory: say("about {size} GiB", { size: (start.memory / 2 ** 30).toFixed(1) }),
-    Folder: folder,
+function messages({ state, error, overfit }) {
+  const warning = () => say("The model has started to learn the texts by heart. The best one, from step {overfit}, is kept.", { overfit });
+  return [...alertOf(error), ...notesOf(state === "running" && overfit ? [warning()] : [])];
+}
+
+function deletedRuns(deleted) {
+  const row = ({ id, name, ours }) => {
+    const erase = () => act("erase", id);
+    const confirm = () => message.tell(say("The files of {name} will be gone for good.", { name }), button(say("Erase"), erase), button(say("Cancel"), () => message.clear()));
+    const removal = ours ? button(say("Erase its files…"), confirm) : button(say("Forget it"), single(erase));
+    return make("p", { className: "bar" }, make("span", { className: "spacer" }, name), button(say("Restore"), single(() => act("restore", id))), removal);
   };
-  return [factsOf(Object.entries(rows).map(([label, text]) => [say(label), text]))];
+  const open = byId("training-deleted").firstChild?.open ?? false;
+  return deleted.length ? [make("details", { open }, make("summary", {}, say("Deleted runs")), make("div", { className: "stack" }, ...deleted.map(row)))] : [];
 }
 
-function messages({ error, overfit, notices = [] }) {
-  const warning = "The model has started to learn the texts by heart. The best one, from step {overfit}, is kept.";
-  const notes = [...notices, ...(overfit ? [say(warning, { overfit })] : [])];
-  if (server.batch) notes.push(say("A batch is running. Training would stop it; it can go on later."));
-  return [...alertOf(error), ...notesOf(notes)];
-}
+function show({ runs, deleted, run, busy }) {
+  const label = ({ name, state, verdict }) => `${name} · ${say(state === "running" || !VERDICTS[verdict] ? STATES[state] : VERDICTS[verdict])}`;
+  draw(byId("training-runs"), [runs, run?.id], () => runs.map((one) => new Option(label(one), one.id, false, one.id === run.id)));
+  byId("training-runs").hidden = !runs.length;
+  byId("training-start").disabled = busy;
+  draw(byId("training-deleted"), deleted, () => deletedRuns(deleted));
 
-const hint = () => make("p", { className: "quiet" }, say("Progress and results will appear here."));
-
-const sample = ({ step, prompt, text, reply }) =>
-  make(
-    "div",
-    { className: "card" },
-    make("p", { className: "quiet" }, step ? say("Step {step}", { step }) : say("Before training")),
-    make("p", { className: "prose" }, make("b", {}, prompt), reply ? "\n" : "", text),
-  );
-
-function show(run) {
-  const { runs, name, running, stopping, saved, start, end, step, training = [], held_out = [], samples = [] } = run;
-  const resumable = start && !["finished", "early stop"].includes(end?.ending);
-  const state = { runs, name, running, stopping, resumable, saved, folder: run.folder, chats: start?.chats };
+  const part = (name, data, build) => draw(byId(`training-${name}`), run && [run.id, data], () => (run ? build() : []));
+  const { id, name, state, stopping, saved, start, end, step, stage, folder, diverged, training = [], held_out = [], samples = [] } = run ?? {};
+  const running = state === "running";
+  const found = running ? null : run?.report;
   const steps = Math.max(start?.steps, step);
-  draw(byId("training-controls"), state, () => (name ? controls(state) : [hint()]));
-  draw(byId("training-messages"), [run.error, run.overfit, run.notices, server.batch], () => messages(run));
-  draw(byId("training-progress"), [run.stage, running, step, start, end], () => progress(run));
-  draw(byId("training-curves"), [training, held_out, steps], () => curves(training, held_out, steps));
-  draw(byId("training-samples"), samples, () => samples.map(sample));
-  draw(byId("training-choices"), [start, name], () => choices(run));
+  const offered = { id, state, stopping, saved, folder, diverged, busy, begun: Boolean(start), chats: start?.chats, verdict: found?.verdict, complete: found?.complete };
+  const hint = () => [make("p", { className: "quiet" }, say("Progress and results will appear here."))];
+  draw(byId("training-controls"), offered, () => (run ? controls(offered) : hint()));
+  part("title", [name, running], () => title(run, running));
+  part("progress", [state, stage, step, start, end], () => progress(run));
+  part("messages", [state, run?.error, run?.overfit], () => messages(run));
+  part("verdict", found, () => report.verdict(found));
+  part("curves", [training, held_out, steps], () => curves(training, held_out, steps));
+  part("report", found, () => report.findings(found));
+  part("samples", [samples, found?.complete], () => report.samples(samples, !found?.complete));
+  part("facts", [start, run?.notices], () => report.facts(run));
+}
+
+function showModel() {
+  const { state, choice, batch } = server;
+  const change = Object.assign(button(say("Choose another"), () => showTab(MODEL_TAB), "link"), { type: "button" });
+  draw(byId("training-model"), [state, choice?.model, batch], () => {
+    if (state === "training") return [say("You can write again once the run ends or you stop it.")];
+    if (state !== "ready") return [say("Load the model to train first, on the Model tab.")];
+    const warning = batch ? `\n${say("A batch is running. Training would stop it; it can go on later.")}` : "";
+    return [say("The model to train:"), " ", make("b", {}, choice.model), " ", change, warning];
+  });
 }
 
 async function poll() {
   clearTimeout(timer);
-  if (isShown("training")) {
-    try {
-      const run = await get("training", { name: wanted });
-      if (run.running) wanted = "";
-      show(run);
-    } catch (error) {
-      draw(byId("training-messages"), "away", () => alertOf(error.message));
-    }
-  }
-  clearTimeout(timer);
+  const [shown, number] = [isShown("training"), ++asked];
+  if (shown && !wasShown) sources.refresh(); // a draft may have changed on another tab
+  wasShown = shown;
+  const state = shown && (await get("training", { id: wanted }).catch((error) => message.fail(error)));
+  if (number !== asked) return;
+  if (state) show(state);
   timer = setTimeout(poll, 700);
 }
 
-export const mount = poll;
+export async function mount() {
+  sources.mount();
+  byId("training-form").onsubmit = (event) => {
+    event.preventDefault();
+    start();
+  };
+  byId("training-runs").onchange = ({ target }) => {
+    wanted = target.value;
+    message.clear();
+    poll();
+  };
+  byId("training-open").onclick = () => browse("", once(message, (place) => post("training/open", { place })));
+  on("status", showModel);
+  on("reconnect", () => {
+    wasShown = false;
+  });
+  showModel();
+  await poll();
+}

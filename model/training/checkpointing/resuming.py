@@ -27,7 +27,7 @@ from ..storage.run_folder import STATE, RunFolder, held_path
 _FIXED = """
     held_out line_by_line text_column encoding speaker as_is special_tokens method lora_rank
     lora_alpha batch_size block_size seed from_scratch layers width inner_width kernel_sizes
-    vocab_size train_on
+    vocab_size train_on replay adapter_strength
 """.split()  # noqa: SIM905
 _NAMES = ("model", "base", "tokenizer")
 ANOTHER_MODEL = Message("This is not the model that the run began from. Give that as --model.")

@@ -57,7 +57,9 @@ class Saver:
         opened, is_lora = origin.opened, record.options.method == "lora"
         self._copies_base = bool(is_lora and opened and _is_a_run(opened.source))
         if learner.writes_adapter and opened:
-            name = None if folder.base() else _name_for_peft(opened, record.options.model or "")
+            # At a strength of 0, the model that was named is an adapter, and not these weights.
+            given = record.options.model if record.options.adapter_strength else None
+            name = None if folder.base() else _name_for_peft(opened, given or "")
             weights = opened.checkpoint.standard_form(opened.checkpoint)[1]
             own_base = str(folder.path / self._base_folder)
             self._base = Base(name or own_base, identity.base_fingerprint(weights))

@@ -86,7 +86,7 @@ class Chats:
             return list(json.loads(next(islice(file, int(self.number_at(start)), None))))
 
 
-def _for_the_template(conversation: Conversation) -> list[Turn]:
+def for_the_template(conversation: Conversation) -> list[Turn]:
     """A template knows only one user. So in a group chat, each turn begins with its writer."""
     turns = conversation.as_messages()
     is_group = len({turn.get("name") for turn in turns if turn["role"] == "user"}) > 1
@@ -127,7 +127,7 @@ class ChatWriter(ExitStack):
     def add(self, conversation: Conversation) -> Iterator[list[int]]:
         """Writes the conversation's examples, and yields the ids of each."""
         before, losses = len(self), self._examples.losses.total()
-        for example in self._examples.of(_for_the_template(conversation)):
+        for example in self._examples.of(for_the_template(conversation)):
             self._write(example)
             yield example.ids
         self._conversations += 1

@@ -68,8 +68,8 @@ class Selection:
         given, found = self.finder.find(options.eval_data), self.finder.find(options.data)
         measured = {one.source.path for one in given}
         others = [one for one in found if one.source.path not in measured]
-        self._measures_on_training = bool(found) and not others
-        if self._measures_on_training:
+        self.measures_on_training = bool(found) and not others
+        if self.measures_on_training:
             report.notice("--eval-data is the training text, so it cannot show overfitting.")
         found = others or found
         validation = [one for one in found if one.is_validation]
@@ -114,7 +114,7 @@ class Selection:
         first, size = item[0], sum(one.source.size for one in item)
         self._end_of_file = self._done + size
         name, options = first.source.name, self._options
-        is_compared = not (options.as_is or self._measures_on_training)
+        is_compared = not (options.as_is or self.measures_on_training)
         if (
             is_compared
             and not item[1:]

@@ -89,7 +89,7 @@ def open_origin(options: Options, folder: Path, texts: Callable[[], Iterator[str
 def open_copy(copy: Path, options: Options, folder: Path) -> Origin:
     """Opens a resumed run's own copy of the model. `folder` holds the run's tokenizer."""
     source = {"model": str(copy), "base": None, "tokenizer": None, "num_attention_heads": None}
-    origin = _existing(options.model_copy(update=source))
+    origin = _existing(options.model_copy(update=source | {"adapter_strength": 1}))
     if not options.special_tokens:
         return origin
     # Adding the special tokens to the copy's tokenizer could give ids that differ from the
@@ -110,7 +110,11 @@ def _existing(options: Options) -> Origin:
         options, _SIZES, Message("goes with --from-scratch, since a trained model keeps its own")
     )
     opened = open_model(
-        options.model or DEFAULT_MODEL, options.tokenizer, options.num_attention_heads, options.base
+        options.model or DEFAULT_MODEL,
+        options.tokenizer,
+        options.num_attention_heads,
+        options.base,
+        options.adapter_strength,
     )
     file = None
     if isinstance(opened.checkpoint.config, ConvConfig):
@@ -145,7 +149,9 @@ def _with_tokenizer(origin: Origin, tokenizer: Tokenizer, options: Options) -> O
 def _new_tokenizer(
     options: Options, saved: Path | None, place: Path, texts: Callable[[], Iterator[str]]
 ) -> Found:
-    _refuse(options, ("model", "base"), Message("cannot go with --from-scratch"))
+    _refuse(
+        options, ("model", "base", "adapter_strength"), Message("cannot go with --from-scratch")
+    )
     for_fairseq = options.from_scratch in ("lightconv", "dynamicconv")
     hints = TextHints(dictionary_start=2 if for_fairseq else None)
     if options.tokenizer:

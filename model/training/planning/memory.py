@@ -33,6 +33,11 @@ class Layout:
     rows: int  # the micro-batch size, counted in samples of the greatest length
     checkpointing: bool
 
+    def for_inference(self, options: Options) -> tuple[str, str]:
+        """Returns the device and precision to load a model in before or after training."""
+        keeps_to_limit = options.max_memory and self.method == "lora"
+        return str(self.device), self.format.name if keeps_to_limit else "auto"
+
     def loss_chunk(self, vocab: int) -> int:
         """Returns how many tokens the loss computes logits for at once."""
         return max(32, (1 << 23 if self.checkpointing else 1 << 24) // vocab)

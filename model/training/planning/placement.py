@@ -18,7 +18,7 @@ from ..data.corpus import Corpus
 from ..data.samples import Samples
 from ..options import Method, Options
 from .memory import Layout, estimate
-from .recipe import Recipe, choose_recipe
+from .recipe import Recipe, choose_recipe, weight_scale
 
 _LONGEST_DEFAULT_BLOCK, _RECURRENT_BLOCK, _SHORTEST_BLOCK = 2048, 512, 128
 _TOKENS_IN_A_PASS = {"cpu": 1024, "cuda": 8192}  # more would be no faster
@@ -208,7 +208,10 @@ def plan(checkpoint: Checkpoint, corpus: Corpus, gpu: Gpu | None, options: Optio
     work = Work(corpus.training_tokens, corpus.longest(options.line_by_line), options.batch_size)
     layout = Planner(checkpoint, options, gpu, work).choose()
     samples = Samples.of(corpus, layout.block_size, options)
-    recipe = choose_recipe(samples, layout.method, checkpoint.config.width, options)
+    is_ours_to_choose = layout.method == "lora" and options.learning_rate is None
+    is_large = checkpoint.parameters >= _SMALL_MODEL
+    scale = weight_scale(checkpoint) if is_ours_to_choose and is_large else None
+    recipe = choose_recipe(samples, layout.method, checkpoint.config.width, options, scale)
     layout = replace(layout, rows=min(layout.rows, recipe.batch_size))
     known = Planner(checkpoint, options, gpu, replace(work, batch_size=recipe.batch_size))
     return Plan(layout, known.need(layout), samples, recipe)

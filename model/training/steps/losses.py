@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...networks.formats import Linear
@@ -24,10 +23,16 @@ class Loss:
     def __call__(
         self, hidden: Tensor, targets: Tensor, gradient_scale: float | None = None
     ) -> Tensor:
-        """Returns the loss summed over `targets` [tokens].
+        return self.of_each(hidden, targets, gradient_scale).sum()
 
-        If `gradient_scale` is given, it also backpropagates the loss multiplied by that.
+    def of_each(
+        self, hidden: Tensor, targets: Tensor, gradient_scale: float | None = None
+    ) -> Tensor:
+        """Returns each token's loss. `targets` is [tokens], or [tokens, draws] for their mean.
+
+        If `gradient_scale` is given, it also backpropagates their sum multiplied by that.
         """
+        targets = targets.view(len(hidden), -1)
         plain = isinstance(self.head, Linear | nn.Linear)
         chunks = -(-len(hidden) // self.chunk)
         pairs = list(zip(hidden.detach().chunk(chunks), targets.chunk(chunks)))
@@ -36,7 +41,7 @@ class Loss:
         )
         if gradient_scale is not None:
             hidden.backward(torch.cat(gradients).to(hidden.dtype))
-        return torch.stack(losses).sum()
+        return torch.cat(losses)
 
     def _by_autograd(
         self, chunks: list[tuple[Tensor, Tensor]], gradient_scale: float | None
@@ -47,9 +52,12 @@ class Loss:
             mixed = self.arithmetic != torch.float32
             with torch.autocast(hidden.device.type, self.arithmetic, enabled=mixed):
                 logits = self.head(hidden).float()
-            loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
+            logprobs = logits.log_softmax(dim=1)
+            loss = -logprobs.gather(1, targets).mean(dim=1) * (1 - self.smoothing)
+            if self.smoothing:
+                loss = loss - logprobs.mean(dim=1) * self.smoothing
             if gradient_scale is not None:
-                (loss * gradient_scale).backward()
+                (loss.sum() * gradient_scale).backward()
             results.append((loss.detach(), hidden.grad))
         return results
 
@@ -57,7 +65,7 @@ class Loss:
     def _by_hand(
         self, chunks: list[tuple[Tensor, Tensor]], gradient_scale: float | None
     ) -> list[Any]:
-        """Returns each chunk's loss and input gradient for a linear head, without autograd.
+        """Returns each chunk's losses and input gradient for a linear head, without autograd.
 
         One buffer holds a chunk's logits and then their gradient.
         """
@@ -72,21 +80,21 @@ class Loss:
                 cap_slope = 1 - logits.div_(self.cap).tanh_().square()
                 logits *= self.cap
             logits -= logits.amax(dim=1, keepdim=True)
-            target_logits = logits.gather(1, targets[:, None]) * (1 - self.smoothing)
+            target_logits = logits.gather(1, targets).mean(dim=1, keepdim=True)
+            target_logits *= 1 - self.smoothing
             if self.smoothing:
                 target_logits += logits.mean(dim=1, keepdim=True) * self.smoothing
             probabilities = logits.clamp_(min=_LEAST_EXPONENT).exp_()
             totals = probabilities.sum(dim=1, keepdim=True)
-            loss = (totals.log() - target_logits).sum()
+            loss = (totals.log() - target_logits)[:, 0]
             if gradient_scale is None:
                 results.append((loss, None))
                 continue
             probabilities *= gradient_scale / totals
             if self.smoothing:
                 probabilities -= gradient_scale * self.smoothing / vocab
-            probabilities[torch.arange(len(targets)), targets] -= gradient_scale * (
-                1 - self.smoothing
-            )
+            for_a_draw = -gradient_scale * (1 - self.smoothing) / targets.shape[1]
+            probabilities.scatter_add_(1, targets, totals.new_full(targets.shape, for_a_draw))
             if self.cap:
                 probabilities *= cap_slope
             gradient = chunk_buffer.copy_(probabilities)

@@ -1,6 +1,7 @@
 """The samples of a run. Their prompts and seed never change, so only the model differs."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from ... import report
@@ -36,13 +37,9 @@ class Previews:
     ) -> None:
         self._learner, self._origin, self._chat = learner, origin, chat
         self._settings = {"max_new_tokens": _TOKENS, "seed": options.seed}
-        self._prompt, self._questions = options.sample_prompt, list[list[Turn]]()
-        if chat and self._prompt is None:
-            self._questions = _questions(samples) or _questions_in_text(samples, chat)
-        elif len(samples.corpus.chats):
-            self._questions = [[{"role": "user", "content": self._prompt}]]
-        if self._prompt is None and not self._questions:
-            self._prompt = _first_words(samples, origin.tokenizer, options.line_by_line)
+        found = prompts(samples, origin.tokenizer, chat, options, _QUESTIONS)
+        self._questions = [prompt for prompt in found if not isinstance(prompt, str)]
+        self._prompt = found[0] if isinstance(found[0], str) else ""
 
     def write(self) -> list[Preview]:
         """Returns replies to a few questions, or else one continuation, by the current weights."""
@@ -51,7 +48,7 @@ class Previews:
             model = Model(self._learner.backend(), self._origin.tokenizer, self._origin.rows, {})
             if self._chat and self._questions:
                 return list(self._replies(model, self._chat))
-            [sample] = model.generate(self._prompt or "", **self._settings)
+            [sample] = model.generate(self._prompt, **self._settings)
         return [Preview(sample.prompt, sample.text)]
 
     def _replies(self, model: Model, chat: ChatFormat) -> Iterator[Preview]:
@@ -61,12 +58,25 @@ class Previews:
             yield Preview(turns[-1]["content"], reply.text or reply.reasoning, is_reply=True)
 
 
-def _questions(samples: Samples) -> list[list[Turn]]:
+def prompts(
+    samples: Samples, tokenizer: Tokenizer, chat: ChatFormat | None, options: Options, count: int
+) -> list[str | list[Turn]]:
+    """Returns up to `count` questions or beginnings, preferably from held-out samples."""
+    if (given := options.sample_prompt) is not None:
+        return [[{"role": "user", "content": given}] if len(samples.corpus.chats) else given]
+    if chat and (asked := _questions(samples, count) or _questions_in_text(samples, chat)):
+        return [*asked[:count]]
+    spans = [*samples.held_out[:count].tolist(), *samples.training[:count].tolist()]
+    found = (_first_words(samples, span, tokenizer, options.line_by_line) for span in spans)
+    return [*islice(dict.fromkeys(found), count)]
+
+
+def _questions(samples: Samples, count: int) -> list[list[Turn]]:
     """Returns the questions of a few conversations, preferably held-out ones."""
     chats = samples.corpus.chats
     for spans in (samples.held_out, samples.training):
         if starts := spans[chats.holds(spans[:, 0]), 0].tolist():
-            spread = starts[:: -(-len(starts) // _QUESTIONS)]
+            spread = starts[:: -(-len(starts) // count)]
             return [chats.question(start) for start in spread]
     return []
 
@@ -82,21 +92,25 @@ def _questions_in_text(samples: Samples, chat: ChatFormat) -> list[list[Turn]]:
         text = chat.tokenizer.decode(samples.corpus.read(start, end).tolist())
         turns = (part.partition(layout.asking) for part in text.split(opening)[1:])
         if found := [question for question, is_asked, _ in turns if is_asked]:
-            return [[{"role": "user", "content": question}] for question in found[:_QUESTIONS]]
+            return [[{"role": "user", "content": question}] for question in found]
     return []
 
 
-def _first_words(samples: Samples, tokenizer: Tokenizer, whole: bool) -> str:
-    """Returns the first words of a sample, preferably a held-out one, to use as a prompt.
+def _first_words(samples: Samples, span: list[int], tokenizer: Tokenizer, whole: bool) -> str:
+    """Returns the first words of a sample, to use as a prompt.
 
     Unless `whole` is set, a sample may start mid-line, so its partial start is skipped.
     """
-    start, end = (samples.held_out if len(samples.held_out) else samples.training)[0].tolist()
+    start, end = span
     ids = samples.corpus.read(start, min(end, start + 500)).tolist()
     special = {*tokenizer.end_ids, *tokenizer.encode(""), tokenizer.unknown_id}
     special |= {tokenizer.start_id} if tokenizer.end_ids else set()
     text = tokenizer.decode([token for token in ids if token not in special]).replace("\ufffd", "")
+    return opening_words(text, may_be_cut=not whole and start > 0)
+
+
+def opening_words(text: str, may_be_cut: bool = False) -> str:
     lines = [words for line in text.split("\n") if (words := line.split())] or [[]]
-    if not whole and start:
+    if may_be_cut:
         lines = lines[1:] or [lines[0][1:]]
     return " ".join(lines[0][:_WORDS])[:_CHARACTERS]

@@ -3,25 +3,29 @@
 import gc
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from ... import report
 from ...backends import is_out_of_memory
 from ...errors import NotFinite, OutOfMemory
 from ...machine import vram
-from ..data.samples import Samples, Spans
+from ..data.samples import Batch, Samples, Spans
 from ..learners.learner import Learner
 from ..options import Options
 from ..planning.memory import Layout
 from ..storage.progress import Progress
 from .losses import Loss
 from .optimiser import Optimiser
+from .replay import Replay, texts_in_an_update
 
 _STEPS_BEFORE_DOUBLING = 1000  # of the loss scale
+Result = TypeVar("Result")
 
 
 class Stopped(Exception):
@@ -43,10 +47,11 @@ class Stepper:
         layout: Layout,
         options: Options,
         vocab: int,
+        replay: Replay | None = None,
     ) -> None:
         self._learner, self._optimiser, self._samples = learner, optimiser, samples
         self.layout, self._options, self._vocab = layout, options, vocab
-        self._longest = samples.longest
+        self._longest, self._replay = samples.longest, replay
         if layout.checkpointing:
             learner.use_checkpointing()
 
@@ -64,7 +69,8 @@ class Stepper:
             scale = progress.loss_scale if scaled else 1.0
             torch.manual_seed(zlib.crc32(f"{self._options.seed} {progress.step}".encode()))
             try:
-                loss = self._total_loss(spans, check_stop, gradient_scale=scale / tokens)
+                passes = partial(self._backpropagate, spans, progress.step, scale, check_stop)
+                loss = self._within_memory(passes)
                 self._learner.collect_gradients()
                 norm = self._optimiser.step(rate, scale) if math.isfinite(loss) else None
             finally:
@@ -78,12 +84,36 @@ class Stepper:
             else:
                 self._use_float32_or_fail()
 
+    def _backpropagate(
+        self, spans: Spans, step: int, scale: float, check_stop: Callable[[], None]
+    ) -> float:
+        """Returns the loss summed over the data's tokens. The replayed ones are not in it."""
+        tokens = self._samples.targets(spans)
+        losses = self._passes(self._batches(spans), check_stop, scale / tokens)
+        if replay := self._replay:
+            texts = texts_in_an_update(tokens)
+            weight = (self._options.replay or 0) / (texts * replay.inputs.shape[1])
+            batches = replay.batches(step, texts, self._tokens_in_a_pass, self.layout.device)
+            self._passes(batches, check_stop, scale * weight)
+        return losses.sum().item()
+
     @torch.no_grad()
-    def mean_loss(self, spans: Spans, check_stop: Callable[[], None]) -> float:
-        """Returns the mean loss per token, without dropout or label smoothing."""
-        while not math.isfinite(loss := self._total_loss(spans, check_stop, gradient_scale=None)):
+    def token_losses(self, spans: Spans, check_stop: Callable[[], None]) -> Tensor:
+        """Returns each token's loss, in a fixed order, without dropout or label smoothing."""
+        while True:
+            losses = self._within_memory(
+                lambda: self._passes(self._batches(spans), check_stop, gradient_scale=None)
+            )
+            if losses.isfinite().all():
+                return losses.cpu()
             self._use_float32_or_fail()
-        return loss / self._samples.targets(spans)
+
+    @property
+    def _tokens_in_a_pass(self) -> int:
+        return self.layout.rows * self._longest
+
+    def _batches(self, spans: Spans) -> Iterator[Batch]:
+        return self._samples.batches(spans, self._tokens_in_a_pass, self.layout.device)
 
     def _use_float32_or_fail(self) -> None:
         if self.layout.arithmetic != torch.float16:
@@ -91,12 +121,11 @@ class Stepper:
         report.notice("This model overflows in float16. Going on in float32, which is slower.")
         self.layout = replace(self.layout, arithmetic=torch.float32)
 
-    def _total_loss(
-        self, spans: Spans, check_stop: Callable[[], None], gradient_scale: float | None
-    ) -> float:
+    def _within_memory(self, work: Callable[[], Result]) -> Result:
+        """Repeats `work` with a leaner layout for as long as memory runs out."""
         while True:
             try:
-                return self._passes(spans, check_stop, gradient_scale)
+                return work()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -116,8 +145,8 @@ class Stepper:
         report.notice("Memory ran short. Going on in smaller pieces; the result is not affected.")
 
     def _passes(
-        self, spans: Spans, check_stop: Callable[[], None], gradient_scale: float | None
-    ) -> float:
+        self, batches: Iterator[Batch], check_stop: Callable[[], None], gradient_scale: float | None
+    ) -> Tensor:
         layout, learner, training = self.layout, self._learner, gradient_scale is not None
         smoothing = self._options.label_smoothing if training else 0
         loss = Loss(
@@ -128,11 +157,11 @@ class Stepper:
             learner.logit_cap,
         )
         learner.network.train(training)
-        total = torch.zeros((), dtype=torch.float64, device=layout.device)
-        for batch in self._samples.batches(spans, layout.rows * self._longest, layout.device):
+        losses = []
+        for batch in batches:
             check_stop()
             mixed = layout.arithmetic != torch.float32
             with torch.autocast(layout.device.type, layout.arithmetic, enabled=mixed):
                 hidden = learner.hidden_states(batch.inputs)[batch.real]
-            total += loss(hidden, batch.targets[batch.real], gradient_scale)
-        return total.item()
+            losses.append(loss.of_each(hidden, batch.targets[batch.real], gradient_scale))
+        return torch.cat(losses).double()

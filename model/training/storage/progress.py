@@ -33,5 +33,6 @@ class Progress(BaseModel):
     since_log: Mean = Mean()
     since_evaluation: Mean = Mean()
     evaluations: list[Evaluation] = []
+    first_losses: list[float] = []  # of the held-out text before training, summed by parts
     sampled_at: int = -1
     warned: bool = False  # whether a rising held-out loss has been reported

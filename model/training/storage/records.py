@@ -27,6 +27,7 @@ class Record(BaseModel):
     data_digest: str
     full_lora: bool = False  # a LoRA also trains experts, and special tokens that the model had
     chat_tokens: tuple[str, ...] = ()  # the special tokens that were added for conversations
+    measures_on_training: bool = False  # --eval-data is the training text
     result: Result | None = None
     result_files: list[str] = []
 

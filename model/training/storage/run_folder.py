@@ -2,6 +2,7 @@
 
 finetune.json      the options, and which step the result is from
 log.jsonl
+report.json        and README.md, the model card
 the result         the best model so far, with its tokenizer
 checkpoint-STEP/   the same files, and what it takes to go on from that step
 base/              a LoRA's base, if peft could not load the source or it may not last
@@ -147,11 +148,20 @@ class RunFolder:
             self._remove(top)
         if self.data.is_dir():
             self.staging.discard(self.data)
-        self._claim([self.path / journal.FILE])
+        self.claim([self.path / journal.FILE])
         self.save_record(read_versioned(self._new_record, Record))
         retry_while_held(
             lambda: put_in_place(self.new_data, self.data), whole_files.LAST_WAIT_SECONDS
         )
+
+    def erase(self) -> None:
+        """Removes all that the run has written, and the folder too if nothing else is in it."""
+        with self.claimed():
+            for top in self.written.tops():
+                self._remove(top)
+            self._record.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.path.rmdir()
 
     def _checkpoint_folders(self) -> dict[int, Path]:
         found = (_CHECKPOINT.fullmatch(top.name) for top in self.written.tops())
@@ -199,7 +209,7 @@ class RunFolder:
         target = self.path if save.result else self.path / save.name
         files = sorted(files_below(folder), key=lambda f: (f.name == PROGRESS, f.suffix in WEIGHTS))
         places = {file: target / file.relative_to(folder) for file in files}
-        self._claim(list(places.values()))
+        self.claim(list(places.values()))
         if not target.exists():
             put_in_place(folder, target)
             return
@@ -215,7 +225,7 @@ class RunFolder:
             record.result = save.result
             self.save_record(record)
 
-    def _claim(self, places: list[Path]) -> None:
+    def claim(self, places: list[Path]) -> None:
         """Lists files that are about to be written, and moves aside whatever is in their way."""
         for place in places:
             if place.parent.is_file():

@@ -21,6 +21,7 @@ FORMAT = 1
 class Result(BaseModel):
     step: int
     eval_loss: float | None  # None for the latest model, saved without an evaluation
+    margin: float | None = None  # how far it could differ from the first evaluation by chance
 
 
 class Save(BaseModel):

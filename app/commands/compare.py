@@ -1,0 +1,98 @@
+"""The `compare` command, and a report as the terminal shows it."""
+
+import argparse
+import os
+import textwrap
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from app import console
+from model import ModelError
+from model.files.paths import as_path
+from model.files.whole_files import json_line
+from model.report import held_back
+from model.training.judging import words
+from model.training.judging.findings import Report
+from model.training.options import parse_options
+
+if TYPE_CHECKING:
+    from model.engine import Model
+
+DATA_FLAGS = ("data", "eval_data", "speaker", "as_is", "line_by_line", "text_column", "encoding")
+_WIDTH = 100
+
+
+def _row(label: str, text: str) -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent=f"{label:9}", subsequent_indent=" " * 9)
+
+
+def _quoted(label: str, text: str) -> str:
+    lines = text.strip("\n").split("\n")
+    return "\n".join(f"{'' if n else label:9}| {line}" for n, line in enumerate(lines))
+
+
+def as_text(report: Report) -> str:
+    lines = [words.headline(report)]
+    lines += [_row(f"{label}:", text) for label, text in words.findings(report)]
+    if longest := report.copied and report.copied.longest:
+        lines.append(_row("", f"The longest copy has {longest.words} words, and is in brackets:"))
+        lines.append(_quoted("", f"{longest.prompt}[{longest.text}]"))
+    lines += [_row("Next:", text) for text in words.advice(report)]
+    for pair in report.side_by_side:
+        lines += ["", _quoted("Prompt:", pair.prompt[-300:])]
+        lines += [] if pair.before is None else [_quoted("Before:", pair.before)]
+        lines.append(_quoted("After:", pair.after))
+    return "\n".join(lines) + "\n"
+
+
+def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
+    options = parse_options({name: getattr(args, name) for name in DATA_FLAGS})
+    if not 1 <= len(args.models) <= 2:
+        raise ModelError("Give a fine-tune as --model, or give --model twice: first the base.")
+    import_torch()
+    from model.training.judging import comparing, stored
+
+    if options.data or options.eval_data:
+        names, base, tuned = _models(args)
+        report = comparing.compare(comparing.exam_of(options), names, base, tuned)
+    elif len(args.models) == 1 and args.adapter_strength == 1:
+        folder = Path(os.path.abspath(as_path(args.model)))
+        report = comparing.of_a_saved_run(folder, args.device, args.precision)
+    else:
+        raise ModelError("Give --data, the texts to compare on.")
+    if args.json:
+        console.show(json_line(stored.as_json(report)))
+    else:
+        console.show(
+            f"Base:    {report.base or 'none'}\nResult:  {report.model}\n\n{as_text(report)}"
+        )
+    return 0
+
+
+def _models(
+    args: argparse.Namespace,
+) -> tuple[tuple[str, str], Callable[[], "Model"], Callable[[], "Model"]]:
+    """Opens both models, so that a wrong path fails before anything is measured."""
+    from model.loading.assemble import load_opened, open_model
+    from model.loading.placement import check_choices
+    from model.training.judging.comparing import base_of
+
+    check_choices(args.device, args.precision, args.backend)
+    shared = args.tokenizer, args.num_attention_heads
+    name, strength = (args.models[0], 1.0) if args.models[1:] else base_of(args.model, args.base)
+    tuned = open_model(args.model, *shared, args.base, args.adapter_strength)
+    with held_back() if not strength else nullcontext():
+        base = open_model(name, *shared, None if strength else args.base, strength)
+    if not strength:
+        named = tuned.source.adapter and tuned.source.adapter.settings.get(
+            "base_model_name_or_path"
+        )
+        name = str(args.base or named or base.source.folder)
+    running = args.device, args.precision, args.backend
+    return (
+        (name, args.model),
+        lambda: load_opened(base, name, *running),
+        lambda: load_opened(tuned, args.model, *running),
+    )

@@ -1,0 +1,1 @@
+"""The Train tab: its list of sources, and its runs."""

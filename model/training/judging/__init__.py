@@ -1,0 +1,1 @@
+"""The report on a fine-tune: what it learned, forgot and copied."""

@@ -1,0 +1,57 @@
+"""Finds the stretches of a passage that a model would write word for word.
+
+If every token of a stretch is the model's first choice, then a prompt that ends just before it is
+continued with it. So one forward pass tries every prompt that the passage begins with.
+"""
+
+from collections.abc import Iterator
+from itertools import groupby, zip_longest
+
+from .findings import Copied, Copies, Copy
+from .reading import Reading, Word
+from .words import FEWEST_WORDS
+
+_WORDS_OF_PROMPT, _MOST_CHARACTERS = 10, 600
+
+
+def _stretches(reading: Reading) -> Iterator[list[Word]]:
+    for foreseen, group in groupby(reading.words, lambda word: word.foreseen):
+        if foreseen and len(words := list(group)) >= FEWEST_WORDS:
+            yield words
+
+
+def _copies(base: list[Reading], tuned: list[Reading]) -> Copies:
+    by_base, by_model = (sum(any(_stretches(r)) for r in each) for each in (base, tuned))
+    return Copies(passages=len(tuned), by_base=by_base, by_model=by_model)
+
+
+def _new_copies(base: Reading | None, tuned: Reading) -> Iterator[Copy]:
+    """Leaves out a stretch if the base foresees most of it, as it does a refrain or a proverb."""
+    known = {word.key for word in base.words if word.foreseen} if base else set()
+    for words in _stretches(tuned):
+        if 2 * sum(word.key in known for word in words) <= len(words):
+            first = max(0, tuned.words.index(words[0]) - _WORDS_OF_PROMPT)
+            prompt = tuned.text[tuned.words[first].start : words[0].start]
+            text = tuned.text[words[0].start : words[-1].end]
+            yield Copy(
+                prompt=prompt.decode(errors="ignore")[-_MOST_CHARACTERS:],
+                text=text.decode(errors="ignore")[:_MOST_CHARACTERS],
+                words=len(words),
+            )
+
+
+def copied(
+    base_training: list[Reading],
+    training: list[Reading],
+    base_held_out: list[Reading],
+    held_out: list[Reading],
+) -> Copied:
+    """The base's readings are empty if there is no base."""
+    pairs = zip_longest(base_training, training)
+    found = [copy for base, tuned in pairs for copy in _new_copies(base, tuned)]
+    return Copied(
+        flagged=bool(found),
+        training=_copies(base_training, training),
+        held_out=_copies(base_held_out, held_out),
+        longest=max(found, key=lambda copy: copy.words, default=None),
+    )

@@ -1,0 +1,152 @@
+"""The report on a training run, from its log, its corpus, its base and its saved result."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from mpu_compat.messages import Message
+
+from ... import report
+from ...engine import Model
+from ...errors import ModelError
+from ...loading.assemble import Opened, load_opened, open_model
+from ..checkpointing import resuming
+from ..data.corpus import Corpus
+from ..data.samples import Samples, Spans
+from ..learners.for_chat import chat_format_in
+from ..learners.origin import Origin
+from ..steps import previews
+from ..storage.journal import read_events
+from ..storage.records import Record
+from ..storage.run_folder import RunFolder
+from . import verdict
+from .findings import Learned, Report, Training
+from .measuring import GENERAL_LENGTH, Exam, Measurements, Prompt
+from .passages import Tokens
+
+_PROMPTS = 3
+# The report reads one token for this many that were trained on, which keeps it under a tenth of
+# the run's time. A model so small that reading is nearly free reads more.
+_TRAINED_FOR_EACH_READ, _TRAINED_FOR_EACH_GENERAL = 30, 150
+_FREE_WORK = 20_000_000_000  # tokens times parameters
+_MOST_READ, _SHORTEST_PASSAGE = 1 << 14, 128  # tokens
+_FEWEST_GENERAL, _MOST_GENERAL = 4, 32  # texts
+
+
+def from_the_log(folder: RunFolder, record: Record) -> Report | None:
+    """Returns the part of the report that takes no work, or None if there is no result yet."""
+    events, result, options = read_events(folder.path), record.result, record.options
+    starts, evaluations = ([e for e in events if e.get("event") == k] for k in ("start", "eval"))
+    if not (result and starts):
+        return None
+    learned = Learned(tokens=(tokens := starts[-1]["held_out_tokens"]))
+    if evaluations and evaluations[0]["step"] == 0 and result.eval_loss is not None:
+        margin = verdict.margin_of([], [], tokens) if result.margin is None else result.margin
+        losses = evaluations[0]["eval_loss"], result.eval_loss
+        learned = verdict.judged(*losses, margin, tokens, not record.measures_on_training)
+        if record.measures_on_training and learned.verdict == "better":
+            learned.verdict = "unmeasured"
+    training = Training(
+        method=options.method,
+        adapter="adapter_config.json" in record.result_files,
+        learning_rate=starts[-1]["peak_learning_rate"],
+        replay=options.replay or 0,
+        tokens=starts[-1]["tokens"],
+        steps=max(result.step, events[-1]["step"]),
+        best_step=result.step,
+        was_improving=all(event["step"] <= result.step for event in evaluations),
+    )
+    return Report(base=options.model, model=folder.path.name, learned=learned, training=training)
+
+
+def completed(
+    begun: Report,
+    folder: RunFolder,
+    record: Record,
+    device: str,
+    precision: str,
+    check_stop: Callable[[], None],
+    thorough: bool = False,
+) -> Report:
+    """Adds what needs the models themselves. `thorough` lifts the limit on its time."""
+    options, run = record.options, begun.training
+    assert run and options.block_size and options.batch_size
+    with report.held_back():
+        origin, base = _base_of(folder, record)
+        # An adapter's config still names the place where its base was when the run began.
+        has_moved = run.adapter and base and not folder.base()
+        result = open_model(
+            folder.path, None, None, base.source.folder if base and has_moved else None
+        )
+    if base is None and not options.from_scratch:
+        report.notice("The model that the run began from is gone, so the report does without it.")
+    samples = Samples.of(Corpus.open(folder.data), options.block_size, options)
+    per_step = run.tokens * options.batch_size / len(samples.training)
+    trained = _TRAINED_FOR_EACH_READ * _MOST_READ if thorough else round(run.steps * per_step)
+    free = _FREE_WORK // result.checkpoint.parameters
+    to_read = min(max(trained // _TRAINED_FOR_EACH_READ, free), _MOST_READ)
+    general = trained // _TRAINED_FOR_EACH_GENERAL // GENERAL_LENGTH
+    exam = Exam(
+        _passages(samples, samples.training, to_read),
+        _passages(samples, samples.held_out, to_read // 4),
+        _prompts(
+            samples,
+            folder,
+            origin or Origin(result.checkpoint, result.vocabulary.tokenizer),
+            record,
+        ),
+        min(max(general, _FEWEST_GENERAL), _MOST_GENERAL),
+        options.seed,
+    )
+
+    def load(opened: Opened) -> Model:
+        with report.held_back():
+            return load_opened(opened, "", device, precision)
+
+    measured = Measurements(
+        exam, partial(load, base) if base else None, partial(load, result), check_stop
+    )
+    rest = {
+        "forgot": measured.forgot(),
+        "copied": measured.copied(),
+        "side_by_side": measured.side_by_side(),
+        "complete": True,
+    }
+    return begun.model_copy(update=rest)
+
+
+def _base_of(folder: RunFolder, record: Record) -> tuple[Origin | None, Opened | None]:
+    if record.options.from_scratch:
+        return None, None
+    try:
+        origin, is_copy = resuming.reopen_origin(folder, record, named_anew=False)
+    except ModelError:
+        return None, None
+    # The copy that a full fine-tune goes on from has been trained.
+    return origin, None if is_copy and record.options.method == "full" else origin.opened
+
+
+def _passages(samples: Samples, spans: Spans, tokens: int) -> list[Tokens]:
+    """Returns the beginnings of samples from all over `spans`, with about `tokens` in all.
+
+    A model knows a text best at the positions where it was trained on it.
+    """
+    longest, chats = max(_SHORTEST_PASSAGE, tokens // max(1, len(spans))), samples.corpus.chats
+    passages = []
+    for start, end in np.random.default_rng(0).permutation(spans).tolist():
+        mask = chats.mask(start, end).tolist() if chats.holds(start) else [True] * (end - start)
+        end = min(end, start + mask.index(True) + longest)
+        passages.append(Tokens(samples.corpus.read(start, end).tolist(), mask[: end - start]))
+        if (tokens := tokens - (end - start)) <= 0:
+            break
+    return passages
+
+
+def _prompts(samples: Samples, folder: RunFolder, origin: Origin, record: Record) -> list[Prompt]:
+    chat = chat_format_in(folder.data / "tokenizer", origin)
+    return previews.prompts(samples, origin.tokenizer, chat, record.options, _PROMPTS)
+
+
+def no_result(folder: RunFolder) -> ModelError:
+    return ModelError(Message("The run in {} has no result yet. Let it go on first.", folder.path))
