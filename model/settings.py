@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from numbers import Real
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -255,6 +256,18 @@ class Settings(BaseModel):
     def samples_together(self) -> int:
         """How many samples of a prompt are generated together: all in a beam search, else 1."""
         return self.num_samples if self.num_beams > 1 else 1
+
+
+def check_adapter_strength(strength: object) -> None:
+    if not isinstance(strength, Real) or not 0 <= float(strength) <= MAX_ADAPTER_STRENGTH:
+        raise SettingError(
+            Message(
+                "--adapter-strength must be a number from 0 to {}: 0 is the base, and 1 is the "
+                "adapter as it was trained.",
+                MAX_ADAPTER_STRENGTH,
+            ),
+            "adapter_strength",
+        )
 
 
 def parse_settings(values: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Settings:

@@ -21,6 +21,7 @@ from tests.support import (
     edit_json,
     load_fixture,
 )
+from tests.tuning import tune
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 IDS = list(range(5, 45))
@@ -84,6 +85,59 @@ def test_the_merged_model_equals_peft(name, tmp_path):
     merged = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_close(merged(torch.tensor([IDS])).logits[0], wanted)
     assert not list((tmp_path / "out").glob("adapter*"))
+
+
+@pytest.mark.parametrize(
+    "name", ["patterns", "DoRA", "lora_bias", "added tokens", "saved head", "in transformers"]
+)
+def test_the_strength_scales_as_in_peft_and_0_is_the_base(name, tmp_path, cli):
+    kind, settings = CASES[name]
+    whole = save_adapter(
+        save_model(tmp_path / "base", kind, BASES[kind]), tmp_path / "lora", **settings
+    )
+    base = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    plain = base(torch.tensor([IDS])).logits[0].detach()
+    base.resize_token_embeddings(settings.get("rows"), mean_resizing=False)
+    network = peft.PeftModel.from_pretrained(base, tmp_path / "lora")
+    for layer in network.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.scaling["default"] /= 2
+    half = network(torch.tensor([IDS])).logits[0].detach()
+    assert (half - whole).abs().max() > 0.01
+    for strength, wanted in ((0, plain), (0.5, half), (1, whole)):
+        loaded = model.load(tmp_path / "lora", device="cpu", adapter_strength=strength)
+        assert_close(loaded.logits(IDS), wanted)
+    cli(
+        "convert",
+        "--model",
+        tmp_path / "lora",
+        "--adapter-strength",
+        0.5,
+        "--output",
+        tmp_path / "out",
+    )
+    assert_close(model.load(tmp_path / "out", device="cpu").logits(IDS), half)
+
+
+def test_the_strength_is_checked_and_is_part_of_a_models_identity(notices):
+    adapter = SAVED / "lora-adapter/tuned"
+    for strength in (-1, 11, float("nan"), "1"):
+        with pytest.raises(ModelError, match="from 0 to 10"):
+            model.load(adapter, adapter_strength=strength)
+    assert len({model.load(adapter, adapter_strength=x).files_digest for x in (0, 0.5, 1)}) == 3
+    model.load(DATA / "rwkv4", adapter_strength=0.5)
+    assert "--adapter-strength is not used" in notices[-1]
+
+
+@pytest.mark.parametrize("strength", [0, 0.5])
+def test_training_starts_from_the_scaled_adapter(strength, tmp_path):
+    adapter = SAVED / "lora-adapter/tuned"
+    output = tune(
+        adapter, tmp_path, method="lora", learning_rate=0, adapter_strength=strength
+    ).output
+    assert_close(
+        model.load(output).logits(IDS), model.load(adapter, adapter_strength=strength).logits(IDS)
+    )
 
 
 def test_an_adapter_of_a_converted_model_fits_the_megatron_original(tmp_path):

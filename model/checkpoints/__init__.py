@@ -10,6 +10,7 @@ from mpu_compat.messages import Message
 from .. import report
 from ..errors import ModelError, Unsupported
 from ..networks.config import TransformersConfig
+from ..settings import check_adapter_strength
 from . import (
     adapters,
     bases,
@@ -42,7 +43,7 @@ def find(
 
     At a strength of 0 it returns the base alone, so the adapter's added tokens are left out too.
     """
-    adapters.check_strength(adapter_strength)
+    check_adapter_strength(adapter_strength)
     source = locate(resolve(name, weights=True, vocabulary=vocabulary))
     if source.stages[0][0].path.name not in ADAPTER_FILES:
         if base is not None:

@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from numbers import Real
 from typing import NoReturn
 
 import regex
@@ -13,8 +12,7 @@ from torch import Tensor
 
 from mpu_compat.messages import Message
 
-from ..errors import ModelError, SettingError, Unsupported
-from ..settings import MAX_ADAPTER_STRENGTH
+from ..errors import ModelError, Unsupported
 from .options import Options, as_options, number, shown, text_settings, with_text_settings
 from .record import StandardForm, Tensors, Weight, some
 
@@ -69,18 +67,6 @@ def check_settings(config: Options) -> None:
     for key, value in config.items():
         if value and _VARIANT.fullmatch(key) and key not in _HARMLESS:
             raise Unsupported(Message("the LoRA variant {}", key[:60]), MERGE_IT)
-
-
-def check_strength(strength: object) -> None:
-    if not isinstance(strength, Real) or not 0 <= float(strength) <= MAX_ADAPTER_STRENGTH:
-        raise SettingError(
-            Message(
-                "--adapter-strength must be a number from 0 to {}: 0 is the base, and 1 is the "
-                "adapter as it was trained.",
-                MAX_ADAPTER_STRENGTH,
-            ),
-            "adapter_strength",
-        )
 
 
 def scaled(config: Options, strength: float) -> Options:

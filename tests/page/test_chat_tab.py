@@ -175,9 +175,8 @@ def test_download_delete_restore_and_train(page, answer, served, choice):
     shows(page, "a", "the fog")
 
     answer("x" * 200)
-    on_tab(page, "Train").get_by_label("Or saved chats").click()
-    page.get_by_role("option", name="a", exact=True).click()
-    page.keyboard.press("Escape")
+    on_tab(page, "Train").select_option("#training-saved", label="a (chat)")
+    expect(page.locator("#training-sources")).to_contain_text("chat")
     page.get_by_role("button", name="Start training").click()
     page.get_by_role("button", name="Chat with the result").click()
     expect(page.locator("#turns")).to_be_visible()

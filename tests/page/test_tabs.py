@@ -1,4 +1,4 @@
-"""The Model, Batch and Train tabs."""
+"""The Model and Batch tabs, and what all tabs share."""
 
 import json
 import re
@@ -7,25 +7,21 @@ import threading
 import pandas
 import pytest
 
-import model
 from app.ui import batches, storage
 from app.worker import ModelChoice
 from model.loading import assemble
-from tests import tuning, user_files
 from tests.page.steps import (
     STORY,
     choose,
     expect,
     has_text,
     on_tab,
-    press,
     ready,
     saved,
     write_story,
 )
 from tests.serving import TINY, in_thread
-from tests.support import DATA, PROMPT, edit_json, expected, read_json
-from tests.tuning import events, samples_of, sentences, text_file
+from tests.support import DATA, PROMPT, expected
 
 pytestmark = pytest.mark.browser
 
@@ -218,77 +214,3 @@ def test_a_table_is_previewed_before_it_runs(page, tmp_path):
     for kind, read in (("xlsx", pandas.read_excel), ("csv", pandas.read_csv)):
         [row] = read(downloaded(page.locator(".batch"), kind)).to_dict("records")
         assert (row["row"], row["id"], row["prompt"] + row["text"]) == (1, "<b>a", STORY)
-
-
-def test_a_chat_export_asks_for_its_speaker_and_then_trains(page, tmp_path):
-    lines = sentences(60, tuning.RUSSIAN)
-    talk = [(("Борис", "Анна К")[n % 2], 60 * n, line) for n, line in enumerate(lines)]
-    export = user_files.as_json(user_files.telegram_chat(talk))
-    on_tab(page, "Train").locator("#training-files input[type=file]").set_input_files(
-        user_files.saved(tmp_path, "result.json", export)
-    )
-    expect(page.locator("#training-files")).to_contain_text("result")
-    page.get_by_role("button", name="Start training").click()
-    expect(page.get_by_text("Fill in “Speaker”")).to_contain_text("Анна К")
-    page.get_by_label("Speaker").fill("Анна")
-    page.get_by_role("button", name="Start training").click()
-    expect(page.locator("#training-progress")).to_contain_text("Finished")
-    expect(page.locator("#training")).to_contain_text("The model learns to be Анна К")
-
-
-def test_training_from_texts_and_drafts_with_a_stop_a_reload_and_a_restart(visit, tmp_path):
-    lines = sentences(300, tuning.RUSSIAN)
-    with in_thread() as first:
-        page = visit(first.url)
-        page.fill("#text", "<b>Кот</b> видел море.")
-        expect(page.locator("#saved")).to_have_text("Saved")
-        on_tab(page, "Train").get_by_role("button", name="Start training").click()
-        expect(page.get_by_text("Choose texts or drafts first.")).to_be_visible()
-        page.locator("#training-files input[type=file]").set_input_files(
-            text_file(tmp_path, lines, "мой кот.txt", "cp1251")
-        )
-        expect(page.locator("#training-files")).to_contain_text("мой кот")
-        expect(page.locator("#training-files a[href]:visible")).to_have_count(0)
-        page.locator("#training-drafts input").click()
-        page.get_by_role("option", name="Untitled").click()
-        page.keyboard.press("Escape")
-        page.get_by_role("button", name="All settings").click()
-        page.get_by_label("Epochs").fill("10000")
-        page.get_by_role("button", name="Start training").click()
-        expect(page.locator("#training polyline.trained")).to_have_attribute(
-            "points", re.compile(" ")
-        )
-        assert first.http.post("/v1/completions", json={"prompt": "кот"}).status_code == 503
-        page.reload()
-        expect(on_tab(page, "Train").locator("#training-samples")).to_contain_text(
-            "Before training"
-        )
-        on_tab(page, "Model").click("#load")
-        expect(page.locator("#model-message")).to_contain_text("stops the training run")
-        page.get_by_text("Stop it and load").click()
-        on_tab(page, "Train")
-        expect(page.locator("#training-progress")).to_contain_text("Stopped")
-        expect(page.locator("#model-badge .ready")).to_be_visible()
-        assert first.http.post("/v1/completions", json={"prompt": "кот"}).status_code == 200
-
-    [run] = (storage.home() / "training").iterdir()
-    corpus, [stopped] = samples_of(run).corpus, events(run, "end")
-    assert len(corpus.ends) == 2 and stopped["step"] > 0
-    record = read_json(run / "finetune.json")
-    steps = stopped["step"] + 100  # enough to change its text, however early the stop came
-    edit_json(run / "finetune.json", options=record["options"] | {"max_steps": steps})
-    *earlier, _ = (run / "log.jsonl").read_bytes().splitlines(keepends=True)
-    (run / "log.jsonl").write_bytes(b"".join(earlier))  # as if it had crashed
-    with in_thread() as second:
-        page = on_tab(visit(second.url), "Train")
-        expect(page.locator("#training-progress")).to_contain_text("Interrupted")
-        page.click("#training-resume")
-        expect(page.locator("#training-progress")).to_contain_text("Finished")
-        page.click("#training-write")
-        expect(page.locator("#model-badge .ready")).to_contain_text("мой-кот")
-        choose(page, max_new_tokens=9, temperature=0)
-        page.fill("#text", PROMPT)
-        [sample] = model.load(run).generate(
-            PROMPT, max_new_tokens=9, top_k=1, no_repeat_ngram_size=6
-        )
-        assert press(page, "#generate") == PROMPT + sample.text != STORY

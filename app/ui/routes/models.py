@@ -1,5 +1,6 @@
 """Routes for the server's status, and for choosing and loading a model."""
 
+import math
 import re
 from dataclasses import asdict
 from typing import Any
@@ -17,8 +18,7 @@ from app.ui.training.trainer import Trainer
 from app.ui.translations import Words
 from app.worker import ModelChoice, Worker
 from model import ModelError
-from model.settings import DEFAULT_MODEL
-from model.training.options import parse_options
+from model.settings import DEFAULT_MODEL, check_adapter_strength
 
 SUGGESTED = (
     DEFAULT_MODEL,
@@ -49,7 +49,11 @@ class Typed(BaseModel):
             raise ModelError("--num-attention-heads must be a whole number.")
         tokenizer, base = self.tokenizer.strip() or None, self.base.strip() or None
         count = int(heads) if heads else None
-        given = parse_options({"adapter_strength": self.adapter_strength.strip() or None})
+        try:
+            strength = float(self.adapter_strength.replace(",", ".").strip() or 1)
+        except ValueError:
+            strength = math.nan
+        check_adapter_strength(strength)
         return ModelChoice(
             self.model.strip(),
             tokenizer,
@@ -58,7 +62,7 @@ class Typed(BaseModel):
             self.precision,
             base,
             self.backend,
-            given.adapter_strength,
+            strength,
         )
 
 

@@ -7,17 +7,23 @@ continued with it. So one forward pass tries every prompt that the passage begin
 from collections.abc import Iterator
 from itertools import groupby, zip_longest
 
+from numpy.lib.stride_tricks import sliding_window_view
+
 from .findings import Copied, Copies, Copy
 from .reading import Reading, Word
 from .words import FEWEST_WORDS
 
+_SURE_STRETCH = 1.2  # nats, or a probability of 0.3 for all its words together
 _WORDS_OF_PROMPT, _MOST_CHARACTERS = 10, 600
 
 
 def _stretches(reading: Reading) -> Iterator[list[Word]]:
+    """In a formulaic text, a few lucky guesses come in a row. So a short stretch must be sure."""
     for foreseen, group in groupby(reading.words, lambda word: word.foreseen):
         if foreseen and len(words := list(group)) >= FEWEST_WORDS:
-            yield words
+            losses = sliding_window_view([word.loss for word in words], FEWEST_WORDS).sum(axis=1)
+            if len(words) >= 2 * FEWEST_WORDS or losses.min() < _SURE_STRETCH:
+                yield words
 
 
 def _copies(base: list[Reading], tuned: list[Reading]) -> Copies:

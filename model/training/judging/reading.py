@@ -4,10 +4,8 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ...engine import Model
@@ -24,6 +22,7 @@ class Word(NamedTuple):
     start: int
     end: int
     foreseen: bool  # each of its tokens is the model's clear first choice
+    loss: float  # of those tokens together
 
 
 @dataclass(frozen=True)
@@ -47,25 +46,26 @@ def read(model: Model, passage: Passage) -> Reading:
         losses[first : first + len(table)] = (-table.gather(1, targets[:, None])[:, 0]).tolist()
     special = {*model.tokenizer.special_ids, *model.tokenizer.end_ids}
     pieces = [b"\n" if token in special else model.tokenizer.piece(token) for token in ids]
-    sure = [is_counted and loss < _SURE for loss, is_counted in zip(losses, counted)]
+    measured = [loss if is_counted else math.inf for loss, is_counted in zip(losses, counted)]
     return Reading(
         [loss for loss, is_counted in zip(losses, counted) if is_counted],
         [len(piece) for piece, is_counted in zip(pieces, counted) if is_counted],
         b"".join(pieces),
-        _words(pieces, sure),
+        _words(pieces, measured),
     )
 
 
-def _words(pieces: list[bytes], sure: list[bool]) -> list[Word]:
+def _words(pieces: list[bytes], losses: list[float]) -> list[Word]:
     """A word is foreseen together with the space before it. Bare punctuation joins the next one."""
     text = b"".join(pieces)
-    is_missed = np.repeat(np.logical_not(sure), list(map(len, pieces)))
-    missed = [0, *accumulate(map(int, is_missed))]  # bytes, up to each offset
+    token_at = [token for token, piece in enumerate(pieces) for _ in piece]
     words, seen, previous_end = [], Counter[bytes](), 0
     for found in _WORD.finditer(text):
         if any(map(str.isalnum, found[0].decode(errors="ignore"))):
             seen[found[0]] += 1
-            foreseen = missed[found.end()] == missed[previous_end]
-            words.append(Word((found[0], seen[found[0]]), *found.span(), foreseen))
+            own = losses[token_at[previous_end] : token_at[found.end() - 1] + 1]
+            words.append(
+                Word((found[0], seen[found[0]]), *found.span(), max(own) < _SURE, sum(own))
+            )
             previous_end = found.end()
     return words

@@ -47,7 +47,7 @@ def card(report: Report) -> str:
     lines += [f"**{words.headline(report)}**", ""]
     lines += [f"- **{label}:** {text}" for label, text in words.findings(report)]
     if report.complete:
-        lines += ["", f"`{FILE}` has these figures, and samples that quote the training text."]
+        lines += ["", f"More, with samples that quote the training text: `{FILE}`"]
     return "\n".join(lines) + "\n"
 
 
