@@ -137,6 +137,14 @@ def test_memorised_sentences_are_flagged_and_a_light_run_is_not(line_by_line, so
     assert again.report["copied"]["training"]["by_base"] > 0
 
 
+def test_the_report_says_how_much_text_it_checked(source, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(of_a_run, "_FREE_WORK", 0)
+    outcome = judged(source, tmp_path)
+    assert 0 < outcome.report["copied"]["share"] < 0.2
+    assert "% of the text" in (outcome.output / "README.md").read_text("utf-8")
+    assert compared(cli, "--model", outcome.output)["copied"]["share"] == 1
+
+
 def test_a_well_learned_formula_is_no_copy(source, tmp_path):
     report = judged(source, tmp_path, max_steps=100, learning_rate=1e-2, batch_size=4).report
     assert report["learned"]["loss"] < 1 and not report["copied"]["flagged"]

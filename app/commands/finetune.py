@@ -74,8 +74,8 @@ def _report(event: dict[str, Any], output: Path) -> str:
     if not event.get("report"):
         return ""
     report = Report.model_validate(event["report"])
-    rest = f"For the rest of the report: solotron compare --model {_as_typed(output)}\n"
-    return f"\n{compare.as_text(report)}{'' if report.complete else rest}\n"
+    rest = f"For a fuller report: solotron compare --model {_as_typed(output)}\n"
+    return f"\n{compare.as_text(report)}{rest if report.could_say_more else ''}\n"
 
 
 def _ending(event: dict[str, Any], output: Path, chats: bool) -> str:

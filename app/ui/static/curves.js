@@ -1,8 +1,10 @@
 // Two losses against the step, as SVG.
 
-import { make, say } from "./shared.js";
+import { language, make, say } from "./shared.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [480, 200, 42, 10, 10, 22];
+
+const fixed = (value, digits) => value.toLocaleString(language(), { minimumFractionDigits: digits, maximumFractionDigits: digits });
 
 function shape(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -25,10 +27,10 @@ export function curves(training, heldOut, steps) {
 
   const grid = [low, low + range / 2, low + range].flatMap((loss) => [
     shape("line", { x1: LEFT, x2: WIDTH - RIGHT, y1: y(loss), y2: y(loss) }),
-    label(loss.toFixed(2), LEFT - 6, y(loss) + 4, "end"),
+    label(fixed(loss, 2), LEFT - 6, y(loss) + 4, "end"),
   ]);
   const dots = heldOut.map(([step, loss]) =>
-    shape("circle", { class: "held", cx: x(step), cy: y(loss), r: 3 }, shape("title", {}, `${step}: ${loss.toFixed(3)}`)),
+    shape("circle", { class: "held", cx: x(step), cy: y(loss), r: 3 }, shape("title", {}, `${step}: ${fixed(loss, 3)}`)),
   );
   const chart = shape(
     "svg",
@@ -41,7 +43,7 @@ export function curves(training, heldOut, steps) {
     ...dots,
   );
   const key = (name, text, points) =>
-    points.length ? [make("span", { className: name }, `${say(text)} ${points.at(-1)[1].toFixed(3)}`)] : [];
+    points.length ? [make("span", { className: name }, `${say(text)} ${fixed(points.at(-1)[1], 3)}`)] : [];
   const keys = [...key("trained", "training", training), ...key("held", "held out", heldOut)];
   return [make("p", { className: "bar quiet" }, say("Loss: lower is better"), ...keys), chart];
 }

@@ -81,7 +81,7 @@ function title({ id, name }, running) {
 }
 
 function controls(run) {
-  const { id, state, stopping, saved, begun, chats, verdict, complete, diverged, busy } = run;
+  const { id, state, stopping, saved, begun, chats, verdict, partial, diverged, busy } = run;
   const control = (name, text, more = {}, action = () => act(name, id)) =>
     make("button", { id: `training-${name}`, onclick: single(action), disabled: busy, ...more }, text);
   if (state === "running") return [control("stop", stopping ? say("Saving…") : say("Stop"), { disabled: stopping })];
@@ -94,7 +94,7 @@ function controls(run) {
     parts.push(control(chats ? "chat" : "write", verdict === "worse" ? say("Load it anyway") : text, { className, disabled: false }, () => use(run)));
   }
   if (!diverged && ["stopped", "interrupted", "failed"].includes(state)) parts.push(control("resume", say("Resume")));
-  if (saved && !complete) parts.push(control("measure", say("Complete the report"), {}, () => act("report", id)));
+  if (saved && partial) parts.push(control("measure", say("Complete the report"), {}, () => act("report", id)));
   if (saved && !spoilt) {
     const epochs = make("input", { id: "training-more", value: "1", inputMode: "decimal" });
     const further = control("further", say("Train further"), {}, () => act("further", id, epochs.value));
@@ -145,7 +145,7 @@ function show({ runs, deleted, run, busy }) {
   const running = state === "running";
   const found = running ? null : run?.report;
   const steps = Math.max(start?.steps, step);
-  const offered = { id, state, stopping, saved, folder, diverged, busy, begun: Boolean(start), chats: start?.chats, verdict: found?.verdict, complete: found?.complete };
+  const offered = { id, state, stopping, saved, folder, diverged, busy, begun: Boolean(start), chats: start?.chats, verdict: found?.verdict, partial: found?.could_say_more ?? true };
   const hint = () => [make("p", { className: "quiet" }, say("Progress and results will appear here."))];
   draw(byId("training-controls"), offered, () => (run ? controls(offered) : hint()));
   part("title", [name, running], () => title(run, running));

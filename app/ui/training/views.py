@@ -84,6 +84,7 @@ def _report(note: Note) -> dict[str, Any] | None:
         "longest": report.copied and report.copied.longest and report.copied.longest.model_dump(),
         "pairs": [pair.model_dump() for pair in report.side_by_side],
         "complete": report.complete,
+        "could_say_more": report.could_say_more,
     }
 
 

@@ -77,14 +77,15 @@ def exam_of(options: Options) -> Exam:
     with file_faults(), Selection(options) as selection:
         selection.find_speaker()
         selection.start_again()
-        training, held_out = (_some(selection, i) for i in (selection.training, selection.held_out))
+        training, share = _some(selection, selection.training)
+        held_out, _ = _some(selection, selection.held_out)
         for message in summary.short_form(selection):
             report.notice(message)
         if selection.measures_on_training:
             held_out = []
     if not (training or held_out):
         raise ModelError("These files hold no text to compare on. Give others.")
-    return Exam(training, held_out, list(_prompts([*held_out, *training])), _GENERAL_TEXTS)
+    return Exam(training, held_out, list(_prompts([*held_out, *training])), _GENERAL_TEXTS, share)
 
 
 def compare(exam: Exam, names: tuple[str, str], base: Load, tuned: Load) -> Report:
@@ -97,14 +98,16 @@ def compare(exam: Exam, names: tuple[str, str], base: Load, tuned: Load) -> Repo
         copied=measured.copied() if exam.training else None,
         side_by_side=measured.side_by_side(),
         complete=True,
+        thorough=True,
     )
 
 
-def _some(selection: Selection, items: list[Item]) -> list[Text | Chat]:
-    """Returns a seeded, even sample of the files' passages, without keeping the rest in memory."""
+def _some(selection: Selection, items: list[Item]) -> tuple[list[Text | Chat], float]:
+    """Returns a seeded, even sample of the files' passages, and its share of them all."""
     readable = (item for item in items if item[0].format != Format.TOKEN_IDS)
     found = (p for item in readable for one in selection.documents(item) for p in _passages(one))
     kept, chance = list[Text | Chat](), random.Random(0)
+    number = 0
     for number, passage in enumerate(found):
         if number < _MOST_PASSAGES:
             kept.append(passage)
@@ -112,7 +115,8 @@ def _some(selection: Selection, items: list[Item]) -> list[Text | Chat]:
             kept[place] = passage
     chance.shuffle(kept)
     size = 0
-    return [one for one in kept if (size := size + _size(one)) - _size(one) < _MOST_BYTES]
+    kept = [one for one in kept if (size := size + _size(one)) - _size(one) < _MOST_BYTES]
+    return kept, len(kept) / (number + 1)
 
 
 def _size(passage: Text | Chat) -> int:

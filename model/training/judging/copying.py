@@ -51,12 +51,14 @@ def copied(
     training: list[Reading],
     base_held_out: list[Reading],
     held_out: list[Reading],
+    share: float,
 ) -> Copied:
     """The base's readings are empty if there is no base."""
     pairs = zip_longest(base_training, training)
     found = [copy for base, tuned in pairs for copy in _new_copies(base, tuned)]
     return Copied(
         flagged=bool(found),
+        share=share,
         training=_copies(base_training, training),
         held_out=_copies(base_held_out, held_out),
         longest=max(found, key=lambda copy: copy.words, default=None),

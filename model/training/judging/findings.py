@@ -45,6 +45,7 @@ class Copy(BaseModel):
 
 class Copied(BaseModel):
     flagged: bool  # the model copies something that the base does not know
+    share: float  # of the training text, that the passages make up
     training: Copies
     held_out: Copies
     longest: Copy | None  # of those that the base does not know
@@ -81,6 +82,12 @@ class Report(BaseModel):
     side_by_side: list[Pair] = []
     training: Training | None = None
     complete: bool = False  # False if only `learned` was measured
+    thorough: bool = False  # it had no limit on its time
+
+    @property
+    def could_say_more(self) -> bool:
+        """Whether measuring without a limit on the time would cover more."""
+        return not self.thorough and (self.copied is None or self.copied.share < 0.995)
 
 
 def read(folder: Path) -> Report | None:

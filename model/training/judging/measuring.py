@@ -27,6 +27,7 @@ class Exam:
     held_out: Sequence[Passage]
     prompts: Sequence[Prompt]
     general_texts: int  # how many the base writes
+    share: float  # of the training text, that its passages make up
     seed: int = 0
 
 
@@ -106,7 +107,9 @@ class Measurements:
 
     def copied(self) -> Copied:
         base, tuned = self._base, self._tuned
-        return copying.copied(base.training, tuned.training, base.held_out, tuned.held_out)
+        return copying.copied(
+            base.training, tuned.training, base.held_out, tuned.held_out, self._exam.share
+        )
 
     def side_by_side(self) -> list[Pair]:
         exam = self._exam

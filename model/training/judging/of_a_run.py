@@ -30,7 +30,7 @@ _PROMPTS = 3
 # the run's time. A model so small that reading is nearly free reads more.
 _TRAINED_FOR_EACH_READ, _TRAINED_FOR_EACH_GENERAL = 30, 150
 _FREE_WORK = 20_000_000_000  # tokens times parameters
-_MOST_READ, _SHORTEST_PASSAGE = 1 << 14, 128  # tokens
+_MOST_READ, _THOROUGHLY_READ, _SHORTEST_PASSAGE = 1 << 14, 1 << 16, 128  # tokens
 _FEWEST_GENERAL, _MOST_GENERAL = 4, 32  # texts
 
 
@@ -83,12 +83,15 @@ def completed(
         report.notice("The model that the run began from is gone, so the report does without it.")
     samples = Samples.of(Corpus.open(folder.data), options.block_size, options)
     per_step = run.tokens * options.batch_size / len(samples.training)
-    trained = _TRAINED_FOR_EACH_READ * _MOST_READ if thorough else round(run.steps * per_step)
+    trained = round(run.steps * per_step)
     free = _FREE_WORK // result.checkpoint.parameters
     to_read = min(max(trained // _TRAINED_FOR_EACH_READ, free), _MOST_READ)
     general = trained // _TRAINED_FOR_EACH_GENERAL // GENERAL_LENGTH
+    if thorough:
+        to_read, general = _THOROUGHLY_READ, _MOST_GENERAL
+    passages = _passages(samples, samples.training, to_read)
     exam = Exam(
-        _passages(samples, samples.training, to_read),
+        passages,
         _passages(samples, samples.held_out, to_read // 4),
         _prompts(
             samples,
@@ -97,6 +100,7 @@ def completed(
             record,
         ),
         min(max(general, _FEWEST_GENERAL), _MOST_GENERAL),
+        sum(sum(passage.counted[1:]) for passage in passages) / run.tokens,
         options.seed,
     )
 
@@ -112,6 +116,7 @@ def completed(
         "copied": measured.copied(),
         "side_by_side": measured.side_by_side(),
         "complete": True,
+        "thorough": thorough,
     }
     return begun.model_copy(update=rest)
 
@@ -133,6 +138,8 @@ def _passages(samples: Samples, spans: Spans, tokens: int) -> list[Tokens]:
     A model knows a text best at the positions where it was trained on it.
     """
     longest, chats = max(_SHORTEST_PASSAGE, tokens // max(1, len(spans))), samples.corpus.chats
+    if tokens >= (spans[:, 1] - spans[:, 0]).sum():
+        longest = tokens
     passages = []
     for start, end in np.random.default_rng(0).permutation(spans).tolist():
         mask = chats.mask(start, end).tolist() if chats.holds(start) else [True] * (end - start)

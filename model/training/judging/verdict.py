@@ -12,7 +12,7 @@ from .findings import Learned, Verdict
 _MOST_PARTS, _LEAST_PART, _FEWEST_PARTS = 32, 8, 4
 FEWEST_TOKENS = _FEWEST_PARTS * _LEAST_PART
 NEGLIGIBLE = 0.01  # a smaller difference of losses means nothing to a reader
-_WIDEST_SAME = 0.05  # with a wider margin, a useful difference could be hidden in it
+_WIDEST_SAME = 0.1  # with a wider margin, a useful difference could be hidden in it
 _USUAL_SPREAD = 3.0  # the margin for one token, where it cannot be measured
 
 

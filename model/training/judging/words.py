@@ -10,6 +10,7 @@ from .findings import Copied, Forgot, Learned, Report, Training
 FEWEST_WORDS = 7  # in a copy; shorter stretches are mostly set phrases
 _MUCH_FORGOTTEN = 0.3  # nats per token
 _ENOUGH_WORDS = 2000  # of data, so that its held-out part can show a difference
+_ENOUGH_HELD_OUT = 100  # tokens, which is about what those words give
 
 
 def _perplexity(loss: float) -> str:
@@ -74,6 +75,8 @@ def _copied(copied: Copied, has_base: bool) -> str:
     )
     if has_base:
         said = Message("{} The base does so in {}.", said, training.by_base)
+    if copied.share < 0.995:
+        said = Message("{} These passages are {:.2g}% of the text.", said, 100 * copied.share)
     if held_out.passages:
         said = Message(
             "{} In held-out passages, it does so in {} of {}.",
@@ -104,12 +107,14 @@ def _after_a_run(learned: Learned, run: Training) -> str:
         )
     if learned.verdict == "same":
         return Message(
-            "Training changed next to nothing. Raise --learning-rate from {:g}, or train for "
+            "Training made no clear difference. Raise --learning-rate from {:g}, or train for "
             "longer. If that does not help, the model already knew this kind of text.",
             run.learning_rate,
         )
     if learned.loss is None and learned.tokens:
         return Message("Let the run go on.")
+    if learned.verdict == "unmeasured" and learned.held_out and learned.tokens >= _ENOUGH_HELD_OUT:
+        return Message("The change is within the noise of so little held-out text. Add more text.")
     if learned.verdict == "unmeasured":
         return Message(
             "To measure it, train on {:,} words or more with a part held out, or give other "
