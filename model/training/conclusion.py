@@ -58,7 +58,7 @@ class Conclusion:
             self._save(found)
 
     def _completed(self, begun: Report) -> Report:
-        running = self.layout.for_inference(self.record.options)
+        running = self.layout.for_inference()
         with gentle_interrupt() as interrupted:
 
             def check_stop() -> None:

@@ -199,7 +199,7 @@ class _Run(ExitStack):
         update = samples.targets(samples.training) // recipe.steps_per_epoch
         replays = recipe.steps * texts_in_an_update(update)
         with report.held_back():  # the model's notices have been given
-            base = load_opened(origin.opened, "", *layout.for_inference(self._options))
+            base = load_opened(origin.opened, "", *layout.for_inference())
         pool = Replay.made_by(base, replays, layout.block_size, self._check_stop)
         pool.save(self._folder.new_data)
         del base

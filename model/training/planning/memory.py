@@ -10,7 +10,7 @@ from ...checkpoints.options import count, text_of
 from ...checkpoints.record import Checkpoint
 from ...loading.footprint import weight_bytes
 from ...networks.config import Config, ConvConfig, GPTConfig, RWKVConfig, TransformersConfig
-from ...networks.formats import WeightFormat
+from ...networks.formats import FP32, WeightFormat
 from ..options import Method, Options
 
 _FLOAT = 4
@@ -33,10 +33,9 @@ class Layout:
     rows: int  # the micro-batch size, counted in samples of the greatest length
     checkpointing: bool
 
-    def for_inference(self, options: Options) -> tuple[str, str]:
+    def for_inference(self) -> tuple[str, str]:
         """Returns the device and precision to load a model in before or after training."""
-        keeps_to_limit = options.max_memory and self.method == "lora"
-        return str(self.device), self.format.name if keeps_to_limit else "auto"
+        return str(self.device), "auto" if self.format == FP32 else self.format.name
 
     def loss_chunk(self, vocab: int) -> int:
         """Returns how many tokens the loss computes logits for at once."""
