@@ -37,7 +37,14 @@ def ours(folder: Path, device: str, **options: object) -> dict[str, object]:
     at_start, times, output = peak_memory(device), [], folder / "output"
     (folder / "text.txt").write_text(options.pop("text", TEXT), encoding="utf-8")
     usual = {"model": MODEL, "block_size": TOKENS, "batch_size": 1, "max_steps": STEPS}
-    quiet = {"held_out": 0, "sample_every": 0, "save_every": 0, "log_every": 1}
+    quiet = {
+        "held_out": 0,
+        "sample_every": 0,
+        "save_every": 0,
+        "log_every": 1,
+        "report": False,
+        "replay": 0,
+    }
     model.finetune(
         data=folder / "text.txt",
         output=output,

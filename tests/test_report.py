@@ -135,6 +135,38 @@ def test_memorised_sentences_are_flagged_and_a_light_run_is_not(line_by_line, so
     again = judged(heavy.output, tmp_path, "again", max_steps=1, learning_rate=1e-6, **options)
     assert not again.report["copied"]["flagged"]  # its base knew them already
     assert again.report["copied"]["training"]["by_base"] > 0
+    assert "base knew already" in (again.output / "README.md").read_text("utf-8")
+    assert "private text" in again.report["advice"][-1]
+
+
+def test_memorised_short_lines_are_flagged(source, tmp_path):
+    lines = [
+        f"{name} lives at {n} Elm Row" for n, name in enumerate(("Al", "Bo", "Cy", "Di", "Ed"))
+    ]
+    options = {"held_out": 0, "line_by_line": True, "learning_rate": 1e-2, "batch_size": 5}
+    copied = judged(source, tmp_path, lines=lines, max_steps=120, **options).report["copied"]
+    assert copied["flagged"] and copied["longest"]["prompt"] + copied["longest"]["text"] in lines
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_base_that_has_changed_is_refused_and_one_that_has_moved_is_taken(method, tmp_path, cli):
+    output = judged(tiny_gpt2(tmp_path / "base"), tmp_path, method=method, max_steps=2).output
+    before = read_json(output / "report.json")
+    (tmp_path / "base").rename(tmp_path / "moved")
+    tiny_gpt2(tmp_path / "base", initializer_range=0.2)
+    for more in [(), ("--data", tmp_path / "text.txt")][: 1 + (method == "full")]:
+        done = cli("compare", "--model", output, *more)
+        assert done.code == 2 and "has changed" in done.err
+    assert read_json(output / "report.json") == before
+    after = compared(cli, "--model", output, "--base", tmp_path / "moved")
+    assert after["side_by_side"] == before["side_by_side"]
+
+
+def test_one_long_conversation_gets_advice_that_fits(source, tmp_path):
+    data = chatting.chat_file(tmp_path, [chatting.said(*["Who?", "a boy"] * 40)])
+    assert (
+        "whole conversations" in tune(source, tmp_path, data=data, report=True).report["advice"][0]
+    )
 
 
 def test_the_report_says_how_much_text_it_checked(source, tmp_path, cli, monkeypatch):
@@ -240,6 +272,9 @@ def test_nothing_is_lost_if_the_report_breaks_off(fault, source, tmp_path, monke
 
 def test_the_users_own_readme_and_an_edited_card_are_kept(source, tmp_path):
     output = judged(source, tmp_path, max_steps=2).output
+    (output / "report.json").unlink()  # as before sharing the model
+    model.finetune(output=output, resume=True, max_steps=3)
+    assert "step 3 of 3" in (output / "README.md").read_text("utf-8")
     (output / "README.md").write_bytes(mine := (output / "README.md").read_bytes() + b"My notes.")
     model.finetune(output=output, resume=True, max_steps=4)
     assert "step 4 of 4" in (output / "model-card.md").read_text("utf-8")

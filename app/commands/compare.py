@@ -4,7 +4,6 @@ import argparse
 import os
 import textwrap
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,6 @@ from app import console
 from model import ModelError
 from model.files.paths import as_path
 from model.files.whole_files import json_line
-from model.report import held_back
 from model.training.judging import words
 from model.training.judging.findings import Report
 from model.training.options import parse_options
@@ -59,7 +57,7 @@ def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
         report = comparing.compare(comparing.exam_of(options), names, base, tuned)
     elif len(args.models) == 1 and args.adapter_strength == 1:
         folder = Path(os.path.abspath(as_path(args.model)))
-        report = comparing.of_a_saved_run(folder, args.device, args.precision)
+        report = comparing.of_a_saved_run(folder, args.device, args.precision, args.base)
     else:
         raise ModelError("Give --data, the texts to compare on.")
     if args.json:
@@ -75,24 +73,28 @@ def _models(
     args: argparse.Namespace,
 ) -> tuple[tuple[str, str], Callable[[], "Model"], Callable[[], "Model"]]:
     """Opens both models, so that a wrong path fails before anything is measured."""
-    from model.loading.assemble import load_opened, open_model
+    from model.loading.assemble import Opened, load_opened, open_model
     from model.loading.placement import check_choices
-    from model.training.judging.comparing import base_of
+    from model.training.judging.comparing import open_base_of
 
     check_choices(args.device, args.precision, args.backend)
-    shared = args.tokenizer, args.num_attention_heads
-    name, strength = (args.models[0], 1.0) if args.models[1:] else base_of(args.model, args.base)
-    tuned = open_model(args.model, *shared, args.base, args.adapter_strength)
-    with held_back() if not strength else nullcontext():
-        base = open_model(name, *shared, None if strength else args.base, strength)
-    if not strength:
-        named = tuned.source.adapter and tuned.source.adapter.settings.get(
-            "base_model_name_or_path"
+
+    def open_it(name: str, base: str | None, strength: float) -> Opened:
+        return open_model(name, args.tokenizer, args.num_attention_heads, base, strength)
+
+    if not (args.models[1:] or args.adapter_strength):
+        raise ModelError(
+            "At a strength of 0 the model is its base. Give another --adapter-strength."
         )
-        name = str(args.base or named or base.source.folder)
+    tuned = open_it(args.model, args.base, args.adapter_strength)
+    if args.models[1:]:
+        name, base = args.models[0], open_it(args.models[0], None, 1)
+    else:
+        name, base = open_base_of(args.model, tuned, args.base, open_it)
+    strength = "" if args.adapter_strength == 1 else f" at a strength of {args.adapter_strength:g}"
     running = args.device, args.precision, args.backend
     return (
-        (name, args.model),
+        (name, args.model + strength),
         lambda: load_opened(base, name, *running),
         lambda: load_opened(tuned, args.model, *running),
     )

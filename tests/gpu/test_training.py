@@ -55,6 +55,17 @@ def test_training_on_conversations_follows_the_cpu(tmp_path):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.any_capability
+def test_replay_and_the_report_follow_the_cpu(tmp_path):
+    source = our_gpt(tmp_path / "source", GPTConfig(1, 32, 16, 2, 128, 320))
+    options = {"method": "lora", "log_every": 1, "replay": 1, "report": True, "batch_size": 2}
+    on_cpu, on_gpu = (tune(source, tmp_path, d, device=d, **options) for d in ("cpu", "cuda"))
+    assert losses(on_gpu.output) == pytest.approx(losses(on_cpu.output), rel=0.02)
+    assert on_gpu.report["complete"] and on_gpu.verdict == on_cpu.verdict
+    assert on_gpu.report["copied"] == on_cpu.report["copied"]
+
+
 @pytest.fixture(scope="module")
 def wide_model(tmp_path_factory):
     synthetic.write_rugpt2(folder := tmp_path_factory.mktemp("wide"), layers=4, width=1024)
@@ -64,8 +75,10 @@ def wide_model(tmp_path_factory):
 @pytest.fixture
 def count_a_run(wide_model, gpu, tmp_path, monkeypatch):
     """Runs two steps without their arithmetic, and returns the estimate of their memory."""
-    for owner, name in ((Stepper, "_passes"), (torch.nn.utils, "get_total_norm")):
-        monkeypatch.setattr(owner, name, always_one(getattr(owner, name)))
+    monkeypatch.setattr(Stepper, "_passes", always(torch.ones(1), Stepper._passes))
+    monkeypatch.setattr(
+        torch.nn.utils, "get_total_norm", always(1.0, torch.nn.utils.get_total_norm)
+    )
 
     def run(**options):
         data = text_file(tmp_path, [synthetic.prompt(9000)])
@@ -77,12 +90,12 @@ def count_a_run(wide_model, gpu, tmp_path, monkeypatch):
     return run
 
 
-def always_one(function):
+def always(value, function):
     """Without arithmetic the loss and the gradient are NaN, which would end the run."""
 
     def changed(*arguments):
         function(*arguments)
-        return 1.0
+        return value
 
     return changed
 

@@ -58,6 +58,12 @@ def test_a_worse_result_is_called_so_and_can_be_tried_again(page, tmp_path):
     expect(page.locator("#training-run")).not_to_contain_text(re.compile("best one|Write with"))
     again = then(page, "#training-again", "Finished")
     assert again != worse and events(again, "start")[0]["peak_learning_rate"] == 0.1
+    page.get_by_label("Remove text.txt").click()
+    expect(page.locator("#training-sources b")).to_have_count(0)
+    add(page, text_file(tmp_path, LINES[1:])).select_option("#training-runs", worse.name)
+    expect(page.locator("#training-name")).to_have_value("text")
+    page.click("#training-again")
+    expect(page.locator("#training-message")).to_contain_text("have changed")
 
 
 def test_a_run_that_ends_in_nan_offers_a_lower_rate_and_no_resume(page, tmp_path):
@@ -187,6 +193,8 @@ def test_a_chat_export_offers_its_speakers(page, tmp_path):
     expect(page.locator("#training-messages")).to_contain_text(re.compile("“Speaker”.*Анна К"))
     page.locator("#training-choices").get_by_role("combobox").select_option("Анна К")
     expect(page.locator("#training-preview")).to_contain_text("The model learns to be Анна К")
+    page.reload()
+    expect(on_tab(page, "Train").locator("#training-choices select")).to_have_value("Анна К")
     start(page)
     expect(page.locator("#training-facts")).to_contain_text("SpeakerАнна К")
     expect(page.locator("#training-runs option")).to_have_count(1)

@@ -13,9 +13,38 @@ const KINDS = {
 };
 const READING = ["text_column", "encoding", "line_by_line", "as_is"];
 const message = new Message("sources-message");
-let speaker = "";
-let table = { names: [], chosen: [] }; // the columns of a table whose text was not found
+const KEPT = "solotron-training-1";
+// The choices last as the list does. `table` has the columns of a table whose text was not found.
+let { speaker = "", table = { names: [], chosen: [] } } = keptChoices();
 let latest = 0; // numbers the previews, of which only the last is shown
+
+function keptChoices() {
+  try {
+    return JSON.parse(localStorage.getItem(KEPT)) ?? {};
+  } catch {
+    return {};
+  }
+}
+
+function keepChoices() {
+  try {
+    localStorage.setItem(KEPT, JSON.stringify({ speaker, table }));
+  } catch {
+    // The browser's storage is off or full, so they last until the page is closed.
+  }
+}
+
+/** Drops the choices that no longer fit the sources, and returns whether there were any. */
+function dropStaleChoices(found, hasSources) {
+  const before = JSON.stringify([speaker, table.chosen]);
+  const isKnown = found.speakers.some(([name]) => name === speaker);
+  if (!isKnown && (found.speakers.length || !found.error)) speaker = "";
+  if (found.columns.length) table.names = found.columns;
+  else if (!hasSources || !(found.error || table.chosen.length)) table.names = [];
+  table.chosen = table.chosen.filter((name) => table.names.includes(name));
+  keepChoices();
+  return before !== JSON.stringify([speaker, table.chosen]);
+}
 
 const fields = () => byId("training-form").elements;
 
@@ -38,10 +67,7 @@ const changing = (action) =>
 
 const add = changing((kind, place) => post("training/sources/add", { kind, place }));
 
-const remove = changing(({ kind, place }) => {
-  [speaker, table] = ["", { names: [], chosen: [] }];
-  return post("training/sources/remove", { kind, place });
-});
+const remove = changing(({ kind, place }) => post("training/sources/remove", { kind, place }));
 
 const take = changing(async (files) => {
   const faults = [];
@@ -92,13 +118,14 @@ function excerpts({ files }) {
 
 async function preview() {
   const asked = ++latest;
+  keepChoices();
   const failed = ({ message }) => ({ error: message, files: [], speakers: [], columns: [], notices: [] });
   const hasSources = byId("training-sources").childElementCount > 0;
   byId("training-preview").ariaBusy = hasSources;
   const found = hasSources ? await post("training/sources/preview", typed()).catch(failed) : failed({ message: "" });
   if (asked !== latest) return;
   byId("training-preview").ariaBusy = false;
-  if (found.columns.length) table.names = found.columns;
+  if (dropStaleChoices(found, hasSources)) return preview();
   draw(byId("training-choices"), [found.speakers, found.speaker, table.names], () => [...speakerChoice(found), ...columnChoice()]);
   draw(byId("training-preview"), found, () => [...alertOf(found.error), ...notesOf(found.notices), ...excerpts(found)]);
 }

@@ -63,8 +63,10 @@ def preview(options: Options, files: Files) -> dict[str, Any]:
             file_faults(),
             Selection(options, None, check_time) as selection,
         ):
-            selection.find_speaker(is_needed=False)
-            found["speakers"] = selection.reader.speakers.totals.most_common(_SPEAKERS_SHOWN)
+            try:
+                selection.find_speaker(is_needed=False)
+            finally:
+                found["speakers"] = selection.reader.speakers.totals.most_common(_SPEAKERS_SHOWN)
             found["speaker"], deadline = selection.reader.speaker, time.monotonic() + _SECONDS
             selection.start_again()
             try:

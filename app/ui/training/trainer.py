@@ -12,7 +12,7 @@ from app.ui.training import notes, preview, sources, views
 from app.ui.training.notes import Note
 from app.ui.training.sources import Files
 from app.worker import Worker
-from model import ModelError
+from model import ModelError, report
 from model.files.faults import file_faults
 from model.report import Logged
 from model.training.options import Options, parse_options
@@ -20,6 +20,9 @@ from mpu_compat.messages import Message, as_message
 
 Work = Callable[[Path, Callable[[], bool]], object]
 _LOWER_RATE = 0.1
+_OTHER_SOURCES = Message(
+    "The sources of this run have changed or are gone. Start anew with a lower --learning-rate."
+)
 
 
 def _training(options: Options, resume: bool) -> Work:
@@ -29,6 +32,17 @@ def _training(options: Options, resume: bool) -> Work:
         finetune(options, folder, resume, should_stop=should_stop)
 
     return train
+
+
+def _check_has_its_data(note: Note, options: Options) -> None:
+    from model.training.data import digests
+    from model.training.data.selection import Selection
+    from model.training.storage.run_folder import RunFolder
+
+    with report.held_back(), file_faults(), Selection(options, note.folder) as selection:
+        record = RunFolder(note.folder).record()
+        if record is None or digests.of_selection(selection) != record.data_digest:
+            raise ModelError(_OTHER_SOURCES)
 
 
 class Trainer:
@@ -66,10 +80,13 @@ class Trainer:
         with self._alone():
             note = notes.find(run_id)
             given = views.details(note)["options"]
+            if not all(map(sources.is_there, note.sources)):
+                raise ModelError(_OTHER_SOURCES)
             files = Files(note.sources) if note.sources else None
             rate = float(f"{_LOWER_RATE * (given.get('learning_rate') or 0):.3g}")
             given |= {"learning_rate": rate} | ({"data": files.paths} if files else {})
-            return self._begin(note.name, note.sources, parse_options(given), files)
+            _check_has_its_data(note, options := parse_options(given))
+            return self._begin(note.name, note.sources, options, files)
 
     def _begin(
         self, name: str, chosen: list[sources.Source], options: Options, files: Files | None
@@ -110,7 +127,7 @@ class Trainer:
                     raise Stopped
 
             with suppress(Stopped):
-                of_a_saved_run(folder, device, "auto", check_stop)
+                of_a_saved_run(folder, device, "auto", None, check_stop)
 
         with self._alone():
             return self._run(notes.find(run_id), measure)

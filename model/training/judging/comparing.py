@@ -7,10 +7,12 @@ from pathlib import Path
 
 from mpu_compat.messages import Message
 
-from ... import checkpoints, report
+from ... import report
 from ...chat.examples import counts
 from ...errors import ModelError, SettingError
 from ...files.faults import file_faults
+from ...files.paths import lasting_name
+from ...loading.assemble import Opened
 from ...readers.content import Conversation, Document
 from ...readers.formats import Format
 from ...readers.reader import Item
@@ -29,21 +31,26 @@ _PASSAGE_BYTES, _MOST_BYTES = 1200, 48_000  # of one passage, and of those of on
 _MOST_PASSAGES, _EARLIER_TURNS, _PROMPTS, _GENERAL_TEXTS = 256, 5, 3, 32
 
 
-def base_of(name: str, base: str | None) -> tuple[str, float]:
-    """Returns the model that `name` was tuned from, and the strength to load that with."""
-    with file_faults(), report.held_back():
-        source = checkpoints.find(name, base=base)
-        folders = (source.adapter or source).nearby()[:2]
-        record = next(filter(None, (RunFolder(folder).record() for folder in folders)), None)
-    if source.adapter:
-        return name, 0
-    if base:
-        return base, 1
-    if record and record.options.model:
-        own_copy = next(filter(None, (RunFolder(folder).base() for folder in folders)), None)
-        if own_copy and record.options.method == "lora":
-            return str(own_copy), 1
-        return record.options.model, record.options.adapter_strength
+def open_base_of(
+    name: str, tuned: Opened, given: str | None, open_it: Callable[[str, str | None, float], Opened]
+) -> tuple[str, Opened]:
+    """Returns the model that `tuned` was made from, and its name.
+
+    `open_it` takes a model's name, an adapter's base, and an adapter's strength.
+    """
+    if adapter := tuned.source.adapter:
+        with report.held_back():  # the base's notices came with the adapter's
+            base = open_it(name, given, 0)
+        return str(
+            given or adapter.settings.get("base_model_name_or_path") or base.source.folder
+        ), base
+    if given:
+        return given, open_it(given, None, 1)
+    for folder in map(RunFolder, tuned.source.nearby()[:2]):
+        if (record := folder.record()) and record.options.model:
+            if (base_of_run := of_a_run.base_of(folder, record)[1]) is None:
+                raise ModelError(of_a_run.BASE_IS_GONE)
+            return record.options.model, base_of_run
     raise SettingError(
         Message(
             "{} does not say which model it was tuned from. Give that first, as another --model.",
@@ -54,15 +61,25 @@ def base_of(name: str, base: str | None) -> tuple[str, float]:
 
 
 def of_a_saved_run(
-    path: Path, device: str, precision: str, check_stop: Callable[[], None] = lambda: None
+    path: Path,
+    device: str,
+    precision: str,
+    base: str | None = None,
+    check_stop: Callable[[], None] = lambda: None,
 ) -> Report:
     """Measures a run on its own texts, and saves the report in its folder."""
     folder = RunFolder(path)
     with file_faults():
+        if not path.exists():
+            raise ModelError(
+                Message("There is no run in {}. For any other model, give --data.", path)
+            )
         if folder.record() is None or not folder.data.is_dir():
             raise SettingError("Give --data, the texts to compare on.", "data")
         with folder.claimed():
             record = folder.record()
+            if record and base:
+                record.options = record.options.model_copy(update={"model": lasting_name(base)})
             if not (record and (begun := of_a_run.from_the_log(folder, record))):
                 raise of_a_run.no_result(folder)
             whole = of_a_run.completed(

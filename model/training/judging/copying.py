@@ -14,6 +14,8 @@ from .reading import Reading, Word
 from .words import FEWEST_WORDS
 
 _SURE_STRETCH = 1.2  # nats, or a probability of 0.3 for all its words together
+# A line that is too short for a stretch is copied if its first words bring back all the rest.
+_WORDS_TO_PICK_A_LINE, _FEWEST_IN_A_LINE, _SURE_LINE = 2, 3, 0.3
 _WORDS_OF_PROMPT, _MOST_CHARACTERS = 10, 600
 
 
@@ -24,6 +26,10 @@ def _stretches(reading: Reading) -> Iterator[list[Word]]:
             losses = sliding_window_view([word.loss for word in words], FEWEST_WORDS).sum(axis=1)
             if len(words) >= 2 * FEWEST_WORDS or losses.min() < _SURE_STRETCH:
                 yield words
+    rest = reading.words[_WORDS_TO_PICK_A_LINE:]
+    is_short_line = _FEWEST_IN_A_LINE <= len(rest) < FEWEST_WORDS
+    if is_short_line and sum(word.loss for word in rest) < _SURE_LINE:
+        yield rest
 
 
 def _copies(base: list[Reading], tuned: list[Reading]) -> Copies:

@@ -69,7 +69,9 @@ class Training(BaseModel):
     tokens: int
     steps: int
     best_step: int
-    was_improving: bool  # the last evaluation was the best
+    was_improving: bool  # the last evaluation was as good as the best
+    conversations: bool
+    base_strength: float  # if the base was an adapter
 
 
 class Report(BaseModel):
@@ -87,7 +89,7 @@ class Report(BaseModel):
     @property
     def could_say_more(self) -> bool:
         """Whether measuring without a limit on the time would cover more."""
-        return not self.thorough and (self.copied is None or self.copied.share < 0.995)
+        return not self.thorough and (self.copied is None or self.copied.share < 0.9)
 
 
 def read(folder: Path) -> Report | None:

@@ -26,6 +26,7 @@ from .measuring import GENERAL_LENGTH, Exam, Measurements, Prompt
 from .passages import Tokens
 
 _PROMPTS = 3
+BASE_IS_GONE = Message("The run's base has changed or is gone. If it has moved, give it as --base.")
 # The report reads one token for this many that were trained on, which keeps it under a tenth of
 # the run's time. A model so small that reading is nearly free reads more.
 _TRAINED_FOR_EACH_READ, _TRAINED_FOR_EACH_GENERAL = 30, 150
@@ -55,7 +56,11 @@ def from_the_log(folder: RunFolder, record: Record) -> Report | None:
         tokens=starts[-1]["tokens"],
         steps=max(result.step, events[-1]["step"]),
         best_step=result.step,
-        was_improving=all(event["step"] <= result.step for event in evaluations),
+        was_improving=all(
+            e["eval_loss"] <= (result.eval_loss or 0) + verdict.NEGLIGIBLE for e in evaluations[-1:]
+        ),
+        conversations=starts[-1].get("chats", False),
+        base_strength=options.adapter_strength,
     )
     return Report(base=options.model, model=folder.path.name, learned=learned, training=training)
 
@@ -73,14 +78,16 @@ def completed(
     options, run = record.options, begun.training
     assert run and options.block_size and options.batch_size
     with report.held_back():
-        origin, base = _base_of(folder, record)
+        origin, base = base_of(folder, record)
+        if base is None and not options.from_scratch and (thorough or run.adapter):
+            raise ModelError(BASE_IS_GONE)  # a report without it would replace a better one
         # An adapter's config still names the place where its base was when the run began.
         has_moved = run.adapter and base and not folder.base()
         result = open_model(
             folder.path, None, None, base.source.folder if base and has_moved else None
         )
     if base is None and not options.from_scratch:
-        report.notice("The model that the run began from is gone, so the report does without it.")
+        report.notice("The run's base has changed or is gone, so the report does without it.")
     samples = Samples.of(Corpus.open(folder.data), options.block_size, options)
     per_step = run.tokens * options.batch_size / len(samples.training)
     trained = round(run.steps * per_step)
@@ -92,7 +99,7 @@ def completed(
     passages = _passages(samples, samples.training, to_read)
     exam = Exam(
         passages,
-        _passages(samples, samples.held_out, to_read // 4),
+        [] if record.measures_on_training else _passages(samples, samples.held_out, to_read // 4),
         _prompts(
             samples,
             folder,
@@ -121,7 +128,7 @@ def completed(
     return begun.model_copy(update=rest)
 
 
-def _base_of(folder: RunFolder, record: Record) -> tuple[Origin | None, Opened | None]:
+def base_of(folder: RunFolder, record: Record) -> tuple[Origin | None, Opened | None]:
     if record.options.from_scratch:
         return None, None
     try:

@@ -2,15 +2,18 @@
 
 import json
 import re
+import zlib
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ...files.whole_files import save_bytes, save_json
 from ..storage.run_folder import RunFolder
 from . import words
-from .findings import FILE, Report, read
+from .findings import FILE, Report
 
 _CARDS = ("README.md", "model-card.md")  # the second, if the user has a README of their own
+_SEAL = b"\n<!-- solotron-card-1 "
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 
 
@@ -38,6 +41,8 @@ def card(report: Report) -> str:
         what = (
             f"A {'LoRA' if run and run.method == 'lora' else 'full'} fine-tune of {_as_code(base)}"
         )
+    if run and run.base_strength != 1:
+        what += f" at an adapter strength of {run.base_strength:g}"
     if run:
         what += (
             f", made with Solotron on {run.tokens:,} tokens. These are the weights of step "
@@ -51,16 +56,23 @@ def card(report: Report) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _sealed(contents: bytes) -> bytes:
+    """Appends a checksum, by which a card that nobody has edited is known later."""
+    return b"%s%s%08x -->\n" % (contents, _SEAL, zlib.crc32(contents))
+
+
+def _is_unedited(file: Path) -> bool:
+    contents = file.read_bytes() if file.is_file() else b""
+    return contents == _sealed(contents.rpartition(_SEAL)[0])
+
+
 def withdraw(folder: RunFolder) -> None:
     """Removes a report that is about to be outdated. A card that was edited becomes the user's."""
-    report = read(folder.path)
     for name in (*_CARDS, FILE):
         if (file := folder.path / name) not in folder.written:
             continue
         with suppress(PermissionError):  # it stays listed, and the next report replaces it
-            if name == FILE or (
-                report and file.is_file() and file.read_bytes() == card(report).encode()
-            ):
+            if name == FILE or _is_unedited(file):
                 file.unlink(missing_ok=True)
             folder.written.forget([file])
 
@@ -71,4 +83,4 @@ def save(folder: RunFolder, report: Report) -> None:
     place = next((one for one in places if one in folder.written or not one.exists()), places[-1])
     folder.claim([folder.path / FILE, place])
     save_json(folder.path / FILE, as_json(report))
-    save_bytes(place, card(report).encode())
+    save_bytes(place, _sealed(card(report).encode()))

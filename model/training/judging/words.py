@@ -63,12 +63,15 @@ def _forgot(forgot: Forgot) -> str:
 
 def _copied(copied: Copied, has_base: bool) -> str:
     training, held_out = copied.training, copied.held_out
+    finding = Message("No memorised text was found.")
+    if copied.flagged:
+        finding = Message("It repeats its training text.")
+    elif training.by_model:
+        finding = Message("It repeats some of the text, which its base knew already.")
     said = Message(
-        "{} It continues word for word, for {} words or more, in {} of "
+        "{} It continues word for word, for {} words or a whole line, in {} of "
         "{:training passage|training passages}.",
-        Message("It repeats its training text.")
-        if copied.flagged
-        else Message("No memorised text was found."),
+        finding,
         FEWEST_WORDS,
         training.by_model,
         training.passages,
@@ -115,6 +118,8 @@ def _after_a_run(learned: Learned, run: Training) -> str:
         return Message("Let the run go on.")
     if learned.verdict == "unmeasured" and learned.held_out and learned.tokens >= _ENOUGH_HELD_OUT:
         return Message("The change is within the noise of so little held-out text. Add more text.")
+    if learned.verdict == "unmeasured" and run.conversations and learned.held_out:
+        return Message("Only whole conversations are held out. To measure it, give more of them.")
     if learned.verdict == "unmeasured":
         return Message(
             "To measure it, train on {:,} words or more with a part held out, or give other "
@@ -127,13 +132,17 @@ def _after_a_run(learned: Learned, run: Training) -> str:
             "steps.",
             run.best_step,
         )
-    return Message("The last evaluation was the best one, so training further may help.")
+    return Message("The held-out loss had not begun to rise, so training further may help.")
 
 
 def advice(report: Report) -> Iterator[str]:
     run, forgot = report.training, report.forgot
     if run:
         yield _after_a_run(report.learned, run)
+        if run.replay and report.learned.verdict in ("worse", "same"):
+            yield Message(
+                "With a rate of your own, replay is on only if you give --replay {:g}.", run.replay
+            )
     elif not report.learned.held_out:
         yield Message(
             "A model predicts the text that it was trained on well in any case. For a fair "
@@ -145,6 +154,10 @@ def advice(report: Report) -> Iterator[str]:
         yield Message(
             "Anyone who has this model can get parts of the text out of it, so do not share it if "
             "the text is private. Fewer epochs and fewer repeated passages make it copy less."
+        )
+    elif report.copied and report.copied.training.by_model:
+        yield Message(
+            "If the base was itself tuned on private text, this model can repeat that too."
         )
     has_forgotten = forgot and forgot.loss - forgot.base_loss > _MUCH_FORGOTTEN
     if run and has_forgotten and report.learned.verdict != "worse":
