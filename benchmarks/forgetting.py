@@ -15,7 +15,7 @@ from pathlib import Path
 import model
 from model import report
 
-RECIPES = ("1e-3,0", "3e-4,0", "1e-3,0.25", "2e-3,0.25")
+RECIPES = ("1e-3,0", "3e-4,0", "1e-3,0.1", "3e-4,0.1")
 
 
 @cache

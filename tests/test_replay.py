@@ -65,8 +65,8 @@ def test_a_run_with_replay_resumes_exactly_and_ignores_the_micro_batch(source, t
 @pytest.mark.parametrize(
     ("size", "options", "rate", "replay"),
     [
-        (0.5, {}, 2e-3, 0.25),
-        (0.03, {}, 3e-4, 0.25),
+        (0.5, {}, 2e-3, 0.1),
+        (0.03, {}, 3e-4, 0.1),
         (0.03, {"replay": 0}, 3e-4, 0),
         (0.03, {"line_by_line": True}, 3e-4, 0),
         (0.03, {"learning_rate": 1e-3}, 1e-3, 0),

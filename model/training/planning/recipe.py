@@ -15,7 +15,7 @@ _LARGE_CORPUS = 20_000_000  # tokens, for which one epoch is enough
 _GPT2_WIDTH = 768  # the learning rates below are for this width; wider models get lower ones
 _FULL_RATE, _LORA_RATE, _NEW_MODEL_RATE, _HIGHEST_RATE = 1e-4, 1e-3, 6e-4, 2e-3
 _PATIENCE = 3
-_REPLAY = 0.25
+_REPLAY = 0.1  # more keeps the model from taking on the style of the data
 # Adam's steps do not depend on the size of the weights, so small weights need a lower rate.
 _RATE_FOR_SCALE, _MATRICES_MEASURED = 0.01, 24
 

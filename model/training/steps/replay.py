@@ -3,8 +3,12 @@
 Before training, the base writes a pool of short texts. For each position it also draws several next
 tokens, and the mean loss on those estimates the cross-entropy against its whole distribution. That
 is far less noisy than the loss on the one token that it wrote, so a small pool can be reused.
+
+The beginning of each text is only context. If it counted, the model would learn to answer any short
+prompt as its base does, and would seldom write in the style of the data.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +30,8 @@ from ..data.samples import Batch
 
 FORMAT = 1
 _FILE = "replay.npz"
-_LENGTH, _DRAWS = 64, 32  # tokens in a text, and next tokens drawn at each position
+_LENGTH, _DRAWS = 128, 32  # tokens in a text, and next tokens drawn at each position
+_UNCOUNTED_SHARE = 0.5  # of a text
 _DATA_TOKENS_FOR_EACH = 8  # an update replays one token for this many of the data
 _USES, _FEWEST_TEXTS, _MOST_TEXTS = 8, 8, 512  # each text is replayed about `_USES` times
 _FIRST_SEED = 1 << 40  # the report measures on other texts, from low seeds
@@ -94,6 +99,11 @@ class Replay:
                 Message("{} is damaged. Copy it again, or begin a new run.", folder / _FILE)
             ) from None
 
+    @property
+    def counted(self) -> int:
+        """How many tokens at the end of each text count in the loss."""
+        return math.ceil(self.inputs.shape[1] * (1 - _UNCOUNTED_SHARE))
+
     def batches(
         self, step: int, texts: int, most_tokens: int, device: torch.device
     ) -> Iterator[Batch]:
@@ -101,4 +111,6 @@ class Replay:
         chosen = torch.arange(step * texts, (step + 1) * texts) % len(self.inputs)
         for rows in chosen.split(max(1, most_tokens // self.inputs.shape[1])):
             inputs = self.inputs[rows].to(device)
-            yield Batch(inputs, self.targets[rows].to(device), torch.ones_like(inputs).bool())
+            real = torch.zeros_like(inputs, dtype=torch.bool)
+            real[:, -self.counted :] = True
+            yield Batch(inputs, self.targets[rows].to(device), real)

@@ -92,7 +92,7 @@ class Stepper:
         losses = self._passes(self._batches(spans), check_stop, scale / tokens)
         if replay := self._replay:
             texts = texts_in_an_update(tokens)
-            weight = (self._options.replay or 0) / (texts * replay.inputs.shape[1])
+            weight = (self._options.replay or 0) / (texts * replay.counted)
             batches = replay.batches(step, texts, self._tokens_in_a_pass, self.layout.device)
             self._passes(batches, check_stop, scale * weight)
         return losses.sum().item()
