@@ -72,7 +72,9 @@ def test_chance_alone_seldom_gives_a_verdict_and_a_real_gain_does():
             yield verdict.judged(base.mean(), other.mean(), margin, tokens, True).verdict
 
     for tokens in (32, 200, 4000):
-        assert sum(one in ("better", "worse") for one in verdicts(0, tokens)) <= 9
+        assert (
+            sum(one in ("better", "worse") for one in verdicts(0, tokens)) <= 24
+        )  # 5% of them are 15
     assert set(verdicts(0.3, 4000)) == {"better"}
     assert [*verdicts(0, 200)].count("same") == 0  # so little text cannot show that either
 

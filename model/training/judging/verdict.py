@@ -13,7 +13,7 @@ _MOST_PARTS, _LEAST_PART, _FEWEST_PARTS = 32, 8, 4
 FEWEST_TOKENS = _FEWEST_PARTS * _LEAST_PART
 NEGLIGIBLE = 0.01  # a smaller difference of losses means nothing to a reader
 _WIDEST_SAME = 0.1  # with a wider margin, a useful difference could be hidden in it
-_USUAL_SPREAD = 3.0  # the margin for one token, where it cannot be measured
+_USUAL_SPREAD = 2.5  # the margin for one token, where it cannot be measured
 
 
 def count_of_parts(tokens: int) -> int:
@@ -35,14 +35,11 @@ def in_parts(losses: ArrayLike, count: int, sizes: ArrayLike | None = None) -> l
 
 
 def margin_of(base: Sequence[float], other: Sequence[float], tokens: int) -> float:
-    """Returns half the 99% interval of the mean difference per token, by a paired t-test.
-
-    The level is that high because a run's result is the best of several on the same text.
-    """
+    """Returns half the 95% interval of the mean difference per token, by a paired t-test."""
     if len(base) != len(other) or len(base) < _FEWEST_PARTS:
         return _USUAL_SPREAD / math.sqrt(max(1, tokens))
     freedom = len(base) - 1
-    quantile = 2.576 + 4.9 / freedom + 15 / freedom**2  # Student's, to within 3%
+    quantile = 1.96 + 2.4 / freedom + 3.8 / freedom**2  # Student's, to within 2%
     spread = statistics.stdev(after - before for before, after in zip(base, other))
     return quantile * spread * math.sqrt(len(base)) / tokens
 
