@@ -80,7 +80,7 @@ def _model_flags(parser: Parser, command: str | None) -> None:
         else f"a file, folder or hub id ({DEFAULT_MODEL})",
     )
     add("--base", metavar="PATH_OR_HUB_ID", help="a LoRA adapter's base model, if it has moved")
-    if command != "inspect":
+    if command not in ("inspect", "doctor"):
         meaning = "scales a LoRA adapter: 0 is its base, 1 is as trained (1)"
         add("--adapter-strength", type=number, default=1, metavar="X", help=meaning)
     add("--tokenizer", metavar="PATH_OR_HUB_ID", help="if it is not beside or above the model")
