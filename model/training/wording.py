@@ -90,7 +90,7 @@ def plan(start: Event, step: int) -> Message:
 def worsening(best_step: int, still_learning: bool, has_gained: bool) -> Message:
     if not has_gained:
         return Message(
-            "The held-out loss has only risen, so the model is worse than it began. A lower "
+            "The held-out loss is rising, and has never been below its start. A lower "
             "--learning-rate would help, or more text."
         )
     if still_learning:
