@@ -83,6 +83,18 @@ def test_the_defaults_leave_given_flags_alone(size, options, rate, replay, tmp_p
     assert start["replay"] == read_json(output / "finetune.json")["options"]["replay"] == replay
 
 
+def test_only_replay_that_was_asked_for_can_end_a_run(source, tmp_path, monkeypatch, notices):
+    def refuse(*arguments):
+        raise ModelError("It does not fit.")
+
+    monkeypatch.setattr(placement, "_SMALL_MODEL", 0)
+    monkeypatch.setattr("model.training.preparation.load_opened", refuse)
+    assert events(tune(source, tmp_path, method="lora").output, "start")[0]["replay"] == 0
+    assert "Training goes on without replay: It does not fit." in notices
+    with pytest.raises(ModelError, match="does not fit"):
+        tune(source, tmp_path, "asked", replay=1)
+
+
 def test_a_new_model_has_nothing_to_replay(tmp_path):
     with pytest.raises(ModelError, match="Leave out --replay"):
         tune(None, tmp_path, from_scratch="gpt", layers=1, width=32, vocab_size=0, replay=1)

@@ -17,7 +17,7 @@ import model
 import start
 from app.launcher import location
 from app.ui import drafts, storage
-from app.ui.training import Trainer
+from app.ui.training.trainer import Trainer
 from model.generation.scheduler import Scheduler
 from model.loading import placement
 from model.machine import windows
@@ -211,7 +211,7 @@ def test_the_data_folder_is_shown_where_the_stores_python_really_keeps_it(kernel
     home, real = storage.home(), storage.home().with_name("Packages") / "LocalCache"
     monkeypatch.setattr("os.path.realpath", lambda path: str(path).replace(str(home), str(real)))
     write_files(home, {"training/run/log.jsonl": "", "drafts": "a file in the way"})
-    assert Trainer(None).status("")["folder"] == str(real / "training/run")
+    assert Trainer(None).status("")["run"]["folder"] == str(real / "training/run")
     assert str(real / "recent.json") in str(storage.damaged(home / "recent.json"))
     with pytest.raises(model.ModelError) as raised:
         drafts.listed()

@@ -1,12 +1,16 @@
 """The beginning of a new run: it opens the model, writes the corpus, and plans the training."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from mpu_compat.messages import Message
 
 from .. import report
 from ..chat.format import ChatFormat
+from ..errors import ModelError, SettingError
+from ..loading.assemble import load_opened
 from ..loading.placement import find_gpu
+from ..machine import vram
 from ..readers.content import parts_of
 from .checkpointing import resuming
 from .data.chats import ChatWriter, NeedsChatFormat
@@ -16,6 +20,7 @@ from .learners.for_chat import chat_format_in, ready_for_chat
 from .learners.origin import Origin, open_origin
 from .options import Options
 from .planning.placement import Plan, Planner, Work, plan
+from .steps.replay import Replay, texts_in_an_update
 from .storage.run_folder import RunFolder
 
 
@@ -58,6 +63,30 @@ class Preparation:
         chat = chat_format_in(self._tokenizer, self.origin)
         assert chat, "it has been given a template"
         return self._with_conversations(chat, planner.block_sizes()[0])
+
+    def with_replay(self, planned: Plan) -> Plan:
+        """Writes the texts to replay. A run that did not ask for them can do without."""
+        if not planned.recipe.replay:
+            return planned
+        try:
+            self._texts_to_replay(planned).save(self._data)
+        except ModelError as error:
+            if self.options.replay:
+                raise
+            report.notice(Message("Training goes on without replay: {}", error))
+            planned = replace(planned, recipe=replace(planned.recipe, replay=0))
+        vram.release_unused()
+        return planned
+
+    def _texts_to_replay(self, planned: Plan) -> Replay:
+        if self.origin.opened is None:
+            raise SettingError("A new model has nothing to forget. Leave out --replay.", "replay")
+        samples, recipe, layout = planned.samples, planned.recipe, planned.layout
+        update = samples.targets(samples.training) // recipe.steps_per_epoch
+        with report.held_back():  # the model's notices have been given
+            base = load_opened(self.origin.opened, "", *layout.for_inference())
+        replays = recipe.steps * texts_in_an_update(update)
+        return Replay.made_by(base, replays, layout.block_size, self._check_stop)
 
     def _with_conversations(self, chat: ChatFormat, block_size: int) -> Plan:
         """Conversations are cut as they are written, so a smaller block needs a new corpus."""

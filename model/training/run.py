@@ -15,7 +15,6 @@ from ..checkpoints import identity
 from ..errors import ModelError, NotFinite, OutOfMemory, SettingError
 from ..files.faults import file_faults
 from ..files.paths import as_path
-from ..loading.assemble import load_opened
 from ..loading.placement import check_choices, find_gpu
 from ..machine import vram, windows
 from ..machine.interrupts import gentle_interrupt
@@ -41,7 +40,7 @@ from .preparation import Preparation
 from .steps import heap
 from .steps.optimiser import Optimiser
 from .steps.previews import Previews
-from .steps.replay import Replay, texts_in_an_update
+from .steps.replay import Replay
 from .steps.stepping import Stepper, Stopped
 from .storage.journal import Event, Journal
 from .storage.records import Record
@@ -134,13 +133,12 @@ class _Run(ExitStack):
             selection.find_speaker()
             preparation = Preparation(self._folder, given, selection, self._check_stop)
             planned = preparation.plan()
+        planned = preparation.with_replay(planned)
         origin, options = preparation.origin, preparation.options
         self._options = options
         layout, recipe = planned.layout, planned.recipe
         if options.line_by_line:
             wording.warn_of_long_lines(planned.samples.corpus, layout.block_size)
-        if recipe.replay:
-            self._prepare_replay(origin, planned)
         learner = self._load(origin, layout)
         space = disk_space(origin.checkpoint, layout.method, options, learner.writes_adapter)
         check_disk(self._folder.path, space)
@@ -191,19 +189,6 @@ class _Run(ExitStack):
         self._folder.save_record(record)
         stored.withdraw(self._folder)
         return self._train(record, origin, planned, learner, is_copy)
-
-    def _prepare_replay(self, origin: Origin, planned: Plan) -> None:
-        if origin.opened is None:
-            raise SettingError("A new model has nothing to forget. Leave out --replay.", "replay")
-        samples, recipe, layout = planned.samples, planned.recipe, planned.layout
-        update = samples.targets(samples.training) // recipe.steps_per_epoch
-        replays = recipe.steps * texts_in_an_update(update)
-        with report.held_back():  # the model's notices have been given
-            base = load_opened(origin.opened, "", *layout.for_inference())
-        pool = Replay.made_by(base, replays, layout.block_size, self._check_stop)
-        pool.save(self._folder.new_data)
-        del base
-        vram.release_unused()
 
     def _check_stop(self) -> None:
         if self._should_stop():

@@ -83,6 +83,7 @@ def count_a_run(wide_model, gpu, tmp_path, monkeypatch):
     def run(**options):
         data = text_file(tmp_path, [synthetic.prompt(9000)])
         options |= {"num_attention_heads": 16, "block_size": 1024, "batch_size": 4, "held_out": 0}
+        options["replay"] = 0  # the base cannot write without arithmetic
         with gpu.counting_only():
             outcome = tune(wide_model, tmp_path, data=data, device="cuda", max_steps=2, **options)
         return events(outcome.output, "start")[0]["memory"]
@@ -93,8 +94,8 @@ def count_a_run(wide_model, gpu, tmp_path, monkeypatch):
 def always(value, function):
     """Without arithmetic the loss and the gradient are NaN, which would end the run."""
 
-    def changed(*arguments):
-        function(*arguments)
+    def changed(*arguments, **named):
+        function(*arguments, **named)
         return value
 
     return changed

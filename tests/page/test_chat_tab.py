@@ -174,7 +174,9 @@ def test_download_delete_restore_and_train(page, answer, served, choice):
     page.locator("#chat-message button").click()
     shows(page, "a", "the fog")
 
-    answer("x" * 200)
+    for question in "bcdefghij":  # enough to train on
+        send(page, question)
+    expect(page.locator("#chat-saved")).to_have_text("Saved")
     on_tab(page, "Train").select_option("#training-saved", label="a (chat)")
     expect(page.locator("#training-sources")).to_contain_text("chat")
     page.get_by_role("button", name="Start training").click()

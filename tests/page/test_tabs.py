@@ -14,9 +14,7 @@ from tests.page.steps import (
     STORY,
     choose,
     expect,
-    has_text,
     on_tab,
-    ready,
     saved,
     write_story,
 )
@@ -69,15 +67,15 @@ def test_a_tab_that_is_first_opened_while_the_server_is_away_works(page, tmp_pat
     expect(page.locator("#preview td")).to_have_text([PROMPT])
 
 
-def test_gradios_reload_after_the_train_tab_missed_the_server_loses_no_word(page):
+def test_the_train_tab_recovers_if_it_was_opened_while_the_server_was_away(page):
     page.context.set_offline(True)
-    on_tab(page, "Train")
+    expect(on_tab(page, "Train").locator("#training-message")).to_contain_text("does not answer")
     on_tab(page, "Write").fill("#text", "Written meanwhile")
-    with page.expect_event("load", timeout=60_000):
-        page.context.set_offline(False)
-    has_text(ready(page), "Written meanwhile")
+    page.context.set_offline(False)
     saved(page)
     expect(on_tab(page, "Train").locator("#training-controls")).to_contain_text("will appear")
+    expect(page.locator("#training-saved")).to_contain_text("Untitled")
+    expect(page.locator("#training-message")).to_be_hidden()
 
 
 def test_a_tab_takes_no_input_before_it_is_ready_for_it(page):

@@ -30,7 +30,7 @@ const [WRITE_TAB, CHAT_TAB, MODEL_TAB] = [0, 1, 2];
 const message = new Message("training-message");
 const startMessage = new Message("start-message");
 let wanted = "";
-let [asked, timer, wasShown, acting] = [0, null, false, false];
+let [asked, timer, wasShown, isLost, acting] = [0, null, false, false, false];
 
 /** An action that answers with the run to show. A click while one is under way is a double click. */
 const once = (line, action) => async (...values) => {
@@ -169,13 +169,20 @@ function showModel() {
   });
 }
 
+/** The message is shown once, since showing it scrolls the page. */
+function lose(error) {
+  if (!isLost) message.fail(error);
+}
+
 async function poll() {
   clearTimeout(timer);
   const [shown, number] = [isShown("training"), ++asked];
   if (shown && !wasShown) sources.refresh(); // a draft may have changed on another tab
   wasShown = shown;
-  const state = shown && (await get("training", { id: wanted }).catch((error) => message.fail(error)));
+  const state = shown && (await get("training", { id: wanted }).catch(lose));
   if (number !== asked) return;
+  if (state && isLost) message.clear();
+  if (shown) isLost = !state;
   if (state) show(state);
   timer = setTimeout(poll, 700);
 }
