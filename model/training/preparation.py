@@ -10,7 +10,6 @@ from ..chat.format import ChatFormat
 from ..errors import ModelError, SettingError
 from ..loading.assemble import load_opened
 from ..loading.placement import find_gpu
-from ..machine import vram
 from ..readers.content import parts_of
 from .checkpointing import resuming
 from .data.chats import ChatWriter, NeedsChatFormat
@@ -20,6 +19,7 @@ from .learners.for_chat import chat_format_in, ready_for_chat
 from .learners.origin import Origin, open_origin
 from .options import Options
 from .planning.placement import Plan, Planner, Work, plan
+from .steps import heap
 from .steps.replay import Replay, texts_in_an_update
 from .storage.run_folder import RunFolder
 
@@ -75,7 +75,7 @@ class Preparation:
                 raise
             report.notice(Message("Training goes on without replay: {}", error))
             planned = replace(planned, recipe=replace(planned.recipe, replay=0))
-        vram.release_unused()
+        heap.make_room()
         return planned
 
     def _texts_to_replay(self, planned: Plan) -> Replay:

@@ -7,8 +7,8 @@ from itertools import chain, zip_longest
 from ... import report
 from ...chat.messages import Turn
 from ...engine import Model
-from ...machine import vram
 from ...settings import CHAT_DEFAULTS, parse_settings
+from ..steps import heap
 from ..steps.replay import own_samples
 from . import copying, verdict
 from .findings import Copied, Forgot, Learned, Pair
@@ -51,7 +51,7 @@ class Measurements:
         report.progress(report.Stage.JUDGING, self._total, self._total)
 
     def _answers(self, load: Load, is_base: bool) -> _Answers:
-        vram.release_unused()  # the previous model has reference cycles
+        heap.make_room()
         self._check_stop()
         model, exam = load(), self._exam
         report.progress(report.Stage.JUDGING, self._done, self._total)
