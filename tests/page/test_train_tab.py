@@ -37,10 +37,9 @@ def start(page, state="Finished", **fields):
 
 def then(page, button, state):
     """Clicks a button that starts a job, and returns its run's folder once that is in `state`."""
-    with page.expect_response(
-        lambda response: response.request.method == "POST" and "sources" not in response.url
-    ) as answer:
+    with page.expect_response(re.compile("/ui/training/(start|again)$")) as answer:
         page.click(button)
+    assert answer.value.ok, answer.value.text()
     run_id = answer.value.json()
     with page.expect_response(f"**/ui/training?id={run_id[:17]}*"):
         pass
