@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import model
 from app import console, facts
-from app.commands import compare, doctor, finetune, generate, options, perplexity
+from app.commands import doctor, generate, options
 from model import ModelError, report
 from model.files.hub_cache import cached_folder
 from model.machine import vram, windows
@@ -136,15 +136,21 @@ def _convert(args: argparse.Namespace) -> int:
 
 @windows.staying_awake()
 def _perplexity(args: argparse.Namespace) -> int:
+    from app.commands import perplexity
+
     return perplexity.run(args, lambda name: _load(name, args))
 
 
 @windows.staying_awake()
 def _compare(args: argparse.Namespace) -> int:
+    from app.commands import compare
+
     return compare.run(args, _need_torch)
 
 
 def _finetune(args: argparse.Namespace) -> int:
+    from app.commands import finetune
+
     return finetune.run(args, _need_torch)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from app import console
+from app.commands.options import READING
 from model import ModelError
 from model.files.paths import as_path
 from model.files.whole_files import json_line
@@ -18,7 +19,6 @@ from model.training.options import parse_options
 if TYPE_CHECKING:
     from model.engine import Model
 
-DATA_FLAGS = ("data", "eval_data", "speaker", "as_is", "line_by_line", "text_column", "encoding")
 _WIDTH = 100
 
 
@@ -46,7 +46,7 @@ def as_text(report: Report) -> str:
 
 
 def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
-    options = parse_options({name: getattr(args, name) for name in DATA_FLAGS})
+    options = parse_options({name: getattr(args, name) for name in ("data", "eval_data", *READING)})
     if not 1 <= len(args.models) <= 2:
         raise ModelError("Give a fine-tune as --model, or give --model twice: first the base.")
     import_torch()

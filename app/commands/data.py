@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from app import console
+from app.commands.options import READING
 from model import ModelError
 from model.files.faults import file_faults
 from model.files.whole_files import json_line, put_in_place, temporary_path
@@ -19,7 +20,6 @@ from model.training.data.excerpts import Excerpts, with_ellipsis
 from model.training.data.selection import Selection
 from model.training.options import parse_options
 
-_FLAGS = ("data", "speaker", "as_is", "line_by_line", "text_column", "encoding")
 _FILES_WITH_SAMPLES = 10
 
 
@@ -96,7 +96,7 @@ def _as_json(selection: Selection, files: list[dict[str, Any]]) -> dict[str, Any
 
 
 def run(args: argparse.Namespace) -> int:
-    options = parse_options({name: getattr(args, name) for name in _FLAGS})
+    options = parse_options({name: getattr(args, name) for name in ("data", *READING)})
     output = args.output and Path(os.path.abspath(args.output))
     files: list[dict[str, Any]] = []
     with file_faults(), Selection(options, output) as selection:

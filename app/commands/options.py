@@ -44,6 +44,7 @@ _TEXT_FLAGS = (
     *map(flag, TEXT_LISTS),
 )
 _SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # that takes token ids
+READING = ("speaker", "as_is", "line_by_line", "text_column", "encoding")  # options for data
 _FROM_FILES = ("json_schema", "grammar")
 _METAVARS = {
     **dict.fromkeys(("data", "eval_data"), "PATH"),
@@ -240,7 +241,7 @@ def _data_flags(parser: Parser) -> None:
     add("data", nargs="+", metavar="PATH", help=Options.model_fields["data"].description)
     add("--output", type=as_path, metavar="FILE", help="write it all to this .jsonl file")
     add("--overwrite", action="store_true", help="replace that file")
-    for name in ("speaker", "as_is", "line_by_line", "text_column", "encoding"):
+    for name in READING:
         _option_flag(parser, parser, name)
 
 
@@ -251,7 +252,7 @@ def _compare_flags(parser: Parser) -> None:
     }
     for name, meaning in meanings.items():
         parser.add_argument(name, action="extend", nargs="+", metavar="PATH", help=meaning)
-    for name in ("speaker", "as_is", "line_by_line", "text_column", "encoding"):
+    for name in READING:
         _option_flag(parser, parser, name)
 
 
