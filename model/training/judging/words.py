@@ -52,7 +52,7 @@ def _forgot(forgot: Forgot) -> str:
     rise = forgot.loss - forgot.base_loss
     amount = Message("Much.") if rise > _MUCH_FORGOTTEN else Message("A little.")
     if rise <= max(forgot.margin, 0.01):
-        amount = Message("Nothing measurable.")
+        amount = Message("No more than chance could explain.")
     return Message(
         "{} On general text that the base itself wrote, the perplexity went from {} to {}.",
         amount,
