@@ -118,9 +118,9 @@ def _inspect(args: argparse.Namespace) -> int:
 @windows.staying_awake()
 def _convert(args: argparse.Namespace) -> int:
     _need_torch()
-    from model.loading.export import convert
+    from model.checkpoints.gguf_files import has_gguf_ending
 
-    done = convert(
+    arguments = (
         args.model,
         args.output,
         args.tokenizer,
@@ -129,6 +129,19 @@ def _convert(args: argparse.Namespace) -> int:
         args.base,
         args.adapter_strength,
     )
+    if has_gguf_ending(args.output.name):
+        from model.loading import gguf_export
+
+        written = gguf_export.convert(*arguments)
+        console.tell(
+            f"Wrote {args.output} in {written.precision}, and {written.modelfile.name} beside it. "
+            "To add the model to Ollama, run:"
+        )
+        console.show(f"{written.command}\n")
+        return 0
+    from model.loading.export import convert
+
+    done = convert(*arguments)
     heads = f" with {done.config.heads} heads ({done.heads_from})" if done.config.heads else ""
     console.tell(f"Wrote {args.output}{heads}.")
     return 0

@@ -19,7 +19,7 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-LONG = ("slow", "browser", "hub")
+LONG = ("slow", "browser", "hub", "llama_cpp")
 CAPABILITIES = ("6.1", "8.6")  # of the simulated GPU: a GTX 1080 and an RTX 3060
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.

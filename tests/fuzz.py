@@ -39,7 +39,19 @@ FOLDERS = {  # the file of a folder that is damaged
     "world": ("rwkv-world", "rwkv_vocab_v20230424.txt"),
     "sentencepiece": ("sentencepiece", "model/spiece.model"),
 }
-KINDS = ("legacy", "zip", "pickle", "safetensors", "bpe", "tar", "tar.gz", "download", *FOLDERS)
+GGUF = ("gpt2-q8_0", "llama-spm-q4_k_m")
+KINDS = (
+    "legacy",
+    "zip",
+    "pickle",
+    "safetensors",
+    "bpe",
+    "tar",
+    "tar.gz",
+    "download",
+    *FOLDERS,
+    *GGUF,
+)
 MAX_SECONDS, MAX_BYTES = 10, 64 << 20
 _NASTY = (
     b"\xff\xff\xff\x7f",
@@ -82,6 +94,11 @@ def maker(kind):
     """A function from a random generator to a damaged file, and the folder of its tokenizer."""
     if kind in FOLDERS:
         return folder_maker(kind, SAVED.joinpath(*FOLDERS[kind]).read_bytes()), None
+    if kind in GGUF:
+        data = (DATA / "gguf" / kind / "model.gguf").read_bytes()
+        keys = data.index(b"tokenizer.ggml.tokens") + 50, data.index(b"bos_token_id")
+        spans = [(0, keys[0]), keys, (keys[1], keys[1] + 1000)]  # the vocabulary lies between
+        return lambda rng: mutated(data, rng, rng.choice(spans)), None
     if kind == "download":
         with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(saved_path("trainer-checkpoints").rglob("*.*")):

@@ -30,7 +30,7 @@ COMMANDS = {
     "compare": "say what a fine-tune has learned, forgotten and copied",
     "data": "show what training would read from your files",
     "inspect": "describe a checkpoint without loading it",
-    "convert": "write a checkpoint as a standard Hugging Face folder",
+    "convert": "write a model as a GGUF file for Ollama and llama.cpp, or a Hugging Face folder",
     "perplexity": "score text files",
     "doctor": "check this machine, and say how to mend it",
 }
@@ -78,7 +78,7 @@ def _model_flags(parser: Parser, command: str | None) -> None:
         metavar="PATH_OR_HUB_ID",
         help="a fine-tune, whose base is found by itself; or give it twice, first the base"
         if command == "compare"
-        else f"a file, folder or hub id ({DEFAULT_MODEL})",
+        else f"a file, folder, hub id or ollama:NAME ({DEFAULT_MODEL})",
     )
     add("--base", metavar="PATH_OR_HUB_ID", help="a LoRA adapter's base model, if it has moved")
     if command not in ("inspect", "doctor"):
@@ -87,7 +87,8 @@ def _model_flags(parser: Parser, command: str | None) -> None:
     add("--tokenizer", metavar="PATH_OR_HUB_ID", help="if it is not beside or above the model")
     add("--num-attention-heads", type=int, metavar="N", help="if it cannot be found out")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--precision", default="auto", choices=PRECISIONS, help="how weights are kept in memory")
+    kept = "in the result" if command == "convert" else "in memory"
+    add("--precision", default="auto", choices=PRECISIONS, help=f"how weights are kept {kept}")
     if command in (None, "generate", "chat", "perplexity", "compare"):
         add(
             "--backend",
@@ -225,7 +226,13 @@ def _chat_flags(parser: Parser) -> None:
 
 def _convert_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("--output", type=as_path, required=True, metavar="DIR", help="a new or empty folder")
+    add(
+        "--output",
+        type=as_path,
+        required=True,
+        metavar="PATH",
+        help="a new file whose name ends in .gguf, or a new or empty folder",
+    )
 
 
 def _perplexity_flags(parser: Parser) -> None:

@@ -56,7 +56,7 @@ def find(
                     "{} is not a LoRA adapter, so --adapter-strength is not used.", os.fspath(name)
                 )
             )
-        if (source.folder / "adapter_config.json").is_file():
+        if (source.folder / "adapter_config.json").is_file() and not source.is_gguf:
             report.notice(
                 "The adapter that adapter_config.json describes is not applied. For that, give "
                 "the folder, with adapter_model.safetensors in it."
@@ -74,6 +74,10 @@ def find(
 
 
 def open_files(source: Source) -> list[list[Container]]:
+    if source.is_gguf:
+        from . import gguf
+
+        return [[gguf.open_file(region) for region in source.stages[0]]]
     if source.is_distributed:
         return [[distributed.open_distributed(source)]]
     if tensorflow.is_index(source.stages[0][0]):
@@ -82,10 +86,15 @@ def open_files(source: Source) -> list[list[Container]]:
 
 
 def interpret(source: Source, files: list[list[Container]]) -> Checkpoint:
-    settings = state.module_settings(files[0][0].value)
-    settings = settings if "model_type" in settings else source.settings | settings
-    checkpoint = _read(source, files, settings)
-    folders = [source.folder]
+    if source.is_gguf:
+        from . import gguf
+
+        checkpoint, settings = gguf.read([file.value for file in files[0]]), {}
+    else:
+        settings = state.module_settings(files[0][0].value)
+        settings = settings if "model_type" in settings else source.settings | settings
+        checkpoint = _read(source, files, settings)
+    folders = [] if source.is_gguf else [source.folder]
     if source.adapter:
         checkpoint = adapted(checkpoint, source.adapter, bases.note(source.adapter, source))
         folders.insert(0, source.adapter.folder)
@@ -184,4 +193,5 @@ def adapted(base: Checkpoint, adapter: Source, note: str) -> Checkpoint:
     settings, weights = adapters.merged(form, adapter.settings, changes)
     checkpoint = _by_names({}, settings, weights)
     assert checkpoint
-    return replace(checkpoint, layout=f"{base.layout} with LoRA", text=base.text, notes=notes)
+    checkpoint = replace(checkpoint, text=base.text, quantised_as=base.quantised_as)
+    return replace(checkpoint, layout=f"{base.layout} with LoRA", notes=notes)

@@ -11,7 +11,7 @@ from mpu_compat.messages import Message
 from .. import report
 from ..errors import ModelError
 from ..files.scratch import as_packed
-from . import hub
+from . import hub, ollama_store
 from .choosing import WEIGHT_FILES, NoWeights, main_file
 from .locate import Source, resolve
 from .options import text_of
@@ -39,6 +39,8 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
                 return folder / own[0]
     if path := _on_disk(name, adapter):
         return path
+    if name.startswith(ollama_store.PREFIX):
+        return ollama_store.find(name)
     cause = (
         Message("{} is not there", name) if name else Message("is not named in adapter_config.json")
     )

@@ -9,6 +9,7 @@ from mpu_compat.messages import Message
 from .. import report
 from ..errors import ModelError, Unsupported
 from ..files.scratch import as_packed
+from . import gguf_files
 from .record import some
 from .trees import Listing, Tree
 
@@ -40,7 +41,8 @@ class NoWeights(ModelError):
         super().__init__(
             Message(
                 "There are no weights in {}. Give the folder that holds model_optim_rng.pt, "
-                "model.safetensors or pytorch_model.bin, or the checkpoint file itself.",
+                "model.safetensors, pytorch_model.bin or a GGUF file, or the checkpoint file "
+                "itself.",
                 folder,
             )
         )
@@ -66,7 +68,31 @@ def stands_for_folder(name: str) -> bool:
 
 
 def main_file(tree: Tree, folder: PurePath, adapters: bool = True) -> PurePath:
-    """Returns the main file of the checkpoint in or below `folder`. It determines the others."""
+    """Returns the main file of the checkpoint in or below `folder`. It determines the others.
+
+    A GGUF file is taken only if there is nothing else, since it is usually a rounded copy.
+    """
+    try:
+        return _main_file(tree, folder, adapters)
+    except NoWeights:
+        if not (models := _gguf_models(tree, folder)):
+            raise
+    if chosen := gguf_files.sensible_one(models):
+        return chosen
+    raise SeveralCheckpoints(folder, [model.relative_to(folder).as_posix() for model in models])
+
+
+def _gguf_models(tree: Tree, top: PurePath) -> list[PurePath]:
+    """Looks in the subfolders too, since repositories keep each split quantisation in one."""
+    folders = [top, *(top / name for name in _visible(tree, top)[1][:_MAX_SEARCHED])]
+    files: list[PurePath] = []
+    for folder in folders:
+        with suppress(OSError):
+            files += [folder / name for name in _visible(tree, folder)[0]]
+    return gguf_files.models_among(files)
+
+
+def _main_file(tree: Tree, folder: PurePath, adapters: bool) -> PurePath:
     for _ in range(_MAX_DEPTH):
         files, folders = _visible(tree, folder)
         if name := _standard_file(folder, files, adapters):

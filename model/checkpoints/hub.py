@@ -15,6 +15,7 @@ from ..files.hub_cache import cached_folder, repository_folder, unnamed_snapshot
 from ..files.whole_files import save_json
 from . import parts
 from .choosing import ADAPTER_FILES, WEIGHT_FILES, NoWeights, SeveralCheckpoints, main_file_at
+from .gguf_files import has_gguf_ending
 from .options import read_json
 from .trees import Listing
 
@@ -146,6 +147,8 @@ def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str,
                 Message("{}\nIt has no tokenizer, so add --tokenizer{}.", error, _tip(reference)),
             )
         raise
+    if has_gguf_ending(main.name):  # it holds its own config and tokenizer
+        return listing.name_of(main), parts.weight_files(listing, main)
     standard = main != start and main.name in (*WEIGHT_FILES, *ADAPTER_FILES)
     needed = parts.small_files(listing, main.parent) + parts.weight_files(listing, main)
     return listing.name_of(main.parent if standard else main), needed

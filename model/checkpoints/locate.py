@@ -15,7 +15,7 @@ from mpu_compat.messages import Message
 from ..errors import ModelError
 from ..files.paths import as_path, unquoted
 from ..files.scratch import Scratch
-from . import hub, parts, zips
+from . import gguf_files, hub, ollama_store, parts, zips
 from .choosing import (
     ADAPTER_FILES,
     DISTRIBUTED_INDEX,
@@ -45,6 +45,7 @@ class Source:
     archive: tuple[Path, Path] | None = None  # a zip, and the folder that it is unpacked to
     given: Path | None = None  # the folder that the user pointed at, or into
     adapter: "Source | None" = None  # to be merged into these weights
+    is_gguf: bool = False  # then the files that lie beside it are no part of the model
 
     @property
     def is_distributed(self) -> bool:
@@ -82,6 +83,8 @@ def resolve(
             return Path(os.path.abspath(local))
     if weights and zips.around(path):
         return Path(os.path.abspath(path))
+    if isinstance(text, str) and unquoted(text).startswith(ollama_store.PREFIX):
+        return ollama_store.find(unquoted(text))
     if isinstance(text, str) and (reference := hub.parse(unquoted(text).replace(os.sep, "/"))):
         return hub.fetch(reference, weights, vocabulary, adapters)
     raise ModelError(Message("There is no file or folder {}. Check the path.", path))
@@ -116,6 +119,10 @@ def _main_file(path: Path, adapters: bool) -> Path:
 
 def _gather(file: Path) -> Source:
     folder = file.parent
+    if gguf_files.has_gguf_ending(file.name) or gguf_files.is_gguf(file):
+        files = [existing(folder / name) for name in gguf_files.parts_of(file.name)]
+        is_gguf = any(map(gguf_files.is_gguf, files))  # if not, opening them says what they are
+        return Source(folder, [list(map(Region.whole, files))], "names", is_gguf=is_gguf)
     if index := parts.index_of(file.name):
         file = existing(file.with_name(index))
     config = folder / ("adapter_config.json" if file.name in ADAPTER_FILES else "config.json")

@@ -14,6 +14,7 @@ from .choosing import (
     RANK_FOLDER,
     WEIGHT_FILES,
 )
+from .gguf_files import has_gguf_ending, parts_of
 from .options import read_json
 from .trees import Listing
 
@@ -55,6 +56,8 @@ def shard_names(index: Path) -> list[str]:
 def weight_files(listing: Listing, main: PurePath) -> list[str]:
     """Returns the weight files for `main`, including indexed shards that the listing lacks."""
     folder, files = main.parent, listing.entries(main.parent)[0]
+    if has_gguf_ending(main.name):
+        return [listing.name_of(folder / name) for name in parts_of(main.name)]
     if index_of(main.name) in files:
         main = folder / str(index_of(main.name))
     if main.name.endswith(".index.json"):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import accumulate
@@ -17,9 +17,18 @@ from mpu_compat.messages import Message
 
 from ..errors import ModelError, Unsupported
 from ..networks.config import Config, ConvConfig, GPTConfig, Shapes
-from ..networks.formats import INT8, WeightFormat
+from ..networks.formats import INT4, INT4_OR_INT8, INT8, WeightFormat
+from ..networks.quantised import Levels
 
 HEAD = "head.linear.weight"  # in all our networks, unless it is tied to the embedding
+
+
+@dataclass(frozen=True)
+class FourBit:
+    """The rows of a matrix that its file stores with levels that our int4 can keep."""
+
+    read: Callable[[], Iterator[Levels]]
+    is_whole: bool  # these are all of its rows
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Weight:
     read: Callable[[], Tensor]
     stored: StoredTensor | None = None  # if it is a file's tensor, unchanged
     transpose: "Weight | None" = None  # if it was made from its transpose
+    four_bit: FourBit | None = None
 
     @classmethod
     def of(cls, tensor: StoredTensor) -> "Weight":
@@ -42,6 +52,12 @@ class Weight:
     def in_memory(cls, tensor: Tensor) -> "Weight":
         """Wraps a live tensor on any device. Each read copies its current values to the CPU."""
         return cls(tuple(tensor.shape), tensor.dtype, lambda: tensor.detach().to("cpu", copy=True))
+
+    def format_in(self, model_format: WeightFormat) -> WeightFormat:
+        """Returns the format that this matrix has in a model that is loaded in `model_format`."""
+        if model_format != INT4_OR_INT8:
+            return model_format
+        return INT4 if self.four_bit and self.four_bit.is_whole else INT8
 
     def is_alias_of(self, other: "Weight") -> bool:
         """Whether both share their storage, as tied weights in a torch file do. No data is read."""
@@ -133,6 +149,8 @@ class TextHints:
     from_training_text: bool = False  # the vocabulary may be the training text's characters
     hub_id: str | None = None  # the tokenizer that its trainer took from the hub
     tuned_from: str = ""  # the config's `_name_or_path`, which is only a hint
+    # A GGUF file's metadata, which holds its tokenizer and its chat template.
+    embedded: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -148,6 +166,7 @@ class Checkpoint:
     qkv_by_head: bool = False  # rows are [heads, 3, size], to be sorted once heads are known
     text: TextHints = field(default_factory=TextHints)
     notes: list[str] = field(default_factory=list)
+    quantised_as: str = ""  # the types of a quantised GGUF file, whose weights are read as float32
 
     @property
     def parameters(self) -> int:
@@ -175,7 +194,7 @@ class Checkpoint:
             elif stays_float:
                 total += math.prod(weight.shape) * format.float_type(weight.dtype).itemsize
             else:
-                total += format.matrix_bytes(*weight.shape)
+                total += weight.format_in(format).matrix_bytes(*weight.shape)
         if not format.dtype and isinstance(config, GPTConfig) and config.is_like_gpt2:
             total += INT8.matrix_bytes(config.vocab, config.width)  # the head's int8 copy
         return total

@@ -83,6 +83,7 @@ def load_opened(
     facts = describe(opened.source, opened.files, checkpoint, opened.vocabulary)
     running = {"device": str(plan.device), "precision": plan.format.name}
     facts |= {"model": os.fspath(name), "running": running | {"backend": runner.name}}
+    facts["memory"].setdefault(plan.format.name, checkpoint.memory(plan.format))
     found = opened.vocabulary
     loaded = Model(runner, found.tokenizer, checkpoint.config.vocab, facts, found.chat_template())
     with file_faults():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mpu_compat.layers import linear
 
+from ..checkpoints.record import Weight
 from ..networks.config import Config, GPTConfig
 from ..networks.formats import Head
 from ..networks.quantised import Int4Linear, Int8Linear
@@ -37,17 +38,34 @@ class PendingInt4(nn.Module):
     def __init__(
         self,
         read: Callable[[], tuple[Tensor, Tensor | None]],
-        replace: Callable[[nn.Module], None],
+        replace: Callable[[Int4Linear], None],
     ) -> None:
         super().__init__()
         self._read, self._replace = read, replace
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self._read()
-        squares = x.flatten(0, -2).double().nan_to_num(0, 0, 0).square().mean(dim=0)
-        importance = (squares / (squares.mean() + 1e-30)).float() + _MIN_IMPORTANCE
-        self._replace(Int4Linear(weight, bias, x.device, importance))
+        self._replace(Int4Linear(weight, bias, x.device, _importance_of(x)))
         return linear(x, weight.to(x.device), bias)
+
+
+class Observed(nn.Module):
+    """Stands in for a layer, and keeps only the importance of its inputs."""
+
+    importance: Tensor
+
+    def __init__(self, weight: Weight, bias: Weight | None) -> None:
+        super().__init__()
+        self._weight, self._bias = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.importance = _importance_of(x)
+        return linear(x, self._weight.read(), self._bias.read().float() if self._bias else None)
+
+
+def _importance_of(x: Tensor) -> Tensor:
+    squares = x.flatten(0, -2).double().nan_to_num(0, 0, 0).square().mean(dim=0)
+    return (squares / (squares.mean() + 1e-30)).float() + _MIN_IMPORTANCE
 
 
 def quantises_head(config: Config, device: torch.device) -> bool:

@@ -43,7 +43,11 @@ def convert(
     format = FORMATS.get(precision)  # None keeps the stored types
     if format and not format.dtype:
         raise ModelError(
-            Message("A standard folder cannot hold {} weights. Use fp32, fp16 or bf16.", precision)
+            Message(
+                "A standard folder cannot hold {} weights. Use fp32, fp16 or bf16, or write a "
+                ".gguf file.",
+                precision,
+            )
         )
     output = Path(os.path.abspath(output))
     partial = (output if output.is_dir() else output.parent) / f".{output.name}.partial"
@@ -70,11 +74,8 @@ def _check_free(output: Path, partial: Path) -> None:
 
 
 @contextmanager
-def _staging(partial: Path, output: Path) -> Iterator[None]:
-    """Locks and creates the folder `partial`, and moves it to `output` if the block succeeds.
-
-    An empty folder is filled and not replaced, since it may be a link or a mount point.
-    """
+def writing_alone(partial: Path, output: Path) -> Iterator[None]:
+    """Locks `partial`, under which `output` is written, against other runs."""
     partial.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(f"{partial}.lock", timeout=0)
     try:
@@ -82,6 +83,20 @@ def _staging(partial: Path, output: Path) -> Iterator[None]:
     except Timeout:
         raise ModelError(Message("Another run is writing {}. Wait for it.", output)) from None
     try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+
+
+@contextmanager
+def _staging(partial: Path, output: Path) -> Iterator[None]:
+    """Creates the folder `partial`, and moves it to `output` if the block succeeds.
+
+    An empty folder is filled and not replaced, since it may be a link or a mount point.
+    """
+    with writing_alone(partial, output):
         _check_free(output, partial)  # another run may have finished since
         with suppress(FileNotFoundError):
             shutil.rmtree(partial)  # left by a run that was killed
@@ -92,10 +107,6 @@ def _staging(partial: Path, output: Path) -> Iterator[None]:
             shutil.rmtree(partial, ignore_errors=True)
             raise
         _deliver(partial, output)
-    finally:
-        lock.release()
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
 
 
 def _deliver(partial: Path, output: Path) -> None:

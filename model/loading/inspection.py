@@ -55,7 +55,8 @@ def describe(
             "parameters": checkpoint.parameters,
             "tensor_shards": checkpoint.tensor_shards,
             "pipeline_stages": checkpoint.pipeline_stages,
-            "precision": stored.name if stored else str(checkpoint.dtype),
+            "precision": checkpoint.quantised_as
+            or (stored.name if stored else str(checkpoint.dtype)),
             "memory": {name: checkpoint.memory(format) for name, format in FORMATS.items()},
             "cache_per_sample": config.cache_values * torch.float32.itemsize,
             "notes": checkpoint.notes,

@@ -20,7 +20,17 @@ from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
 from ..machine import gpus, vram, windows
 from ..networks.config import PLANNED_TOKENS, GPTConfig, TransformersConfig
-from ..networks.formats import BF16, FLOAT_FORMATS, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
+from ..networks.formats import (
+    BF16,
+    FLOAT_FORMATS,
+    FORMATS,
+    FP16,
+    FP32,
+    INT4,
+    INT4_OR_INT8,
+    INT8,
+    WeightFormat,
+)
 from ..settings import BACKENDS, PRECISIONS
 from .footprint import WORKSPACE, fitting_steps, head_copy_bytes, weight_bytes
 
@@ -117,8 +127,17 @@ def _lossless(checkpoint: Checkpoint, stored: WeightFormat) -> WeightFormat:
     return FP32 if one_type_only else replace(stored, rounds=False)
 
 
+def _nearest_quantised(checkpoint: Checkpoint) -> WeightFormat:
+    """Returns the smallest format that loses next to nothing of a quantised file."""
+    in_blocks = (w for name, w in checkpoint.weights.items() if ".layers." in name)
+    formats = {weight.format_in(INT4_OR_INT8) for weight in in_blocks if len(weight.shape) == 2}
+    return formats.pop() if len(formats) == 1 else INT4_OR_INT8
+
+
 def _choices(checkpoint: Checkpoint, gpu: Gpu | None, kernels: bool) -> list[WeightFormat]:
     """Returns the weight formats that `auto` tries, best first."""
+    if checkpoint.quantised_as:
+        return list(dict.fromkeys([_nearest_quantised(checkpoint), INT4]))
     stored = FLOAT_FORMATS.get(checkpoint.dtype, FP32)
     half = stored if stored.bits == 16 else FP16
     if gpu is None:
@@ -152,6 +171,18 @@ def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: in
     if gpu:
         limits = fitting_steps(config, limits, spare - limits.cache_bytes)
     return Plan(device, format, arithmetic, limits)
+
+
+def tell_of_second_rounding(checkpoint: Checkpoint) -> None:
+    """Warns if int4 cannot keep the levels of a quantised file."""
+    if checkpoint.quantised_as and _nearest_quantised(checkpoint) != INT4:
+        report.notice(
+            Message(
+                "The weights are quantised already ({}), and int4 rounds some or all of them a "
+                "second time. Expect worse text than from the file as it is.",
+                checkpoint.quantised_as,
+            )
+        )
 
 
 def check_choices(device: str, precision: str, backend: str = "auto") -> None:
@@ -191,6 +222,8 @@ def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool 
                         where,
                     )
                 )
+            if format == INT4:
+                tell_of_second_rounding(checkpoint)
             if (tokens := fitted.limits.tokens) < checkpoint.config.context:
                 report.notice(
                     Message("The model will see only the latest {} tokens: {}.", tokens, where)
@@ -205,6 +238,8 @@ def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool 
         report.notice(Message("{} Running on the CPU.", problem))
         return plan(checkpoint, None, precision, kernels)
     if swapping := _fit(checkpoint, choices[-1], None, _free_with_swap()):
+        if swapping.format == INT4:
+            tell_of_second_rounding(checkpoint)
         report.notice(Message("{} It will be slow until you close other programs.", problem))
         return swapping
     if choices[-1] == INT4:

@@ -25,13 +25,15 @@ _TOKENIZER_SETTINGS = (
 
 def keep_side_files(opened: Opened, folder: Path) -> None:
     """Adds the side files to `folder`, which holds our tokenizer already. No code is copied."""
-    sources = [part.folder for part in (opened.source.adapter, opened.source) if part]
+    sources = [
+        part.folder for part in (opened.source.adapter, opened.source) if part and not part.is_gguf
+    ]
     vocabulary = opened.vocabulary.path
     for source in sources:
         _copy(source, _FOR_OTHER_TOOLS, folder)
     if (folder / generation_settings.FILE).is_file():
         _keep_generation_settings(opened, sources, folder)
-    if (folder / "tokenizer.json").is_file():
+    if (folder / "tokenizer.json").is_file() and not opened.vocabulary.is_embedded:
         if vocabulary.name in ("tokenizer.json", *_VOCABULARIES):
             _copy(vocabulary.parent, _VOCABULARIES, folder)
         _keep_tokenizer_settings(Declarations.read(vocabulary.parent).settings, folder)

@@ -40,6 +40,8 @@ FP16 = WeightFormat("fp16", 16, torch.float16)
 BF16 = WeightFormat("bf16", 16, torch.bfloat16)
 INT8 = WeightFormat("int8", 8, None)
 INT4 = WeightFormat("int4", 5, None)
+# int4 for the matrices that a GGUF file stores with four bits, and int8 for the others.
+INT4_OR_INT8 = WeightFormat("int4+int8", 8, None)
 FORMATS = {format.name: format for format in (FP32, FP16, BF16, INT8, INT4)}
 FLOAT_FORMATS = {format.dtype: format for format in (FP32, FP16, BF16)}
 

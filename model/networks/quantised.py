@@ -1,6 +1,7 @@
 """Linear layers with int8 or int4 weights. They compute in the type of their input."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,15 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     if device.type == "cpu":
         return zero_pages(shape, dtype, huge=len(shape) > 1)
     return torch.zeros(shape, dtype=dtype, device=device)
+
+
+class Levels(NamedTuple):
+    """Rows that are quantised to four bits already, as `minimum + level x scale`."""
+
+    first_row: int
+    levels: Tensor  # uint8 [rows, groups, GROUP]
+    scale: Tensor  # float32 [rows, groups]
+    minimum: Tensor
 
 
 class QuantisedLinear(nn.Module):
@@ -96,22 +106,36 @@ class Int4Linear(QuantisedLinear):
         device: torch.device = _CPU,
         importance: Tensor | None = None,
     ) -> None:
-        """Quantises `weight`. `importance`, each input's mean square, weights the errors."""
+        """Quantises `weight`. `importance`, each input's mean square, weights the errors.
+
+        A `weight` on the meta device gives only the shape, for `keep` to fill.
+        """
         super().__init__(weight.shape, bias)
         self.groups = 2 * -(-self.input_size // PAIR)
         row_bytes = 16 * (self.groups + -(-self.groups // 4))
         self.register_buffer("weight", _zeros((len(weight), row_bytes), torch.uint8, device))
-        error_weights = self._grouped(
-            torch.ones(1, self.input_size) if importance is None else importance
-        )
-        error_weights = (error_weights / error_weights.sum(-1, keepdim=True)).to(device)
+        if weight.is_meta:
+            return
+        columns = torch.ones(1, self.input_size) if importance is None else importance
+        error_weights = error_weights_of(self._grouped(columns)).to(device)
         for rows in self.bands(device):
-            levels, scale_min = _fit_levels(
-                self._grouped(weight.detach()[rows].to(device)), error_weights
-            )
-            packed, stored_scale_min = self.parts(rows)
-            packed.copy_(torch.add(levels[..., 0::2], levels[..., 1::2], alpha=16).flatten(1))
-            stored_scale_min.copy_(scale_min)
+            groups = self._grouped(weight.detach()[rows].to(device))
+            self._store(rows, *fit_levels(groups, error_weights))
+
+    def keep(self, bands: Iterable[Levels]) -> "Int4Linear":
+        """Takes these rows with their own levels. Only each scale and minimum is rounded."""
+        for first, levels, scale, minimum in bands:
+            rounded = scale.bfloat16()
+            minimum = minimum + 8 * (scale - rounded)  # so that the middle level stays in place
+            scale_min = torch.stack([rounded, minimum.bfloat16()], dim=-1)
+            self._store(slice(first, first + len(levels)), levels, scale_min)
+        return self
+
+    def _store(self, rows: slice, levels: Tensor, scale_min: Tensor) -> None:
+        packed, stored_scale_min = self.parts(rows)
+        pairs = torch.add(levels[..., 0::2], levels[..., 1::2], alpha=16).flatten(1)
+        packed[:, : pairs.shape[1]].copy_(pairs)
+        stored_scale_min[:, : scale_min.shape[1]].copy_(scale_min)
 
     def _grouped(self, rows: Tensor) -> Tensor:
         """Returns float32 [rows, groups, GROUP]. The padding repeats the last column."""
@@ -133,8 +157,15 @@ class Int4Linear(QuantisedLinear):
         return torch.addcmul(minimum, levels, scale).flatten(1)[:, : self.input_size].to(dtype)
 
 
-def _fit_levels(groups: Tensor, error_weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns each weight's level, and each group's scale and minimum.
+def error_weights_of(importance: Tensor) -> Tensor:
+    """Scales the columns' importance, [1, groups, GROUP], to add up to 1 in each group."""
+    return importance / importance.sum(-1, keepdim=True)
+
+
+def fit_levels(
+    groups: Tensor, error_weights: Tensor, dtype: torch.dtype = torch.bfloat16
+) -> tuple[Tensor, Tensor]:
+    """Returns each weight's level, and each group's scale and minimum in `dtype`.
 
     It alternates between rounding to levels and refitting the scale and minimum by least squares,
     weighted by `error_weights`.
@@ -154,5 +185,5 @@ def _fit_levels(groups: Tensor, error_weights: Tensor) -> tuple[Tensor, Tensor]:
         variance = levels.square_().mul_(error_weights).sum(-1, keepdim=True)
         scale = torch.where(variance > 1e-6, covariance / variance, scale)
         minimum = mean - scale * mean_level
-    scale_min = torch.cat([scale, minimum], dim=-1).bfloat16()
+    scale_min = torch.cat([scale, minimum], dim=-1).to(dtype)
     return rounded(*scale_min.float().split(1, dim=-1)), scale_min

@@ -1,15 +1,19 @@
 """Finding the tokenizer that goes with a checkpoint."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from mpu_compat.files.stored import Region
 from mpu_compat.messages import Message
 
 from .. import report
 from ..checkpoints import hub, own_form
 from ..checkpoints.generation_settings import GPT2_END
+from ..checkpoints.gguf_files import is_gguf
 from ..checkpoints.locate import Source, resolve
 from ..checkpoints.record import Checkpoint, TextHints
 from ..errors import ModelError
@@ -19,6 +23,7 @@ from .base import Tokenizer
 from .chat_template import ChatTemplate
 from .kinds import Candidates, from_file, in_folder
 
+_ANY_ROWS = 1 << 30
 _PUBLISHED = {  # by embedding rows
     30000: Message("CPM-1's is chinese_vocab.model, in TsinghuaAI/CPM-1-Generate on GitHub"),
     50048: Message("ruGPT2's is vocab_50000.bpe, a separate download"),
@@ -36,8 +41,12 @@ _PUBLISHED = {  # by embedding rows
 class Found:
     tokenizer: Tokenizer
     path: Path
+    is_embedded: bool = False  # `path` is a GGUF file, and what lies beside it plays no part
+    embedded_template: ChatTemplate | None = None
 
     def chat_template(self) -> ChatTemplate | None:
+        if self.is_embedded:
+            return self.embedded_template
         try:
             return ChatTemplate.beside(self.path)
         except (ModelError, OSError) as error:  # the model can still continue text
@@ -49,7 +58,8 @@ def find_tokenizer(
     source: Source, checkpoint: Checkpoint, given: str | os.PathLike[str] | None
 ) -> Found:
     if given is None:
-        found = _nearest(source, checkpoint) or _from_the_hub(checkpoint)
+        found = _embedded(source, checkpoint) or _nearest(source, checkpoint)
+        found = found or _from_the_hub(checkpoint)
     else:
         found = _in_path(resolve(given, weights=False, vocabulary=True), checkpoint)
     if found is None:
@@ -71,7 +81,9 @@ def find_tokenizer(
 
 def open_tokenizer(path: Path, hints: TextHints) -> Found:
     """Opens a tokenizer for a new model, whose embedding will be sized to fit it."""
-    roomy = Checkpoint("", GPTConfig(1, 1, 1, 1, 1, 1 << 30), {}, own_form.form_of, text=hints)
+    if is_gguf(path):
+        return _of_gguf_file(path)
+    roomy = Checkpoint("", GPTConfig(1, 1, 1, 1, 1, _ANY_ROWS), {}, own_form.form_of, text=hints)
     candidates = _candidates(path, roomy)
     if len(candidates) > 1:
         names = ", ".join(file.name for file in candidates)
@@ -92,7 +104,31 @@ def _candidates(path: Path, checkpoint: Checkpoint) -> Candidates:
 
 
 def _in_path(path: Path, checkpoint: Checkpoint) -> Found:
-    return _choose(_candidates(path, checkpoint), checkpoint)
+    if not is_gguf(path):
+        return _choose(_candidates(path, checkpoint), checkpoint)
+    return _fitting([_of_gguf_file(path)], checkpoint)
+
+
+def _of_gguf_file(path: Path) -> Found:
+    from ..checkpoints.gguf.header import read_header
+
+    return _in_metadata(read_header(Region.whole(path)).metadata, path, _ANY_ROWS)
+
+
+def _in_metadata(metadata: Mapping[str, Any], path: Path, rows: int) -> Found:
+    from .gguf import reading
+
+    tokenizer, template = reading.load(metadata, rows)
+    return Found(tokenizer, path, True, template)
+
+
+def _embedded(source: Source, checkpoint: Checkpoint) -> Found | None:
+    """Returns a GGUF file's own tokenizer, unless an adapter on it brings another."""
+    if (metadata := checkpoint.text.embedded) is None:
+        return None
+    if source.adapter and in_folder(source.adapter.folder, checkpoint):
+        return None
+    return _in_metadata(metadata, source.stages[0][0].path, checkpoint.config.vocab)
 
 
 def _nearest(source: Source, checkpoint: Checkpoint) -> Found | None:
@@ -160,11 +196,14 @@ def _wanted(checkpoint: Checkpoint) -> str:
 
 
 def _choose(candidates: Candidates, checkpoint: Checkpoint) -> Found:
+    return _fitting([Found(load(), path) for path, load in candidates.items()], checkpoint)
+
+
+def _fitting(loaded: list[Found], checkpoint: Checkpoint) -> Found:
     rows = checkpoint.config.vocab
     padding = max(512, 128 * checkpoint.tensor_shards, rows // 10)
     if checkpoint.text.dictionary_start is not None:
         padding = 0
-    loaded = [Found(load(), path) for path, load in candidates.items()]
     fitting = [found for found in loaded if rows - padding <= found.tokenizer.size <= rows]
     if not fitting:
         raise ModelError(

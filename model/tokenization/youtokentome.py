@@ -15,7 +15,7 @@ from mpu_compat.yttm_file import WORD_START
 from ..errors import ModelError
 from .base import END, Tokenizer, save_core
 
-_NEWLINE = "<|n|>"
+NEWLINE = "<|n|>"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ _W = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\u200c\u200d"  # `regex`'s \w, which Onigu
 RU_TRANSFORMERS = Rules(
     name="ru_transformers",
     file_name="encoder.model",
-    before=((rf"(?<=[^{_W}\s])(?=[{_W}])", " "), (r"\n", f" {_NEWLINE} ")),
+    before=((rf"(?<=[^{_W}\s])(?=[{_W}])", " "), (r"\n", f" {NEWLINE} ")),
     runs=None,
     after=(
         (r" ?<\|n\|> ?", "\n"),
@@ -73,9 +73,9 @@ class YouTokenToMe(Tokenizer):
         self.special_ids = tuple(
             i for i in (vocabulary.pad, vocabulary.bos, vocabulary.eos) if i >= 0
         )
-        marked = WORD_START + _NEWLINE in vocabulary.pieces or path.name == "encoder.model"
+        marked = WORD_START + NEWLINE in vocabulary.pieces or path.name == "encoder.model"
         plain_gpt2 = marked or (path.suffix == ".model" and not megatron)
-        self._rules = rules = RU_TRANSFORMERS if plain_gpt2 else RUGPT2
+        self.rules = rules = RU_TRANSFORMERS if plain_gpt2 else RUGPT2
         self._after = [(regex.compile(pattern), new) for pattern, new in rules.after]
         self.name = Message("YouTokenToMe with {}'s rules, {}", rules.name, path.name)
         # ruGPT2 ends a text with the first padding row, and never with <EOS>.
@@ -85,9 +85,9 @@ class YouTokenToMe(Tokenizer):
         self.start_id = (self.end_ids or self.encode("\n") or [word_start])[-1]
 
     def encode(self, text: str) -> list[int]:
-        for pattern, new in self._rules.before:
+        for pattern, new in self.rules.before:
             text = regex.sub(pattern, new, text)
-        runs = regex.findall(self._rules.runs, text) if self._rules.runs else [text]
+        runs = regex.findall(self.rules.runs, text) if self.rules.runs else [text]
         return [token for run in self._bpe.encode(runs) for token in run]
 
     def decode(self, ids: list[int]) -> str:
@@ -98,18 +98,18 @@ class YouTokenToMe(Tokenizer):
         return text
 
     def unsettled(self, text: str) -> int:
-        found = regex.search(self._rules.unsettled, text[-12:].replace("\n", "."))
+        found = regex.search(self.rules.unsettled, text[-12:].replace("\n", "."))
         return len(found[0]) if found else 0
 
     def fixed_piece(self, token: int) -> str | None:
-        if token >= self.size or self._rules.fixed is None:
+        if token >= self.size or self.rules.fixed is None:
             return None
-        if not regex.fullmatch(self._rules.fixed, self._bpe.id_to_subword(token)):
+        if not regex.fullmatch(self.rules.fixed, self._bpe.id_to_subword(token)):
             return None
         return self.decode([token, token])[len(self.decode([token])) :]
 
     def save(self, folder: Path) -> None:
-        vocabulary, rules = self._bpe.vocabulary, self._rules
+        vocabulary, rules = self._bpe.vocabulary, self.rules
         pieces = vocabulary.pieces + [END] * self._has_end
         if vocabulary.characters[WORD_START] == 0 or len(set(pieces)) < len(pieces):
             raise ModelError(

@@ -71,6 +71,8 @@ def impostor(head: bytes, name: object) -> str | None:
 def _kind(head: bytes) -> str | None:
     if head.startswith(b"PK"):
         return "zip"
+    if head.startswith(b"GGUF"):
+        return None
     return "legacy" if _LEGACY_MAGIC in head[:32] else "safetensors" if head[8:9] == b"{" else None
 
 

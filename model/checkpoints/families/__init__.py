@@ -40,24 +40,27 @@ def on_our_network(checkpoint: Checkpoint, settings: Options) -> Checkpoint | No
     return replace(checkpoint, config=config, weights=weights)
 
 
-def standard_form(checkpoint: Checkpoint) -> StandardForm:
-    """Returns a GPT's config and weights as the first family that computes the same network."""
+def standard_form(checkpoint: Checkpoint, preferred: str | None = None) -> StandardForm:
+    """Returns a GPT's config and weights as the first family that computes the same network.
+
+    The family whose model type is `preferred` is tried before the others.
+    """
     config = checkpoint.config
     assert isinstance(config, GPTConfig)
-    for family in FAMILIES:
+    for family in sorted(FAMILIES, key=lambda family: family.model_type != preferred):
         if family.is_preferred(config) and (fitted := family.fitted(config)):
             zeros = {
                 n: Weight.zeros(shape, checkpoint.dtype) for n, shape in fitted.shapes().items()
             }
             settings = family.write_config(fitted, tied=HEAD not in checkpoint.weights)
             return settings, family.write_weights(zeros | checkpoint.weights, fitted)
-    no_standard_form(Message("family with just this block ({})", ", ".join(_traits(config))))
+    no_standard_form(Message("family with just this block ({})", ", ".join(traits(config))))
 
 
-def _traits(config: GPTConfig) -> list[str]:
+def traits(config: GPTConfig) -> list[str]:
     """Returns what sets a block apart from GPT-2's, for the message that refuses it."""
     rotary = config.rotary
-    traits = {
+    named = {
         "RoPE": rotary,
         "partial RoPE": rotary and rotary.channels < config.head_size,
         "RoPE scaling": rotary and rotary.scaling,
@@ -78,4 +81,4 @@ def _traits(config: GPTConfig) -> list[str]:
         "a sliding window": config.sliding,
         "block-sparse attention": isinstance(config.sparsity, Sparsity),
     }
-    return [name for name, present in traits.items() if present]
+    return [name for name, present in named.items() if present]

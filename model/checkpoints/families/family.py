@@ -61,7 +61,7 @@ class Family:
         require(is_on(settings, "is_causal", True))
         own_keys = self._written_keys(config)
         require(all(name in own_keys or not settings.get(name) for name in _SHARED_KEYS))
-        return _simplified(config)
+        return simplified(config)
 
     def write_config(self, config: GPTConfig, tied: bool) -> Options:
         settings = self._written_keys(config) | {"tie_word_embeddings": tied, "pad_token_id": None}
@@ -88,7 +88,7 @@ class Family:
         if wanted.rotary and theirs.rotary and not theirs.rotary.interleaved:
             wanted = replace(wanted, positions=replace(wanted.rotary, interleaved=False))
         has_our_biases = all(map(theirs.has_bias, filter(config.has_bias, config.biases)))
-        if has_our_biases and _comparable(theirs) == _comparable(wanted):
+        if has_our_biases and comparable(theirs) == comparable(wanted):
             return replace(config, biases=theirs.biases)
         return None
 
@@ -108,7 +108,7 @@ class Family:
         weights = {}
         for name, (rows, *columns) in shapes.items():
             names, parts = their_names(name, self.naming), []
-            for theirs, count in zip(names, _row_counts(config, rows, len(names))):
+            for theirs, count in zip(names, row_counts(config, rows, len(names))):
                 require(theirs in stored)
                 part = stored.pop(theirs)
                 parts.append(part.transposed() if self._is_transposed(name, part) else part)
@@ -131,7 +131,7 @@ class Family:
         weights: Tensors = {}
         for name, weight in ours.items():
             if config.rotary and config.rotary.interleaved and not self.block.rotary:
-                weight = _deinterleaved(name, weight, config, config.rotary.channels)
+                weight = with_rope_layout(name, weight, config, interleaved=False)
             if self._is_by_head(name, config):
                 weight = weight.with_heads_together(config.heads)
             if self._is_transposed(name, weight):
@@ -139,7 +139,7 @@ class Family:
             if self._is_zero_centred(name):
                 weight = weight.computed(lambda gains: gains - 1)
             names = their_names(name, self.naming)
-            counts = _row_counts(config, weight.shape[0], len(names))
+            counts = row_counts(config, weight.shape[0], len(names))
             weights |= zip(names, weight.split(counts) if names[1:] else [weight])
         return weights
 
@@ -176,7 +176,7 @@ def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
     return name
 
 
-def _simplified(config: GPTConfig) -> GPTConfig:
+def simplified(config: GPTConfig) -> GPTConfig:
     """Drops a sliding window that masks nothing, and a RoPE override that changes nothing."""
     if config.sliding and (config.sliding.window >= config.context or not config.sliding.layers):
         config = replace(config, sparsity=None)
@@ -186,10 +186,10 @@ def _simplified(config: GPTConfig) -> GPTConfig:
     return config
 
 
-def _comparable(config: GPTConfig) -> GPTConfig:
+def comparable(config: GPTConfig) -> GPTConfig:
     """Normalises a config, so that two of the same network compare equal, ignoring biases."""
     return replace(
-        _simplified(config),
+        simplified(config),
         query_groups=config.kv_heads,
         channels_per_head=config.head_size,
         attention_scale=config.score_scale,
@@ -197,21 +197,22 @@ def _comparable(config: GPTConfig) -> GPTConfig:
     )
 
 
-def _row_counts(config: GPTConfig, rows: int, parts: int) -> list[int]:
+def row_counts(config: GPTConfig, rows: int, parts: int) -> list[int]:
     """Returns how many of a weight's rows each part has. Three parts are Q, K and V."""
     if parts == 3:
         return [config.query_width, config.kv_width, config.kv_width]
     return [rows // parts] * parts
 
 
-def _deinterleaved(name: str, weight: Weight, config: GPTConfig, rotated: int) -> Weight:
-    """Permutes each head's channels from interleaved RoPE to the rotate-half layout.
+def with_rope_layout(name: str, weight: Weight, config: GPTConfig, interleaved: bool) -> Weight:
+    """Permutes each head's channels from interleaved RoPE to the rotate-half layout, or back.
 
-    `rotated` is the number of RoPE channels. Queries and keys are permuted alike, so the attention
-    scores do not change.
+    Queries and keys are permuted alike, so the attention scores do not change.
     """
-    size = config.head_size
+    assert config.rotary
+    size, rotated = config.head_size, config.rotary.channels
     order = torch.tensor([*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size)])
+    order = order.argsort() if interleaved else order
 
     def reordered(rows: Tensor) -> Tensor:
         heads = rows.unflatten(0, (-1, size))

@@ -17,7 +17,7 @@ from mpu_compat.messages import Message
 
 from ... import report
 from ...backends import is_out_of_memory
-from ...checkpoints import hub, identity, state
+from ...checkpoints import hub, identity, ollama_store, state
 from ...checkpoints.choosing import WEIGHT_FILES
 from ...checkpoints.locate import Source
 from ...checkpoints.options import count
@@ -59,7 +59,8 @@ class Saver:
         if learner.writes_adapter and opened:
             # At a strength of 0, the model that was named is an adapter, and not these weights.
             given = record.options.model if record.options.adapter_strength else None
-            name = None if folder.base() else _name_for_peft(opened, given or "")
+            naming = _name_of_gguf if opened.source.is_gguf else _name_for_peft
+            name = None if folder.base() else naming(opened, given or "")
             weights = opened.checkpoint.standard_form(opened.checkpoint)[1]
             own_base = str(folder.path / self._base_folder)
             self._base = Base(name or own_base, identity.base_fingerprint(weights))
@@ -201,6 +202,21 @@ def _is_a_run(source: Source) -> bool:
     """Returns whether `source` is the output of a training run, and so may change on resuming."""
     parts = filter(None, (source, source.adapter))
     return any((f / "finetune.json").is_file() for part in parts for f in part.nearby()[:2])
+
+
+def _name_of_gguf(opened: Opened, given: str) -> str | None:
+    """Returns a name by which we can load a GGUF base. A copy for peft would be far larger."""
+    source = opened.source
+    file = source.stages[0][0].path
+    if source.adapter or source.archive or _is_a_run(source):
+        return None
+    if given.startswith(ollama_store.PREFIX):
+        return given
+    snapshot = next((folder for folder in file.parents if folder.parent.name == "snapshots"), None)
+    reference = None if os.path.exists(given) else hub.parse_id(given)
+    if snapshot and reference and not reference.revision:
+        return f"{reference.repository}/{file.relative_to(snapshot).as_posix()}"
+    return str(file)
 
 
 def _name_for_peft(opened: Opened, given: str) -> str | None:

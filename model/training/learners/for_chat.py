@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ... import report
 from ...chat.format import ChatFormat
 from ...chat.simple_template import simple_template
-from ...tokenization import Found, cores
+from ...tokenization import cores
 from ...tokenization.base import END
 from ...tokenization.chat_template import ChatTemplate
 from ...tokenization.sentencepiece import Cpm
@@ -50,7 +51,7 @@ def ready_for_chat(
         origin.tokenizer.end_ids += own.stop_ids
         shutil.rmtree(folder)
         folder.mkdir()
-        found = Found(origin.tokenizer, origin.opened.vocabulary.path)
+        found = replace(origin.opened.vocabulary, tokenizer=origin.tokenizer)
         save_tokenizer(found, origin.rows, folder, origin.opened)
     return origin
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mpu_compat.messages import Message
 
+from ... import report
 from ...checkpoints import state
 from ...checkpoints.locate import resolve
 from ...checkpoints.options import as_options
@@ -82,7 +83,9 @@ def open_origin(options: Options, folder: Path, texts: Callable[[], Iterator[str
         _refuse(options, _CONVOLUTION_ONLY, Message("is for LightConv models"))
     if not resumed:
         folder.mkdir(parents=True)
-        save_tokenizer(Found(origin.tokenizer, found.path), origin.rows, folder, origin.opened)
+        save_tokenizer(
+            replace(found, tokenizer=origin.tokenizer), origin.rows, folder, origin.opened
+        )
     return origin
 
 
@@ -117,6 +120,14 @@ def _existing(options: Options) -> Origin:
         options.adapter_strength,
     )
     file = None
+    if types := opened.checkpoint.quantised_as:
+        report.notice(
+            Message(
+                "The model is quantised ({}). The result keeps its rounding errors, and a LoRA is "
+                "tied to this file. Tune the original model instead if you can get it.",
+                types,
+            )
+        )
     if isinstance(opened.checkpoint.config, ConvConfig):
         saved = opened.files[0][0].value
         file = FairseqFile(as_options(saved), state.tensors_in(saved))
@@ -168,7 +179,7 @@ def _new_tokenizer(
         learn = new_tokenizers.learn_dictionary if for_fairseq else new_tokenizers.learn
         learn(_first_characters(texts()) if size else texts(), size, place)
         found = open_tokenizer(place, hints)
-    return Found(_with_special_tokens(found.tokenizer, options, hints, place), found.path)
+    return replace(found, tokenizer=_with_special_tokens(found.tokenizer, options, hints, place))
 
 
 def _first_characters(texts: Iterator[str]) -> Iterator[str]:
