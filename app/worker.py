@@ -123,6 +123,11 @@ class Worker:
         self.training = job = self._enqueue(_Load(lambda job: self._lend_device(work, job)))
         return job
 
+    def run(self, job: Job) -> Job:
+        """Queues a job that needs no model, but must not run beside a training run."""
+        self.refuse_if_training()
+        return self._enqueue(job)
+
     def refuse_if_training(self) -> None:
         if self.state == "training":
             raise NoModel(

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -126,7 +127,7 @@ def test_each_pre_tokenizer_splits_as_llama_cpp_does(name, tmp_path):
     metadata = header_of(GPT2).metadata
     letters = [one for one in metadata["tokenizer.ggml.tokens"] if len(one) == 1]
     [(spelled, _)] = SPLITTINGS[0].pre_tokenizer()[1].pre_tokenize_str(text)
-    pairs = sorted(set(zip(spelled, spelled[1:])))
+    pairs = sorted(set(pairwise(spelled)))
     pieces = [*letters, *map("".join, pairs), "<s>", "tHe"]
     keys = {
         "tokens": pieces,

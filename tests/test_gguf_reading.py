@@ -235,7 +235,7 @@ def store(tmp_path, monkeypatch):
 
 @pytest.mark.windows
 def test_a_model_in_ollamas_store_opens_by_its_name(store, notices, tmp_path):
-    with pytest.raises(ModelError, match="no Ollama models in .*store.*OLLAMA_MODELS"):
+    with pytest.raises(ModelError, match=r"no Ollama models in .*store.*OLLAMA_MODELS"):
         logits("ollama:cat")
     store("ollama.example/library/cat/latest", model=GPT2.read_bytes())
     store("ollama.example/Anna/cat/0.5b", model=LLAMA.read_bytes(), system=b"Purr.")

@@ -14,6 +14,7 @@ from model.networks.config import GPTConfig
 from tests.contract import CONFIGS, Driver, check_gpt
 from tests.gpu import CUDA, cases, computes_in
 from tests.support import (
+    DATA,
     FIXTURES,
     PROMPT,
     RUGPT2,
@@ -95,6 +96,18 @@ def test_overflow_in_torchs_graphs(notices):
 @pytest.mark.parametrize("name", cases(RECURRENT, {"rwkv4"}))
 def test_recurrent_networks(name):
     assert check_recurrent(name, "fp32", "cuda").name == "CUDA graphs"
+
+
+@pytest.mark.any_capability
+@pytest.mark.parametrize("name", ["llama-spm-q4_k_m", "qwen2-q4_0"])
+def test_a_gguf_files_own_levels_run_in_the_kernels(name):
+    file, ids = DATA / "gguf" / name / "model.gguf", list(range(3, 12))
+    exact = model.load(file, device="cpu", precision="fp32")
+    loaded = model.load(file, device="cuda", backend="kernels")
+    assert loaded.facts["running"]["precision"].startswith("int4")
+    assert_close(loaded.logits(ids), exact.logits(ids), 0.3)  # the logits reach 10
+    [sample] = loaded.generate("Once upon a time", greedy=True, max_new_tokens=4)
+    assert sample.ids == exact.generate("Once upon a time", greedy=True, max_new_tokens=4)[0].ids
 
 
 @pytest.mark.exhaustive

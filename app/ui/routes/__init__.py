@@ -11,7 +11,7 @@ from starlette.types import Scope
 from app.api.errors import error_response, status_of
 from app.job import Failed
 from app.ui.batches import Batches
-from app.ui.routes import batches, chat, models, shelves, training, writing
+from app.ui.routes import batches, chat, exports, models, shelves, training, writing
 from app.ui.routes.replies import fault, reply, words_for
 from app.ui.training.trainer import Trainer
 from app.worker import Worker
@@ -45,5 +45,6 @@ def application(worker: Worker) -> FastAPI:
     routes.include_router(models.routes(worker, runner, trainer))
     routes.include_router(batches.routes(runner))
     routes.include_router(training.routes(trainer))
+    routes.include_router(exports.routes(worker))
     routes.mount("/assets", _Scripts(directory=STATIC))
     return routes

@@ -1,5 +1,6 @@
 // The Model tab: the choice of a model, its load, and what is known of it.
 
+import { offerExport } from "./exporting.js";
 import { browse } from "./folders.js";
 import { Message } from "./message.js";
 import { get, on, poll, post, server } from "./server.js";
@@ -91,6 +92,7 @@ async function refresh() {
   if (shown && shown !== followed && owner === fields().model.value) fill(server.wanted);
   followed = shown;
   drawProgress(about.error);
+  byId("model-export").hidden = server.state !== "ready";
   draw(byId("known-models"), [recent, about.suggested], () => knownModels(about.suggested));
   draw(byId("model-status"), [about.notices, about.facts], () => [...notesOf(about.notices), factsOf(about.facts)]);
 }
@@ -101,6 +103,7 @@ export async function mount({ precisions, backends }) {
   owner = "";
   byId("model-form").onsubmit = message.handling(submit);
   byId("model-name").oninput = modelTyped;
+  byId("model-export").onclick = () => offerExport(server.choice.model.split(/[\\/]/).findLast(Boolean).replace(/\.(gguf|pth?|bin)$/, ""));
   for (const element of document.querySelectorAll("[data-browse]")) {
     const input = fields()[element.dataset.browse];
     element.onclick = () =>

@@ -1,6 +1,7 @@
 // The Train tab's runs, as the server tells of them. The page keeps nothing of its own.
 
 import { curves } from "./curves.js";
+import { offerExport } from "./exporting.js";
 import { browse } from "./folders.js";
 import { Message } from "./message.js";
 import { load } from "./model.js";
@@ -93,6 +94,7 @@ function controls(run) {
     const className = spoilt ? "" : "main";
     parts.push(control(chats ? "chat" : "write", verdict === "worse" ? say("Load it anyway") : text, { className, disabled: false }, () => use(run)));
   }
+  if (saved) parts.push(control("export", say("Export…"), {}, () => offerExport(byId("training-name").value, id)));
   if (!diverged && ["stopped", "interrupted", "failed"].includes(state)) parts.push(control("resume", say("Resume")));
   if (saved && partial) parts.push(control("measure", say("Complete the report"), {}, () => act("report", id)));
   if (saved && !spoilt) {

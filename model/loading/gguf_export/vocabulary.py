@@ -17,6 +17,7 @@ from ...tokenization.gguf.reading import PHI3, PREFIX, TEMPLATE
 from ...tokenization.gguf.writing import Described, descriptions
 from ...tokenization.youtokentome import RUGPT2, YouTokenToMe
 
+_RARE = "кот 🦙 cat 鱻"
 _PROBES = {
     Message("ordinary sentences"): (
         "It's a cat, and we'll see if HE'S right (or not).",
@@ -24,7 +25,7 @@ _PROBES = {
     ),
     Message("numbers"): ("In 1999 it cost $1234567.89", "в 2024 году"),
     Message("line breaks and runs of spaces"): (" one  two\nthree\n\n    four\tfive ",),
-    Message("characters that it has no token for"): ("кот 🦙 cat 鱻",),
+    Message("characters that it has no token for"): (_RARE,),
     Message("accents that are typed separately"): ("и\u0306од cafe\u0301",),
 }
 _CHAT = turns_of(
@@ -62,7 +63,10 @@ def _distance(vocabulary: Vocabulary) -> int:
 
 
 def _known(tokenizer: Tokenizer, text: str) -> str:
+    """Removes the characters that have no token, so that only one probe reports those."""
     unknown = tokenizer.unknown_characters(text)
+    if text != _RARE:
+        unknown |= {one for one in text if tokenizer.unknown_id in tokenizer.encode(one)}
     return "".join(character for character in text if character not in unknown)
 
 
