@@ -19,7 +19,10 @@ function offerPrecisions() {
 function copyable(id, label, value) {
   const input = make("input", { id, value, readOnly: true, className: "spacer", onfocus: () => input.select() });
   // The clipboard's own API is missing on a page that is served over plain HTTP from another computer.
-  const copy = button(say("Copy"), () => (input.select(), document.execCommand("copy")));
+  const copy = button(say("Copy"), () => {
+    input.select();
+    document.execCommand("copy");
+  });
   return make("div", { className: "field" }, make("label", { htmlFor: id }, label), make("span", { className: "bar" }, input, copy));
 }
 

@@ -4,6 +4,7 @@ Our reader of GGUF tokenizers follows llama.cpp, so each description is tried by
 """
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from mpu_compat.messages import Message
 
@@ -20,7 +21,7 @@ from ...tokenization.youtokentome import RUGPT2, YouTokenToMe
 _RARE = "кот 🦙 cat 鱻"
 _PROBES = {
     Message("ordinary sentences"): (
-        "It's a cat, and we'll see if HE'S right (or not).",
+        "It's a cat, and we'll see if HE'S right (or not)!",
         "Жил-был кот. «Где же он?» — спросила Анна, и ушла!",
     ),
     Message("numbers"): ("In 1999 it cost $1234567.89", "в 2024 году"),
@@ -29,7 +30,7 @@ _PROBES = {
     Message("accents that are typed separately"): ("и\u0306од cafe\u0301",),
 }
 _CHAT = turns_of(
-    *("system", "Be brief.", "user", "Привет! Who are you?"),
+    *("system", "Be brief!", "user", "Привет! Who are you?"),
     *("assistant", "Я кот", "user", "Why"),
 )
 _CHATS = Message("the special tokens of a chat")
@@ -114,14 +115,12 @@ def _tell_of_differences(vocabulary: Vocabulary, ours: Tokenizer, ends: tuple[in
             "prompt, as in “кто- то”. The model's text will have them too."
         )
     elif differences:
-        kinds = list(differences)
-        while kinds[1:]:
-            kinds[-2:] = [Message("{}; {}", *kinds[-2:])]
+        kinds = reduce(lambda earlier, kind: Message("{}; {}", earlier, kind), differences)
         report.notice(
             Message(
                 "llama.cpp cuts some text into other tokens than the model's own tokenizer: {}. "
                 "Prompts with such text can give worse results.",
-                kinds[0],
+                kinds,
             )
         )
     if ours.encode("") != theirs.encode(""):
