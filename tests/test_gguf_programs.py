@@ -192,8 +192,8 @@ def test_a_base_model_tuned_on_chats_replies_in_ollama_as_it_does_here(
             if turn["role"] != "assistant":
                 here, there = [*here, turn], [*there, turn]
                 continue
-            [reply], theirs = ours.chat(here, greedy=True), ollama.reply("my-2", there, 30)
-            assert ollama.prompt("my-2", there) == reply.prompt
+            [reply], theirs = ours.chat(here, greedy=True), ollama.reply("my-kot-2", there, 30)
+            assert ollama.prompt("my-kot-2", there) == reply.prompt
             assert theirs["prompt_eval_count"] == len(ours.encode(reply.prompt))
             assert theirs["message"]["content"].strip() == reply.text == turn["content"]
             assert theirs["done_reason"] == "stop"
@@ -203,14 +203,19 @@ def test_a_base_model_tuned_on_chats_replies_in_ollama_as_it_does_here(
         answer = server.ask("/v1/chat/completions", messages=talks[0][:3], temperature=0)
     assert answer["choices"][0]["message"]["content"].strip() == "At home."
     monkeypatch.setenv("OLLAMA_MODELS", str(ollama.store))
-    assert model.load("ollama:my-2", device="cpu").chat("Who?", greedy=True)[0].text == "Я кот."
+    assert model.load("ollama:my-kot-2", device="cpu").chat("Who?", greedy=True)[0].text == "Я кот."
 
 
 _AWKWARD = '{% for m in messages %}{{ \'""" {{ \\\\ \u00a0\t\' + m.role }} {{ m.content }}</turn>{% endfor %}'
+_SPACED_REASONING = TEMPLATES["last answer thinks"].replace(
+    "</think>", "</think>{{ '\\n\\n' }}"
+)  # as Qwen3's
 _DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}<turn>Be a cat.</turn>{% endif %}"
 
 
-@pytest.mark.parametrize("template", [*TEMPLATES, _AWKWARD, _DEFAULT_SYSTEM + TEMPLATES["plain"]])
+@pytest.mark.parametrize(
+    "template", [*TEMPLATES, _AWKWARD, _SPACED_REASONING, _DEFAULT_SYSTEM + TEMPLATES["plain"]]
+)
 def test_ollama_renders_each_kind_of_template_as_we_do_or_the_export_warns(
     template, ollama, tmp_path, notices
 ):

@@ -20,12 +20,13 @@ from model.checkpoints.gguf.header import FileTensor
 from model.loading import export, placement
 from model.loading.assemble import open_model
 from model.loading.building import build_network
+from model.loading.gguf_export import convert
 from model.networks.formats import INT4, INT8
 from model.networks.positions import Llama3Scaling, Rotary
 from model.networks.quantised import Int4Linear
 from mpu_compat.files.stored import Region
 from tests.chatting import chat_file, talks
-from tests.gguf_files import GPT2, LLAMA, QWEN2, edited
+from tests.gguf_files import GPT2, LLAMA, QWEN2, edited, source_of
 from tests.support import DATA, assert_close, read_json, write_files
 from tests.test_hub import NAME, hub  # noqa: F401
 from tests.tuning import assert_result_is_what_was_trained, tune
@@ -260,9 +261,6 @@ def test_a_model_in_ollamas_store_opens_by_its_name(store, notices, tmp_path):
 
 
 def test_ollamas_own_spelling_of_gemma3_is_understood(tmp_path):
-    from model.loading.gguf_export import convert
-    from tests.gguf_files import source_of
-
     convert(source_of("gemma3", tmp_path), file := tmp_path / "m.gguf")
     keys = {"gemma3.rope.freq_base": None, "gemma3.rope.freq_base_swa": None}
     keys |= {"gemma3.attention.layer_norm_rms_epsilon": None, "gemma3.vision.block_count": 1}
@@ -283,6 +281,26 @@ def test_a_lora_on_a_file_names_it_as_its_base_and_converts(file, tmp_path, noti
     assert_close(logits(tmp_path / "merged"), logits(outcome.output))
     assert (logits(outcome.output) - logits(file)).abs().max() > 1e-3
     assert_result_is_what_was_trained(outcome, 0.02)
+
+
+def test_compare_finds_the_very_file_among_others(cli, tmp_path):
+    for name, file in {"m-Q8_0.gguf": GPT2, "m-Q4_K_M.gguf": LLAMA}.items():
+        shutil.copy(file, tmp_path / name)
+    run = tune(tmp_path / "m-Q8_0.gguf", tmp_path, method="lora").output
+    done = cli("compare", "--model", run, "--device", "cpu")
+    assert done.code == 0 and "m-Q8_0.gguf" in done.out, done.err
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("smollm3", {"smollm3.attention.rope_pattern": [True, True, True, False, True]}),
+        ("nemotron", {"nemotron.attention.layer_norm_rms_epsilon": 1e-5}),
+    ],
+)
+def test_the_converters_further_keys_are_accepted(name, keys, tmp_path):
+    convert(source_of(name, tmp_path), file := tmp_path / "m.gguf")
+    assert torch.equal(logits(edited(file, tmp_path / "theirs.gguf", keys)), logits(file))
 
 
 def test_every_command_takes_a_file(cli, tmp_path):

@@ -9,7 +9,7 @@ import torch
 import model
 from model import ModelError, report
 from model.loading.assemble import open_model
-from model.loading.gguf_export import convert, tensors
+from model.loading.gguf_export import convert, modelfile, tensors
 from tests.chatting import chat_model
 from tests.gguf_files import GPT2, LLAMA, TEXTS, WRITTEN, header_of, source_of
 from tests.gguf_tokenizers import TOKENIZERS, model_with
@@ -119,7 +119,7 @@ def test_nothing_is_replaced_and_a_stop_leaves_nothing(cli, tmp_path):
     assert not os.listdir(folder)
     (folder / ".Кот.gguf.partial").write_bytes(b"left by a run that was killed")
     done = cli("convert", "--model", GPT2, "--output", file)
-    assert done.out.startswith("ollama create my-model -f ") and "Modelfile" in done.out
+    assert done.out.startswith("ollama create kot -f ") and "Modelfile" in done.out
     first = (folder / "Modelfile").read_text(encoding="utf-8")
     assert first.startswith('FROM "./Кот.gguf"\nTEMPLATE """{{ .Prompt }}"""\n')
     assert "never overwritten" in cli("convert", "--model", LLAMA, "--output", file).err
@@ -127,6 +127,12 @@ def test_nothing_is_replaced_and_a_stop_leaves_nothing(cli, tmp_path):
     file.unlink()
     assert convert(GPT2, file).modelfile.read_text(encoding="utf-8") == first
     assert sorted(os.listdir(folder)) == ["Modelfile", "b.Modelfile", "b.gguf", "Кот.gguf"]
+
+
+def test_different_names_stay_different_in_ollama(tmp_path):
+    stems = ("Анна моя", "Борис", "猫", "犬", "a" * 70, "a" * 71)
+    names = [modelfile.create_command(tmp_path / f"{s}.gguf", tmp_path).split()[2] for s in stems]
+    assert names[:2] == ["anna-moya", "boris"] and len(set(names)) == len(stems)
 
 
 def test_a_chat_keeps_its_template_and_the_token_that_ends_a_turn(tmp_path):

@@ -104,7 +104,8 @@ class GoTemplate:
         ]
         for role in (_SYSTEM, _USER, _ASSISTANT):
             # Ollama keeps the space that a reply begins with, so it must not be written again.
-            optional = lead if role == _ASSISTANT and lead.isspace() else ""
+            is_written = lead.isspace() and self._text(_USER, role).endswith(lead)
+            optional = lead if role == _ASSISTANT and is_written else ""
             lines.append(f'{{{{- if eq $role "{role}" }}}}')
             for before in (_START, _SYSTEM, _USER, _ASSISTANT):
                 text = self._text(before, role).removeprefix(without_start * (before == _START))

@@ -79,5 +79,5 @@ def _on_disk(name: str, adapter: Source) -> Path | None:
 
 
 def note(adapter: Source, base: Source) -> str:
-    where = Message("the weights beside it") if base.folder == adapter.folder else base.folder
+    where = Message("the weights beside it") if base.place == adapter.folder else base.place
     return as_packed(Message("Merging the LoRA adapter in {} into {}.", adapter.folder, where))

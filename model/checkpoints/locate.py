@@ -54,6 +54,11 @@ class Source:
             "metadata.json",
         )
 
+    @property
+    def place(self) -> Path:
+        """The path that opens this checkpoint again. A GGUF file's folder may hold other models."""
+        return self.stages[0][0].path if self.is_gguf else self.folder
+
     def nearby(self) -> list[Path]:
         """Returns this folder and its parents, nearest first, continuing in a zip's own folder."""
         folders = [self.folder, *self.folder.parents]

@@ -64,7 +64,7 @@ ARCHITECTURES = (
     ),
     Architecture(
         "nemotron", "nemotron", replace(_ROTARY, activation="squared_relu", biases=_NORM_BIAS),
-        _LINEAR_BIASES, head="required", partial_rope=True,
+        _LINEAR_BIASES, head="required", partial_rope=True, any_head_size=True,
     ),
     Architecture("llama", "llama", _LLAMA, _LINEAR_BIASES, any_head_size=True, rope_divisors=True),
     Architecture("qwen2", "qwen2", _QWEN, _QKV_BIAS),

@@ -126,6 +126,8 @@ def _as_computed(architecture: Architecture, wanted: GPTConfig, tied: bool) -> G
     """Returns what llama.cpp makes of `wanted` as this architecture, or None if that differs."""
     if architecture.name == "gpt2" and wanted.kv_heads != wanted.heads:
         return None
+    if architecture.name == "nemotron" and wanted.query_width != wanted.width:
+        return None  # only the newest llama.cpp loads that
     if wanted.sliding and len(wanted.sliding.layers) == wanted.layers:
         return None  # llama.cpp crashes unless some layer has full attention
     tensors = [] if wanted.shared_norm else ["blk.0.ffn_norm.weight"]

@@ -11,6 +11,7 @@ from ..options import Options, shown
 _IGNORED = (
     *("vocab_size", "tensor_data_layout", "vision.", "mm.", "attention.sliding_window"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
+    *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),  # of the other norm
 )
 _NEUTRAL: Options = {  # other keys change nothing only while they have these values
     **dict.fromkeys(("expert_count", "expert_used_count", "pooling_type"), 0),
@@ -18,6 +19,8 @@ _NEUTRAL: Options = {  # other keys change nothing only while they have these va
     "attention.causal": True,
     "rope.scaling.yarn_beta_fast": 32,
     "rope.scaling.yarn_beta_slow": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_truncate": True,
 }
 
 
@@ -55,7 +58,10 @@ class Keys:
         return float(value)
 
     def refuse(self, name: str) -> NoReturn:
-        value = shown(self._values.get(name))
+        value = self._values.get(name)
+        value = (
+            f"[{', '.join(map(shown, value[:8]))}, …]" if isinstance(value, list) else shown(value)
+        )
         raise Unsupported(Message("the GGUF setting {} = {}", self._prefix + name[:100], value))
 
     def refuse_unread(self) -> None:

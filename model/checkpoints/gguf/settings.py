@@ -19,6 +19,7 @@ _KEY_SIZE, _VALUE_SIZE = "attention.key_length", "attention.value_length"
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _LOCAL_BASE, _ALIBI = "rope.freq_base_swa", "attention.max_alibi_bias"
 _ATTENTION_CAP, _LOGIT_CAP = "attn_logit_softcapping", "final_logit_softcapping"
+_ROPE_PATTERN = "attention.rope_pattern"
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}  # by which llama.cpp knows their attention scale
 _BIAS_TENSORS: dict[Biased, tuple[str, ...]] = {
     "query_key_value": ("blk.0.attn_q.bias", "blk.0.attn_qkv.bias"),
@@ -61,6 +62,9 @@ def read_config(
     if name == "smollm3":
         without_rope = frozenset(range(3, config.layers, 4))
         config = replace(config, rotary_override=RotaryOverride(None, without_rope))
+        has_rope = [layer not in without_rope for layer in range(config.layers)]
+        if keys.get(_ROPE_PATTERN, has_rope) != has_rope:
+            keys.refuse(_ROPE_PATTERN)
     if architecture.is_gemma:
         config = _as_gemma(architecture, keys, config)
     keys.refuse_unread()

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import zlib
 from itertools import count
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from ...settings import LONG_LENGTH, Settings
 from .vocabulary import Vocabulary
 
 _SAME_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+_LATIN = "a,b,v,g,d,e,yo,zh,z,i,y,k,l,m,n,o,p,r,s,t,u,f,kh,ts,ch,sh,shch,,y,,e,yu,ya"
+_IN_LATIN = dict(zip(map(ord, "абвгдеёжзийклмнопрстуфхцчшщъыьэюя"), _LATIN.split(",")))
 _BASE_MODEL_TOKENS = 256  # such a model may never end by itself
 
 
@@ -42,6 +45,8 @@ def _template_of(chat: ChatFormat, vocabulary: Vocabulary) -> str:
             "prompts will differ from Solotron's in longer chats or with a system message. "
             "llama.cpp uses the template itself, and is not affected."
         )
+    if "/no_think" in chat.template.source:
+        report.notice("In Ollama, /think and /no_think in a message will not switch reasoning.")
     if template.drops_old_reasoning():
         report.notice(
             "In Ollama the model will see its reasoning in earlier answers, which its own chat "
@@ -67,7 +72,9 @@ def save_beside(file: Path, text: str) -> Path:
 
 def create_command(file: Path, modelfile: Path) -> str:
     """Returns the command that adds the model to Ollama, which takes only plain names."""
-    name = "-".join(re.findall("[a-z0-9]+", file.stem.lower()))[:60].strip("-")
-    name = name if re.search("[a-z]", name) else f"my-model-{name}".strip("-")
+    spelled = file.stem.lower().translate(_IN_LATIN)
+    name = "-".join(re.findall("[a-z0-9]+", spelled))[:60].strip("-")
+    if not (name and spelled.isascii() and len(spelled) <= 60):  # another name may give the same
+        name = f"{name or 'model'}-{zlib.crc32(os.fsencode(file.stem)):08x}"
     path = f'"{modelfile}"' if os.name == "nt" else shlex.quote(str(modelfile))
     return f"ollama create {name} -f {path}"

@@ -42,7 +42,7 @@ def open_base_of(
         with report.held_back():  # the base's notices came with the adapter's
             base = open_it(name, given, 0)
         return str(
-            given or adapter.settings.get("base_model_name_or_path") or base.source.folder
+            given or adapter.settings.get("base_model_name_or_path") or base.source.place
         ), base
     if given:
         return given, open_it(given, None, 1)

@@ -84,7 +84,7 @@ def completed(
         # An adapter's config still names the place where its base was when the run began.
         has_moved = run.adapter and base and not folder.base()
         result = open_model(
-            folder.path, None, None, base.source.folder if base and has_moved else None
+            folder.path, None, None, base.source.place if base and has_moved else None
         )
     if base is None and not options.from_scratch:
         report.notice("The run's base has changed or is gone, so the report does without it.")
