@@ -26,14 +26,14 @@ def exported(page, **fields):
 def test_the_loaded_model_is_exported_in_both_formats(page, served):
     on_tab(page, "Model").click("#model-export")
     page.fill("#export-form [name=name]", "../Мой кот?")
-    file = exported(page, precision="int8")
+    file = exported(page, weights="int8")
     assert file == storage.home() / "exports/Мой-кот/Мой-кот.gguf"
     assert str(file.with_name("Modelfile")) in page.input_value("#export-command")
     expect(page.locator("#export-result")).to_contain_text("кот . Утром")
     assert model.load(file, device="cpu").facts["precision"] == "Q8_0"
 
     page.select_option("#export-form [name=format]", "folder")
-    expect(page.locator("#export-form [name=precision]")).to_have_value("auto")
+    expect(page.locator("#export-form [name=weights]")).to_have_value("auto")
     page.click("#export-start")
     folder = storage.home() / "exports/Мой-кот-2"
     expect(page.locator("#export-path")).to_have_value(str(folder))
@@ -66,7 +66,7 @@ def test_an_export_shows_progress_outlives_a_reload_and_can_be_cancelled(page, m
 def test_a_runs_result_is_exported_under_its_name(page, tmp_path):
     run = start(add(page, text_file(tmp_path, LINES)))
     page.click("#training-export")
-    file = exported(page, precision="fp32")
+    file = exported(page, weights="fp32")
     ours, theirs = (model.load(one, device="cpu") for one in (run, file))
     ids = ours.encode(PROMPT)
     assert file.name == "text.gguf"

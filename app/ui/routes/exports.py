@@ -18,7 +18,7 @@ class Asked(BaseModel):
     run: str = ""  # a run's id; without one, the loaded model is meant
     name: str
     format: Literal["gguf", "folder"]
-    precision: Literal["auto", "fp32", "fp16", "bf16", "int8", "int4"]
+    weights: Literal["auto", "fp32", "fp16", "bf16", "int8", "int4"]
 
 
 def routes(worker: Worker) -> APIRouter:
@@ -42,7 +42,7 @@ def routes(worker: Worker) -> APIRouter:
         worker.refuse_if_training()
         if choice is None:
             raise ModelError("Load the model to export first.")
-        exporter.start(choice, asked.name, asked.format == "gguf", asked.precision)
+        exporter.start(choice, asked.name, asked.format == "gguf", asked.weights)
         return reply()
 
     @router.post("/cancel")

@@ -11,9 +11,9 @@ let [timer, isFollowed, subject] = [null, false, null];
 const fields = () => byId("export-form").elements;
 
 function offerPrecisions() {
-  const { format, precision } = fields();
-  for (const option of precision.options) option.disabled = format.value !== "gguf" && ONLY_IN_GGUF.includes(option.value);
-  if (precision.selectedOptions[0].disabled) precision.value = "auto";
+  const { format, weights } = fields();
+  for (const option of weights.options) option.disabled = format.value !== "gguf" && ONLY_IN_GGUF.includes(option.value);
+  if (weights.selectedOptions[0].disabled) weights.value = "auto";
 }
 
 function copyable(id, label, value) {
