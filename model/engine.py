@@ -6,9 +6,10 @@
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import torch
 from torch import Tensor
@@ -31,6 +32,9 @@ from .settings import CHAT_DEFAULTS, MAX_PROMPT_CHARACTERS, Settings, parse_sett
 from .tokenization import long_texts
 from .tokenization.base import Tokenizer, shared_prefix
 from .tokenization.chat_template import ChatTemplate
+
+if TYPE_CHECKING:
+    from .generation.story import Story
 
 Prompt = str | list[int]
 Texts = str | Iterable[str]
@@ -127,6 +131,11 @@ class Model:
         """Renders a conversation. This is safe on any thread, as it takes no model step."""
         turns = checked(messages)
         self.checked_text("".join(turn["content"] for turn in turns), MAX_PROMPT_CHARACTERS)
+        if settings.has_story:
+            preface = self.story(settings).preface("\n".join(turn["content"] for turn in turns))
+            if asked := next((turn for turn in reversed(turns) if turn["role"] == "user"), None):
+                asked["content"] = preface + asked["content"]
+            settings = settings.without_story()
         return Question(self.chat_format, turns, settings, self.context, continues, values)
 
     def should_chat_instead(self, sample: Sample) -> bool:
@@ -201,15 +210,7 @@ class Model:
 
     def checked_text(self, given: object, limit: int) -> str:
         text = inputs.as_text(given, limit)
-        if unknown := sorted(self.tokenizer.unknown_characters(text)):
-            raise ModelError(
-                Message(
-                    "The model knows only the {} characters that it was trained on, and not "
-                    "{}. Write the text without them.",
-                    self.tokenizer.size,
-                    ", ".join(map(repr, unknown[:10])),
-                )
-            )
+        inputs.check_known(self.tokenizer.unknown_characters(text), self.tokenizer.size)
         return text
 
     def prompt_ids(self, prompt: str) -> list[int]:
@@ -249,6 +250,7 @@ class Model:
         seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         used: Counter[str] = Counter()
         start = self.decode(self.encode("")) if memory else ""  # the BOS token precedes the memory
+        story = self.story(settings) if settings.has_story else None
 
         def of(prompt: Prompt) -> Iterator[Request]:
             if isinstance(prompt, str):
@@ -257,11 +259,20 @@ class Model:
                 text = self.decode(prompt).rstrip("\ufffd")
                 ids = remembered + prompt[shared_prefix(self.encode(""), remembered) :]
             pinned = min(len(remembered), len(ids))
+            request = Request(text, ids, seed, settings, alternatives, pinned=pinned)
+            request = story.added_to(request) if story else request
             for _ in range(settings.num_samples):
-                yield Request(text, ids, seed + used[text], settings, alternatives, pinned=pinned)
+                yield replace(request, seed=seed + used[text])
                 used[text] += 1
 
         return (request for prompt in prompts for request in of(prompt))
+
+    def story(self, settings: Settings) -> "Story":
+        """Checks the settings' world info and author's note, and returns what adds them."""
+        from .generation.story import Story
+
+        memory = self._checked_memory(settings.memory)
+        return Story(self.tokenizer, settings, self.context, len(self.prompt_ids(memory)))
 
     def _checked_memory(self, memory: str) -> str:
         """Validates the memory, and adds a line break if needed to separate it from the prompt."""

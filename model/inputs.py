@@ -49,6 +49,19 @@ def as_text(text: object, limit: int) -> str:
     return text
 
 
+def check_known(unknown: set[str], known: int) -> None:
+    """Refuses the characters that a model with a vocabulary of `known` characters lacks."""
+    if unknown:
+        raise ModelError(
+            Message(
+                "The model knows only the {} characters that it was trained on, and not "
+                "{}. Write the text without them.",
+                known,
+                ", ".join(map(repr, sorted(unknown)[:10])),
+            )
+        )
+
+
 def as_ids(ids: Iterable[int]) -> list[int]:
     try:
         return list(map(operator.index, ids))

@@ -1,16 +1,21 @@
 """Defines every generation setting. The flags, widgets, API and docs are derived from this."""
 
 import json
+import os
 from collections.abc import Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from mpu_compat.messages import Message
 
+from . import lorebook
 from .errors import SettingError
+from .files.faults import file_faults
 from .presets import PRESETS, STYLE
+from .readers.encodings import decode
 from .validation import reason_for
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -49,11 +54,15 @@ def _asks_for_exact_penalties(given: dict[str, Any]) -> bool:
     return any(name == "no_repeat_ngram_size" or name.startswith("dry_") for name in given)
 
 
-def _constraint_as_text(name: str, value: Any) -> Any:
-    """A schema may be given as a dict or a pydantic model."""
+def _as_text(name: str, value: Any) -> Any:
+    """A schema may be given as a dict or a pydantic model, and world info as data or a `Path`."""
+    if name == "world_info" and isinstance(value, os.PathLike):
+        with file_faults():
+            return decode(Path(value).read_bytes(), Path(value).name, None)
     if name == "json_schema" and hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
-    if name == "json_schema" and isinstance(value, dict):
+    is_data = isinstance(value, dict) or (name == "world_info" and isinstance(value, list | tuple))
+    if is_data and name in ("json_schema", "world_info"):
         try:
             return json.dumps(value, ensure_ascii=False)
         except (TypeError, RecursionError) as error:
@@ -140,6 +149,16 @@ class Settings(BaseModel):
     memory: str = Field(
         "", max_length=100_000, description="Text that the model always sees first, unshown"
     )
+    world_info: str = Field(
+        "",
+        max_length=lorebook.MAX_CHARACTERS,
+        description="A lorebook: each entry is read while one of its keys is in the recent text",
+    )
+    authors_note: str = Field(
+        "",
+        max_length=100_000,
+        description="A direction that the model sees a few lines before the end of the text",
+    )
     num_beams: int = Field(
         1, ge=1, le=64, description="Search this many texts at once for the likeliest; 1 is off"
     )
@@ -187,8 +206,8 @@ class Settings(BaseModel):
             return () if value is None else (value,) if isinstance(value, str) else value
         if info.field_name == "logit_bias" and isinstance(value, Mapping):
             return tuple(value.items())
-        if info.field_name in CONSTRAINTS:
-            return _constraint_as_text(info.field_name, value)
+        if info.field_name in (*CONSTRAINTS, "world_info", "authors_note"):
+            return _as_text(info.field_name, value)
         if isinstance(value, str) and cls.model_fields[info.field_name].annotation is float:
             return value.replace(",", ".")
         return value
@@ -244,6 +263,13 @@ class Settings(BaseModel):
         return self
 
     @property
+    def has_story(self) -> bool:
+        return bool(self.world_info or self.authors_note)
+
+    def without_story(self) -> "Settings":
+        return self.model_copy(update={"world_info": "", "authors_note": ""})
+
+    @property
     def takes_likeliest(self) -> bool:
         return self.greedy or self.temperature == 0 or self.top_k == 1
 
@@ -280,7 +306,7 @@ def parse_settings(values: dict[str, Any], defaults: Mapping[str, Any] = {}) -> 
     if values.get("preset") is not None:
         defaults = {name: value for name, value in defaults.items() if name not in STYLE}
     try:
-        return Settings(**{**defaults, **values})
+        settings = Settings(**{**defaults, **values})
     except ValidationError as error:
         fault = error.errors()[0]
         if isinstance(conflict := fault.get("ctx", {}).get("error"), _Conflict):
@@ -294,6 +320,9 @@ def parse_settings(values: dict[str, Any], defaults: Mapping[str, Any] = {}) -> 
         raise SettingError(
             Message("{} cannot be {}. {}", name, given, reason_for(fault)), name
         ) from None
+    if settings.world_info:
+        lorebook.parse(settings.world_info)  # so that a faulty one is refused at once
+    return settings
 
 
 def _from_transformers(given: dict[str, Any]) -> dict[str, Any]:

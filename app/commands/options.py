@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from app import files
 from app.commands import old_flags, old_training_flags
-from model import ModelError, report
+from model import ModelError, lorebook, report
 from model.errors import SettingError
 from model.files.paths import as_path
 from model.settings import (
@@ -37,6 +37,7 @@ COMMANDS = {
 _TEXT_FLAGS = (
     "--prompt",
     "--memory",
+    "--authors-note",
     "--sample-prompt",
     "--speaker",
     "--regex",
@@ -45,13 +46,13 @@ _TEXT_FLAGS = (
 )
 _SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # that takes token ids
 READING = ("speaker", "as_is", "line_by_line", "text_column", "encoding")  # options for data
-_FROM_FILES = ("json_schema", "grammar")
+_FROM_FILES = ("json_schema", "grammar", "world_info")
 _METAVARS = {
     **dict.fromkeys(("data", "eval_data"), "PATH"),
     **dict.fromkeys(("text_column", "encoding", "preset", "speaker"), "NAME"),
     **dict.fromkeys(_FROM_FILES, "FILE"),
     "regex": "PATTERN",
-    **dict.fromkeys(("special_tokens", "sample_prompt", "memory"), "TEXT"),
+    **dict.fromkeys(("special_tokens", "sample_prompt", "memory", "authors_note"), "TEXT"),
 }
 _OPERANDS = {None: " | COMMAND [options]", "perplexity": " FILE...", "data": " PATH..."}
 _EPILOG = (
@@ -327,7 +328,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return args
 
 
-def _constraint_in(path: Path, name: str) -> str:
+def _text_in(path: Path, name: str) -> str:
     if not (text := files.read_file(path)).strip():
         raise SettingError(f"{path} is empty. Give another file as {flag(name)}.", name)
     return text
@@ -338,10 +339,13 @@ def settings_of(args: argparse.Namespace) -> Settings:
     for name in values.keys() & TEXT_LISTS:
         values[name] = [text.replace("\\n", "\n") for text in values[name]]
     for name in values.keys() & _FROM_FILES:
-        values[name] = _constraint_in(as_path(values[name]), name)
+        values[name] = _text_in(as_path(values[name]), name)
     if values.get("dry_sequence_breakers") in ([""], ["none"]):  # the latter is llama.cpp's word
         values["dry_sequence_breakers"] = []
     try:
-        return parse_settings(values, args.defaults)
+        settings = parse_settings(values, args.defaults)
     except SettingError as error:
         raise SettingError(f"{error} Change {flag(str(error.setting))}.", error.setting) from None
+    if notice := lorebook.parse(settings.world_info).notice:
+        report.notice(notice)
+    return settings

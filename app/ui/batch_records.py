@@ -19,14 +19,16 @@ from pydantic import (
     model_validator,
 )
 
-from app.batches.forms import Columns, Record
+from app.batches.forms import SEPARATOR, Columns, Record
 from app.batches.prompts import Prompts
 from app.batches.results import form_for
+from app.ui.controls import steering_of
 from app.ui.storage import damaged, home, read_stored
 from app.worker import ModelChoice
 from model import ModelError
 from model.files.faults import file_faults
 from model.files.whole_files import save_json
+from model.readers.tables.columns import unused_name
 from mpu_compat.messages import Message, with_template
 
 FORMAT = 1
@@ -47,6 +49,7 @@ class About(BaseModel):
     total: int | None = None
     state: State = "unknown"
     error: Text = ""
+    blames_setting: bool = False  # the error is in a setting, so going on would fail again
     notices: list[Text] = []
 
     @model_serializer(mode="wrap")
@@ -147,14 +150,41 @@ class Batch:
         return max(_lines(self.results), key=lambda record: len(record["text"]), default=None)
 
     def export(self, kind: str) -> bytes:
-        """The results so far, in the order of the prompts."""
-        records = sorted(_lines(self.results), key=lambda record: record.pop("number", 0))
+        """Returns the results so far in order, with the texts that steered them."""
+        records = sorted(_lines(self.results), key=lambda record: record.get("number", 0))
+        numbers, settings = [record.pop("number", 0) for record in records], self.about().settings
+        if steering := steering_of(settings):
+            rows = (1 + number // settings["num_samples"] for number in numbers)
+            records = [_with_columns(record, row, steering) for record, row in zip(records, rows)]
         prompts = Prompts([], [record for record in records if "columns" in record])
         if kind == "xlsx":
             return Columns(prompts).workbook(records)
         form = form_for(f".{kind}", prompts, 1)
         lines = (form.line(record, first=not place) for place, record in enumerate(records))
-        return (form.head + "".join(lines)).encode()
+        head = form.head
+        if kind == "txt" and steering:
+            head = "".join(f"{name}: {value}\n" for name, value in steering.items()) + SEPARATOR
+        return (head + "".join(lines)).encode()
+
+    def delete(self) -> None:
+        """Removes the batch's own files, unless a server is running it."""
+        lock = self.lock()
+        with file_faults():
+            try:
+                with lock.acquire(timeout=0):
+                    for path in (self.results, self._prompts, self._record):
+                        path.unlink(missing_ok=True)
+            except Timeout:
+                raise ModelError("That batch is running. Stop it first.") from None
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+
+
+def _with_columns(record: Record, row: int, columns: dict[str, str]) -> Record:
+    """`row` is the number of its prompt, for a record that did not come from a table."""
+    own = record.get("columns", {})
+    added = {unused_name(name, list(own)): value for name, value in columns.items()}
+    return {"row": row} | record | {"columns": own | added}
 
 
 def _read(path: Path) -> dict[str, Any]:

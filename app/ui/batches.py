@@ -1,9 +1,11 @@
 """Running the page's batches, one at a time, behind the page and the API."""
 
+import os
 import secrets
 import threading
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import PurePath
 from typing import IO, TYPE_CHECKING, Any
 
 from filelock import Timeout
@@ -15,6 +17,7 @@ from app.ui.batch_records import About, Batch
 from app.ui.storage import absolute
 from app.worker import ModelChanged, ModelChoice, NoModel, Worker
 from model import ModelError
+from model.errors import SettingError
 from model.files.faults import file_faults
 from model.files.whole_files import json_line
 from model.settings import Settings, parse_settings
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from model.generation.request import Request, Update
 
 MAX_SAMPLES = 100_000
+_LISTED = ("file", "total", "state", "error", "blames_setting", "notices", "settings")
 _ONE_AT_A_TIME = Message("A batch is running. Stop it first.")
 _MODEL_CHANGED = Message(
     "The model has changed since this batch began, and one file must not mix two models. "
@@ -40,6 +44,13 @@ def _same_model(one: ModelChoice | None, other: ModelChoice | None) -> bool:
     return vars(absolute(one)) == vars(absolute(other)) | running
 
 
+def _is_gone(choice: ModelChoice | None) -> bool:
+    """A stored path is absolute, which a hub id never is. It may lead into a zip."""
+    if choice is None or not os.path.isabs(choice.model) or os.path.exists(choice.model):
+        return False
+    return not any(map(os.path.isfile, PurePath(choice.model).parents))
+
+
 class Run:
     """Generates the samples that a batch still lacks. An interrupted sample is not stored."""
 
@@ -47,7 +58,9 @@ class Run:
         self.batch, self.latest, self.running = batch, "", True
         self._worker, self._prompts = worker, batch.prompts()
         self._settings = parse_settings(about.settings)
-        self.about = about.model_copy(update={"state": "running", "error": ""})
+        self.about = about.model_copy(
+            update={"state": "running", "error": "", "blames_setting": False}
+        )
         self._numbers: list[int] = []  # maps an update's index to its sample number
         self._lock = batch.lock()
         try:
@@ -130,7 +143,7 @@ class Run:
             about.state = "stopped" if job.cancelled.is_set() else "failed"
         except (ModelError, RuntimeError) as error:
             about.state = "stopped" if isinstance(error, ModelChanged) else "failed"
-            about.error = str(error)
+            about.error, about.blames_setting = str(error), isinstance(error, SettingError)
         finally:
             self._end()
 
@@ -199,9 +212,16 @@ class Batches:
             about = (batch := Batch.named(name)).about()
             if about.model is None:
                 raise ModelError(about.error or Message("That batch has no record to go on from."))
-            if not _same_model(self._next_model(), about.model):
+            if self._is_loaded_elsewhere(about) and self._worker.choice:
+                about.model = absolute(self._worker.choice)
+            elif not _same_model(self._next_model(), about.model):
                 self._worker.load(about.model)
             self._run = Run(self._worker, batch, about)
+
+    def again(self, name: str, settings: Settings) -> Batch:
+        """Starts a new batch on the prompts of an earlier one."""
+        batch = Batch.named(name)
+        return self.start(batch.about().file, batch.prompts(), settings, [])
 
     def stop(self) -> None:
         if self._run:
@@ -211,14 +231,26 @@ class Batches:
         for batch in Batch.all():
             run = self._run if self._run and self._run.batch.id == batch.id else None
             about = run.about if run else batch.about()
+            loaded = _same_model(self._next_model(), about.model) or self._is_loaded_elsewhere(
+                about
+            )
             yield {
-                **{k: getattr(about, k) for k in ("file", "total", "state", "error", "notices")},
+                **{k: getattr(about, k) for k in _LISTED},
                 "id": batch.id,
                 "model": about.model and about.model.model,
-                "loaded": _same_model(self._next_model(), about.model),
+                "loaded": loaded,
+                "is_gone": not loaded and about.state != "finished" and _is_gone(about.model),
                 "finished": len(run.done) if run else batch.finished(),
                 "latest": run.latest if run else "",
             }
+
+    def _is_loaded_elsewhere(self, about: About) -> bool:
+        """Whether the loaded model has the very files of the batch's, under another path."""
+        loaded, choice = self._worker.model, self._worker.choice
+        if not (loaded and choice and about.model and self._worker.state == "ready"):
+            return False
+        same_heads = choice.num_attention_heads == about.model.num_attention_heads
+        return same_heads and loaded.files_digest == about.model_digest
 
     def _next_model(self) -> ModelChoice | None:
         return self._worker.wanted if self._worker.state == "loading" else self._worker.choice

@@ -1,12 +1,10 @@
 """Turns the editor's text into generation requests. Generation only ever appends to that text."""
 
-from bisect import bisect_left
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from model.errors import SettingError
 from model.settings import Settings
-from model.window import window_start
 
 if TYPE_CHECKING:
     from model.engine import Model
@@ -32,7 +30,20 @@ def requests(
 ) -> tuple[list["Request"], str]:
     """Returns requests that continue `text`, `lead` and `pick`, and the text that `pick` adds.
 
-    Continuing from ids preserves a partial character and a word's tokenisation. But the ids may be
+    The world info and the author's note are added last, since `lead` is part of the recent text.
+    """
+    story = loaded.story(settings)
+    plain, added = _without_story(loaded, text, lead, pick, settings.without_story())
+    first = story.added_to(plain[0])
+    return [replace(first, seed=request.seed) for request in plain], added
+
+
+def _without_story(
+    loaded: "Model", text: str, lead: list[Token], pick: Token | None, settings: Settings
+) -> tuple[list["Request"], str]:
+    """Continues from the ids of `lead` where it can.
+
+    That preserves a partial character and a word's tokenisation. But the ids may be
     another model's, so they are used only if they decode to what the editor shows.
     """
     if pick and settings.constraint:
@@ -83,21 +94,3 @@ def _replays(
         and shown(begun.replay([token.id for token in lead])) == _spelled(lead)
         and (pick is None or shown(begun.preview(pick.id)) == pick.text)
     )
-
-
-def usage(loaded: "Model", text: str, memory: str) -> dict[str, int]:
-    """Returns how much of the text fits in the context.
-
-    `used` and `slid` count the tokens inside and outside the window. `seen` is the length of the
-    text inside it, in UTF-16 units as a browser counts them.
-    """
-    remembered = len(loaded.prompt_ids(memory + "\n")) if memory.strip() else 0
-    own = len(loaded.prompt_ids(text))
-    tokens = own + min(remembered, loaded.context // 2)
-    slid = window_start(tokens, loaded.context)
-
-    def fits(at: int) -> bool:
-        return len(loaded.prompt_ids(text[at:])) <= own - slid
-
-    cut = bisect_left(range(len(text)), True, key=fits) if slid else 0
-    return {"used": tokens - slid, "slid": slid, "seen": len(text[cut:].encode("utf-16-le")) // 2}

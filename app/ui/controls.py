@@ -1,15 +1,20 @@
 """The settings as the page shows them, derived from `Settings`, and the presets over them."""
 
+import re
 from typing import Any
 
 from app.api.fields import MAX_TOKENS
 from app.ui.translations import Words
-from model import presets
+from model import lorebook, presets
 from model.errors import SettingError
 from model.settings import CHAT_DEFAULTS, TEXT_LISTS, Settings, parse_settings
 from mpu_compat.messages import Message
 
 MAX_COMPARED = 8
+# A word or phrase in a list that commas part. In quotation marks, it may hold a comma itself.
+_LISTED = re.compile(
+    r"""\s*(?:"([^"]+)"|«([^»]+)»|“([^”]+)”|'([^']+)'|([^,;]+?))\s*(?:[,;]|$|(?<=["»”]\s))"""
+)
 # Useful ranges, where those that `Settings` allows are too wide for a slider.
 _RANGES = {
     "max_new_tokens": (1, 1024),
@@ -34,10 +39,12 @@ _LINES = {
     "ban": 2,
     "dry_sequence_breakers": 2,
     "memory": 3,
+    "authors_note": 2,
     "json_schema": 3,
     "grammar": 3,
 }
-ALWAYS_SHOWN = ("max_new_tokens", "temperature", "memory", "ban", "num_samples")
+STORY = ("memory", "authors_note", "world_info")  # the settings that add to the prompt
+ALWAYS_SHOWN = ("max_new_tokens", "temperature", *STORY, "ban", "num_samples")
 _LEFT_OUT = ("preset", "logit_bias", "greedy")  # `greedy` would silently override Temperature
 SHOWN = [
     name for name in dict.fromkeys([*ALWAYS_SHOWN, *Settings.model_fields]) if name not in _LEFT_OUT
@@ -76,6 +83,8 @@ def describe(name: str, say: Words) -> dict[str, Any]:
         "value": value,
         "alwaysShown": name in ALWAYS_SHOWN,
     }
+    if name == "world_info":
+        return common | {"kind": "lorebook"}
     if annotation is bool:
         return common | {"kind": "switch"}
     if annotation not in (int, float):
@@ -91,12 +100,50 @@ def describe(name: str, say: Words) -> dict[str, Any]:
     }
 
 
+def steering_of(settings: dict[str, Any]) -> dict[str, str]:
+    """Returns those of the stored settings that steer a text with words of their own."""
+    texts = {name: settings.get(name) or "" for name in STORY}
+    if texts["world_info"]:
+        entries = lorebook.parse(texts["world_info"]).entries
+        texts["world_info"] = "; ".join(one.name for one in entries if not one.disabled)[:2000]
+    texts["ban"] = ", ".join(settings.get("ban") or ())
+    return {name: text for name, text in texts.items() if text.strip()}
+
+
+def summary_of(settings: dict[str, Any], say: Words) -> list[tuple[str, str]]:
+    """Returns the label and the value of each stored setting that differs from its default."""
+    usual = Settings().model_dump(mode="json")
+    changed = {
+        name: settings[name] for name in SHOWN if settings.get(name, usual[name]) != usual[name]
+    }
+    changed.pop("num_samples", None)
+    listed = []
+    for name, value in (changed | steering_of(settings)).items():
+        if isinstance(value, bool):
+            value = say("yes") if value else say("no")
+        elif isinstance(value, float):
+            value = say.message(Message("{:g}", value))
+        text = ", ".join(map(repr, value)) if isinstance(value, list) else str(value)
+        listed.append((say.setting(name)[0], text if len(text) <= 200 else f"{text[:200]}…"))
+    return listed
+
+
+def _phrases_in(line: str) -> list[str]:
+    """A line without letters, such as a comma or a line break, is meant as it is."""
+    if not re.search(r"\w", line) or "\n" in line:
+        return [line]
+    phrases = ("".join(groups) for groups in _LISTED.findall(line[:10_000]))
+    return [phrase for phrase in phrases if phrase.strip()]
+
+
 def settings_from(values: dict[str, Any]) -> Settings:
     """Builds Settings from the controls. Lists have one item per line, and blanks are unset."""
     given = {name: value for name, value in values.items() if value is not None and value != ""}
     for name in TEXT_LISTS:
         if isinstance(lines := values.get(name), str):
             given[name] = [line.replace("\\n", "\n") for line in lines.split("\n") if line]
+    if isinstance(values.get("ban"), str):
+        given["ban"] = [phrase for line in given["ban"] for phrase in _phrases_in(line)]
     # The page always sends the penalties' values, which would otherwise turn `spare_words` off.
     settings = parse_settings({"spare_words": True} | given)
     if settings.max_new_tokens > MAX_TOKENS:

@@ -8,7 +8,7 @@ from app.ui.shelf import Item, Refusals, Shelf
 from model import ModelError
 from mpu_compat.messages import Message
 
-FORMAT = 2  # format 1 lacks the caret, the passages and the places
+FORMAT = 3  # format 2 lacks the branches, and format 1 the caret, the passages and the places too
 MAX_CHARACTERS = 5_000_000
 
 
@@ -23,11 +23,12 @@ class Draft(Item):
     text: SkipValidation[str]  # pydantic would reject the whole text over a lone surrogate
     settings: dict[str, Any] = Field({})
     caret: int | None = None
-    passages: list[Any] = Field([])  # these two are described in static/passages.js
+    passages: list[Any] = Field([])  # these three are described in static/passages.js
     places: dict[str, Any] = Field({})
+    branches: list[Any] = Field([])
 
     def content(self) -> Any:
-        return self.text, self.places, self.settings
+        return self.text, self.places, self.branches, self.settings
 
     def beginning(self) -> str:
         if not isinstance(self.text, str):

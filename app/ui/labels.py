@@ -48,7 +48,7 @@ SETTINGS = {  # English label, Russian label, Russian description
     "ban": (
         "Banned words",
         "Запрещённые слова",
-        "По слову или фразе в строке; кот* — с любым окончанием",
+        "Через запятую или по одному в строке; кот* — с любым окончанием",
     ),
     "whole_sentences": (
         "Whole sentences",
@@ -56,6 +56,16 @@ SETTINGS = {  # English label, Russian label, Russian description
         "Заканчивать на последнем целом предложении",
     ),
     "memory": ("Memory", "Памятка", "Модель всегда видит её в начале, как бы ни рос текст"),
+    "authors_note": (
+        "Author's note",
+        "Заметка автора",
+        "Указание, которое модель видит за несколько строк до конца текста",
+    ),
+    "world_info": (
+        "World info",
+        "Сведения о мире",
+        "Модель читает запись, только пока один из её ключей есть в недавнем тексте",
+    ),
     "json_schema": ("JSON schema", "Схема JSON", "Писать только JSON по этой схеме"),
     "regex": ("Regex", "Регулярное выражение", "Писать только текст, который ему соответствует"),
     "grammar": ("Grammar", "Грамматика", "Писать только текст по этой грамматике GBNF или Lark"),
@@ -105,9 +115,10 @@ SETTINGS = {  # English label, Russian label, Russian description
 }
 ON_THE_PAGE = {  # where a flag's description does not fit its control
     "stop": "One on each line; write a line break as \\n",
-    "ban": "A word or phrase on each line; word* is any ending",
+    "ban": "Words or phrases, separated by commas or lines; word* is any ending",
     "dry_sequence_breakers": "A repeated run ends at these; one on each line",
     "memory": "The model always sees this first, however long the text grows",
+    "world_info": "The model reads an entry only while one of its keys is in the recent text",
     "num_samples": "Written at once, each with its own seed",
     "temperature": "Higher is more varied; 0 always takes the likeliest token",
 }

@@ -78,7 +78,8 @@ def _build(say: Words) -> gr.Blocks:
         with gr.Tab(say("Model"), render_children=True):
             pane("model", say, precisions=PRECISIONS, backends=BACKENDS)
         with gr.Tab(say("Batch"), render_children=True):
-            pane("batches", say)
+            steering = {name: say.setting(name)[0] for name in (*controls.STORY, "ban")}
+            pane("batches", say, steering=steering)
         with gr.Tab(say("Train"), render_children=True):
             pane("training", say)
     # By default Gradio polls its queue every millisecond, which takes the GIL from the model.

@@ -33,6 +33,10 @@ class Behind(ModelError):
     """Another tab has changed the item since the requesting one last saw it."""
 
 
+class Unusable(ModelError):
+    """The folder cannot be used for now. The page keeps its changes, and sends them again."""
+
+
 class Item(BaseModel):
     id: str = ""  # a draft's save of format 1 has none, and goes by its name
     name: str = Field(min_length=1, max_length=MAX_NAME)
@@ -111,7 +115,7 @@ class Shelf(Generic[Kind]):
                 yield folder
         except OSError as error:
             shown, cause = as_in_explorer(folder), reason_of(error)
-            raise ModelError(
+            raise Unusable(
                 Message("Cannot use {}: {}. Download the text to keep it.", shown, cause)
             ) from None
 

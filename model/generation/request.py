@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -39,6 +39,15 @@ class Vocabulary:
         return self._constraints.start(*settings.constraint) if settings.constraint else None
 
 
+class Part(NamedTuple):
+    """The tokens from `start` to `end` of a prompt, which a setting has added to it."""
+
+    setting: str
+    name: str  # of a world info entry
+    start: int
+    end: int
+
+
 @dataclass(frozen=True)
 class Request:
     """A request for one sample."""
@@ -48,10 +57,12 @@ class Request:
     seed: int
     settings: Settings
     alternatives: int | None = None  # if set, return log-probabilities and this many top tokens
-    pinned: int = 0  # how many of `ids` are the memory
+    pinned: int = 0  # how many of `ids` stay when the window slides, as the memory does
     not_first: tuple[int, ...] = ()  # tokens that the sample may not begin with
     begun: Continuation | None = None  # the decoding state, if `ids` end in an earlier sample's
     stop_ids: tuple[int, ...] = ()  # tokens that end the sample, beside the tokenizer's end tokens
+    parts: tuple[Part, ...] = ()  # the world info and the author's note in `ids`
+    left_out: tuple[str, ...] = ()  # the names of the entries that were over the token budget
 
     def end_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         return tokenizer.end_ids + self.stop_ids

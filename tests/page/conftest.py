@@ -13,6 +13,13 @@ from tests.support import unavailable
 
 @pytest.fixture(scope="module")
 def browser():
+    """With SOLOTRON_FIREFOX set to its program, Firefox is driven instead, over WebDriver BiDi."""
+    if firefox := os.getenv("SOLOTRON_FIREFOX"):
+        with playwright.sync_playwright() as driver:
+            yield driver.firefox.launch(
+                executable_path=shutil.which(firefox), channel="moz-firefox"
+            )
+        return
     names = (os.getenv("SOLOTRON_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
     program = next(filter(None, map(shutil.which, names)), None) or unavailable("Chromium")
     with playwright.sync_playwright() as driver:

@@ -17,6 +17,7 @@ from tests.page.steps import (
     saved,
     second_tab,
     stored,
+    type_at,
     write_story,
 )
 from tests.serving import in_process, in_thread, until
@@ -201,10 +202,15 @@ def test_a_file_names_its_encoding_and_the_arrows_step_through_drafts(page, tmp_
     raw = f"{PROMPT}\r\nжил кот".encode("cp1251")
     (tmp_path / "Повесть.txt").write_bytes(raw)
     page.set_input_files("#text-file", tmp_path / "Повесть.txt")
-    expect(page.locator("#message")).to_contain_text("read as cp1251")
+    notice = page.locator("#file-notice")
+    expect(notice).to_contain_text("read as cp1251")
+    type_at(page, 0, "!")
+    page.evaluate("document.dispatchEvent(new Event('modelchange'))")
     for encoding in ("koi8-r", "cp1251"):
-        page.locator("#message select").select_option(encoding)
+        notice.locator("select").select_option(encoding)
         has_text(page, raw.decode(encoding).replace("\r", ""))
+    notice.get_by_text("Dismiss").click()
+    expect(notice).to_be_hidden()
     with page.expect_download() as download:
         page.click("#download")
     assert download.value.path().read_bytes() == f"{PROMPT}\nжил кот".encode()
@@ -231,6 +237,46 @@ def test_a_book_opens_as_its_text_and_a_cut_one_leaves_the_draft_alone(page, tmp
     has_text(page, user_files.BOOK)
 
 
+def test_a_name_that_is_not_confirmed_is_not_called_saved_and_is_not_lost(page):
+    write(page, "Once")
+    page.fill("#draft-name", "Tale")
+    expect(page.locator("#saved")).to_have_text("Press Enter to save the name")
+    page.reload()
+    expect(ready(page).locator("#draft-name")).to_have_value("Tale")
+    saved(page)
+    assert stored() == {"Tale": "Once"}
+
+
+def test_only_the_tab_whose_text_became_a_copy_is_told(page):
+    write(page, "Once")
+    other = left_behind(page)
+    other.route("**/ui/draft", lambda route: route.abort())
+    other.fill("#text", "Once there")
+    write(page, "Once here")
+    until(lambda: page.wait_for_timeout(50) or len(stored()) == 2)  # this tab has sent the other's
+    page.wait_for_function("localStorage.length === 0")
+    expect(page.locator("#message")).to_be_hidden()
+
+
+def test_text_is_shown_after_a_reload_while_the_folder_is_unusable_and_is_sent_later(page):
+    write(page, "Once")
+    folder = storage.home() / "drafts"
+    folder.rename(aside := folder.with_name("aside"))
+    folder.write_bytes(b"")
+    page.fill("#text", "Once more")
+    expect(page.locator("#saved")).to_have_text("Kept in this browser only")
+    for _ in range(2):
+        page.reload()
+        has_text(ready(page), "Once more")
+        expect(page.locator("#save-fault")).to_contain_text("Cannot use")
+    page.context.set_offline(True)
+    folder.unlink()
+    aside.rename(folder)
+    page.context.set_offline(False)
+    saved(page)
+    assert stored() == {"Untitled": "Once more"}
+
+
 def test_a_wrong_key_and_a_restart_with_another(visit):
     with in_thread(key="first") as first:
         page = visit(first.url, path="/?key=wrong", wait=False)
@@ -245,7 +291,10 @@ def test_a_wrong_key_and_a_restart_with_another(visit):
         page.fill("#key", "first")
         page.press("#key", "Enter")
         expect(page.locator("#key-fault")).to_have_text("That key is wrong.")
+        page.route("**/ui/key", lambda route: route.abort(), times=1)
         page.fill("#key", "second")
+        page.press("#key", "Enter")
+        expect(page.locator("#key-fault")).to_have_text("The server does not answer.")
         page.press("#key", "Enter")
         saved(page)
         expect(page.locator("#key-form")).to_be_hidden()

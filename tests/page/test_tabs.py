@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import threading
 
 import pandas
@@ -116,6 +117,8 @@ def test_a_failed_load_leaves_the_old_model_and_heads_belong_to_one_model(page, 
     load(page, tmp_path / "model.pt")
     expect(page.locator("#model-progress .failure")).to_contain_text("model.pt")
     assert write_story(on_tab(page, "Write")) == STORY
+    on_tab(page, "Model").get_by_label("Tokenizer").fill("")
+    heads.fill("")
     for name, layout in (("rwkv4", "RWKV"), ("lightconv", "fairseq")):
         load(page, f'"{DATA / name}"')
         expect(page.locator("#model-status dl")).to_contain_text(layout)
@@ -131,6 +134,26 @@ def test_a_failed_load_leaves_the_old_model_and_heads_belong_to_one_model(page, 
     expect(page.locator("#model-badge")).to_contain_text("lightconv")
 
 
+def test_correcting_a_models_path_keeps_the_rest_of_the_form(page):
+    on_tab(page, "Model").get_by_label("Tokenizer").fill(tokenizer := str(DATA / "rugpt2-mp2"))
+    load(page, DATA / "rugpt2-mp3")
+    expect(page.locator("#model-progress .failure")).to_contain_text("rugpt2-mp3")
+    load(page, DATA / "rugpt2-mp2")
+    expect(page.locator("#model-badge .ready")).to_contain_text("rugpt2-mp2")
+    assert storage.recent_models()[0] == ModelChoice(tokenizer, tokenizer, 4, "cpu")
+
+
+def test_numbers_in_a_message_have_russians_separators(visit, served, tmp_path):
+    (file := tmp_path / "cut.gguf").write_bytes(
+        (DATA / "gguf/llama-spm-q4_k_m/model.gguf").read_bytes()[:300_000]
+    )
+    page = on_tab(visit(served.url, locale="ru-RU"), "Модель")
+    page.fill("#model-name", str(file))
+    page.click("#load")
+    expect(page.locator("#model-progress")).to_contain_text(re.compile(r"300\s000 байт"))
+    served.worker.load(TINY).done.wait()
+
+
 def test_browsing_for_a_model_and_cancelling_its_load(page, served, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(assemble, "prepare", lambda *choice: release.wait(120))
@@ -139,7 +162,11 @@ def test_browsing_for_a_model_and_cancelling_its_load(page, served, monkeypatch)
     for name in ("Up", "rwkv4", "rwkv-0.pth"):
         page.locator("#folders").get_by_role("button", name=name).click()
     expect(page.get_by_label("Path or hub id")).to_have_value(str(DATA / "rwkv4/rwkv-0.pth"))
+    expect(page.get_by_label("Attention heads")).to_have_value("4")
+    expect(page.locator("#model-carried")).to_contain_text(f"were given for {TINY.model}")
+    page.get_by_text("Clear them").click()
     expect(page.get_by_label("Attention heads")).to_have_value("")
+    expect(page.locator("#model-carried")).to_be_empty()
     page.click("#load")
     page.click("#cancel-load")
     expect(page.locator("#model-progress")).to_have_text("The load was cancelled.")
@@ -180,7 +207,10 @@ def test_a_stopped_batch_counts_truly_and_goes_on_after_a_restart(visit, tmp_pat
         load(page, DATA / "rwkv4")
         expect(page.locator("#model-message")).to_contain_text("stops the batch")
         assert first.worker.wanted == TINY
-        page.get_by_text("Stop it and load").click()
+        page.get_by_label("Attention heads").fill("")
+        with page.expect_request(lambda request: request.url.endswith("/ui/model")) as sent:
+            page.get_by_text("Stop it and load").click()
+        assert sent.value.post_data_json["num_attention_heads"] == ""
         on_tab(page, "Batch")
         expect(four).to_contain_text(re.compile("Stopped, 3 of 4.*rugpt2-fp16.*model was changed"))
 
@@ -192,6 +222,53 @@ def test_a_stopped_batch_counts_truly_and_goes_on_after_a_restart(visit, tmp_pat
         samples = map(json.loads, downloaded(six, "jsonl").read_bytes().splitlines())
         assert [sample["prompt"] + sample["text"] for sample in samples] == [STORY] * 6
         assert len(pandas.read_csv(downloaded(four, "csv"))) == 3
+
+
+def test_a_batch_shows_what_steers_it_and_its_buttons_work(page, tmp_path):
+    (file := tmp_path / "two.txt").write_text(f"{PROMPT}\nкот\n", encoding="utf-8")
+    choose(page, max_new_tokens=3)
+    page.get_by_label("Memory").fill("кот " * 40)
+    on_tab(page, "Batch").set_input_files("#prompt-file", file)
+    expect(page.locator("#batch-steering")).to_contain_text("every sample with: Memory")
+    expect(page.locator("#preview table")).to_be_visible()
+    page.dblclick("#run")
+    failed = page.locator(".batch", has_text="Failed")
+    expect(failed).to_contain_text("Shorten it")
+    expect(page.locator(".batch")).to_have_count(1)
+    expect(page.locator("#batch-message")).to_be_hidden()
+    expect(failed.get_by_text("Go on")).to_have_count(0)
+
+    on_tab(page, "Write").get_by_label("Memory").fill("Утром кот")
+    on_tab(page, "Batch").get_by_text("Run anew").click()
+    finished = page.locator(".batch", has_text="Finished, 2 of 2")
+    expect(finished).to_contain_text(re.compile("Length: 3 .*Memory: Утром кот"))
+    table = pandas.read_csv(downloaded(finished, "csv"))
+    assert table[["row", "memory"]].to_numpy().tolist() == [[1, "Утром кот"], [2, "Утром кот"]]
+    assert downloaded(finished, "txt").read_text("utf-8").startswith("memory: Утром кот\n")
+
+    failed.get_by_text("Delete").click()
+    page.locator("#batch-message").get_by_text("Erase").click()
+    expect(page.locator(".batch")).to_have_count(1)
+    assert len({path.stem for path in (storage.home() / "batches").iterdir()}) == 1
+
+
+def test_a_batch_goes_on_with_its_model_in_a_new_place(visit, tmp_path, monkeypatch):
+    (file := tmp_path / "four.txt").write_text("кот\n" * 4, encoding="utf-8")
+    old = shutil.copytree(DATA / "rwkv4", tmp_path / "old")
+    with in_thread(ModelChoice(str(old))) as running:
+        page = visit(running.url)
+        with monkeypatch.context() as patch:
+            hang_after(patch, 2)
+            card = run_batch(page, file)
+            expect(card).to_contain_text("Running, 2 of 4")
+            card.get_by_text("Stop the batch").click()
+            expect(card).to_contain_text("Stopped")
+        running.worker.load(TINY).done.wait()
+        new = old.rename(tmp_path / "new")
+        expect(card).to_contain_text("no longer at that path")
+        running.worker.load(ModelChoice(str(new))).done.wait()
+        card.get_by_role("button", name="Go on").click()
+        expect(card).to_contain_text("Finished, 4 of 4")
 
 
 def test_a_table_is_previewed_before_it_runs(page, tmp_path):

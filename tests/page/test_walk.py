@@ -1,12 +1,12 @@
 """A seeded random walk over all that a writer does, checked after each step against a plain model.
 
-The model is a list of characters, each with the run of the model's words that it belongs to. What
-the model wrote is taken from the server's side of the stream, not from the page.
+What the language model wrote is taken from the server's side of the stream, not from the page.
 """
 
 import itertools
 import os
 import random
+import re
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ import pytest
 from app.ui import drafts
 from app.ui.routes import writing
 from app.worker import ModelChoice
+from tests.page.plain_text import OWN, Text, letters_of, reborn
 from tests.page.steps import (
     choose,
     expect,
@@ -34,7 +35,6 @@ pytestmark = pytest.mark.browser
 STEPS = int(os.getenv("SOLOTRON_WALK_STEPS", "60"))
 SEED = int(os.getenv("SOLOTRON_WALK_SEED", "1"))
 WORDS = (" ", "\n", " ёж", "Ж", " кот, ", "😀", " it's", "\n\nГлава", " день за")
-OWN = 0
 SEEN = """() => {
     const field = document.getElementById("text");
     const marks = [...document.querySelectorAll("#backdrop mark")].map((mark) => mark.textContent);
@@ -46,35 +46,6 @@ PICKED_AT = """() => {
     range.setEndBefore(document.querySelector(".token.picked"));
     return [...range.toString()].length;
 }"""
-
-
-class Text(NamedTuple):
-    text: str = ""
-    runs: tuple = ()
-
-    def spliced(self, start, end, new, run):
-        """What follows a cut in a run is a run of its own."""
-        cut = (
-            self.runs[end]
-            if 0 < end < len(self.runs) and self.runs[end - 1] == self.runs[end]
-            else OWN
-        )
-        rest = object()
-        after = tuple(rest if one == cut != OWN else one for one in self.runs[end:])
-        return Text(
-            self.text[:start] + new + self.text[end:], self.runs[:start] + (run,) * len(new) + after
-        )
-
-    def run_around(self, at):
-        places = [place for place, run in enumerate(self.runs) if run == self.runs[at]]
-        return places[0], places[-1] + 1
-
-    def replaceable(self, caret):
-        """The caret's own place, and the runs that touch it."""
-        near = (
-            at for at in (caret - 1, caret) if 0 <= at < len(self.runs) and self.runs[at] != OWN
-        )
-        return {(caret, caret), *map(self.run_around, near)}
 
 
 class Change(NamedTuple):
@@ -89,6 +60,7 @@ class Walk:
         self.now, self.past, self.future, self.name = Text(), [], [], "Untitled"
         self.written, self.rows, self.hang, self.names = set(), [], None, itertools.count()
         self.write, self.picked, self.up_to_picks = writing._write, "", {""}
+        self.aside = {}  # the letters of each branch that has left the text, by its text
         monkeypatch.setattr(writing, "_write", self.overheard)
         self.server = servers.enter_context(in_thread(choice))
         self.page = visit(self.server.url)
@@ -116,29 +88,42 @@ class Walk:
         return self.page.is_visible(button) and self.page.is_enabled(button)
 
     def go(self, text, typed=False):
-        if text != self.now:
+        if text.letters != self.now.letters:
             self.past.append(Change(self.now, text, typed))
             self.now, self.future = text, []
 
-    def replaced(self, spans, fits):
-        """One of the spans has given way to a text that `fits`, and the caret is after it."""
-        text, caret, _ = self.seen()
-        old = self.now.text
+    def with_take(self, start, end, words):
+        """A space keeps the words from running into the next one."""
+        gap = " " * bool(
+            re.fullmatch(
+                r"[^\s«“(-][A-Za-zÀ-ÖØ-öø-ɏͰ-ԯ\d«“(]", words[-1:] + self.now.text[end : end + 1]
+            )
+        )
+        return self.now.spliced(start, end, letters_of(words, True) + letters_of(gap, False))
+
+    def put_aside(self, start, end):
+        self.aside[self.now.text[start:end]] = self.now.letters[start:end]
+
+    def replaced(self, spans, fits, may_come_back=False):
+        """One of the spans has given way to a take that `fits`, or to a branch that was put aside."""
+        (text, caret, marked), old = self.seen(), self.now.text
         for start, end in sorted(spans, key=lambda span: span[0] - span[1]):
-            new = text[start:caret]
-            if (
-                text == old[:start] + new + old[end:]
-                and start <= caret
-                and fits(new, old[start:end])
-            ):
-                self.written.add(new)
-                return self.go(self.now.spliced(start, end, new, object()))
+            new, middle = text[start:caret], text[start : len(text) - len(old) + end]
+            results = [self.with_take(start, end, new)] if fits(new, old[start:end]) else []
+            if may_come_back and middle in self.aside:
+                results.insert(0, self.now.spliced(start, end, reborn(self.aside[middle])))
+            for result in results:
+                if (result.text, result.marked.replace("\n", "")) == (text, marked) and (
+                    text != old or may_come_back
+                ):
+                    self.written.update([] if middle in self.aside else [new])
+                    self.put_aside(start, end)
+                    return self.go(result)
         assert text == old
 
     def check(self):
         text, _, marked = self.seen()
-        models = (letter for letter, run in zip(*self.now) if run != OWN)
-        assert (text, marked) == (self.now.text, "".join(models).replace("\n", ""))
+        assert (text, marked) == (self.now.text, self.now.marked.replace("\n", ""))
 
     def select(self, start, end):
         put_caret(
@@ -153,14 +138,23 @@ class Walk:
         at, words = self.some_place(), self.random.choice(WORDS)
         self.select(at, at)
         self.page.keyboard.insert_text(words)
-        self.go(self.now.spliced(at, at, words, OWN), typed=True)
+        self.go(self.now.spliced(at, at, letters_of(words, False)), typed=True)
 
     def erase(self):
         if end := self.some_place():
             start = max(0, end - self.random.randint(1, 9))
             self.select(start, end)
             self.page.keyboard.press("Backspace")
-            self.go(self.now.spliced(start, end, "", OWN), typed=True)
+            self.go(self.now.spliced(start, end), typed=True)
+
+    def paste(self):
+        """Over a few letters, and beginning with the same ones."""
+        if end := self.some_place():
+            start = max(0, end - self.random.randint(1, 9))
+            words = self.now.text[start:end][:3] + self.random.choice(WORDS)
+            self.select(start, end)
+            self.page.keyboard.insert_text(words)
+            self.go(self.now.spliced(start, end, letters_of(words, False)), typed=True)
 
     def generate(self, stop=False):
         self.select(at := self.some_place(), at)
@@ -169,14 +163,14 @@ class Walk:
             self.page.click("#generate")
             until(lambda: self.hang == "hanging" or (self.rows and self.enabled("#generate")))
             # All that was sent arrives first, or the rest of the walk would depend on timing.
-            has_text(self.page, self.now.text[:at] + self.rows[0] + self.now.text[at:])
+            has_text(self.page, self.with_take(at, at, self.rows[0]).text)
             self.page.keyboard.press("Escape")
             expect(self.page.locator("#generate")).to_be_enabled()
             self.hang = None
         else:
             press(self.page, "#generate")
         self.written.add(self.rows[0])
-        self.go(self.now.spliced(at, at, self.rows[0], object()) if self.rows[0] else self.now)
+        self.go(self.with_take(at, at, self.rows[0]) if self.rows[0] else self.now)
 
     def stop(self):
         self.rows = []
@@ -184,7 +178,7 @@ class Walk:
 
     def retry(self):
         if self.enabled("#retry"):
-            spans = self.now.replaceable(self.seen()[1])
+            spans = self.now.replaceable(self.seen()[1], with_heads=False)
             press(self.page, "#retry")
             self.replaced(spans, self.is_retry_of)
 
@@ -192,41 +186,58 @@ class Walk:
         """Retry keeps the old words up to a picked token, and no others."""
         kept = new.removesuffix(self.rows[0])
         was_picked = any(words.endswith(kept) for words in self.up_to_picks)
-        return new != old and new.endswith(self.rows[0]) and old.startswith(kept) and was_picked
+        return new.endswith(self.rows[0]) and old.startswith(kept) and was_picked
 
     def compare(self):
         at = self.seen()[1]
         press(self.page, "#compare")
         self.check()
         self.written.update(offered := list(filter(None, self.rows)))
-        if offered:  # The page marks the place, which cuts a run in two and is no step to undo.
-            self.now = self.now.spliced(at, at, "", OWN)
+        if (
+            offered and self.now.compared != at
+        ):  # The page marks the place, which cuts a run in two.
+            after = self.now.spliced(at, at)._replace(compared=at)
+            self.past.append(Change(self.now, after, typed=False))
+            self.now, self.future = after, []
         if offered and self.random.random() < 0.7:
             number = self.random.randrange(-len(offered), 0)
             self.page.locator("#cards button").nth(
                 self.page.locator("#cards button").count() + number
             ).click()
-            self.go(self.now.spliced(at, at, offered[number], object()))
+            self.go(self.with_take(at, at, offered[number]))
 
-    def step(self):
-        if self.enabled(button := self.random.choice(["#earlier", "#later"])):
-            spans = self.now.replaceable(self.seen()[1])
+    def step(self, button=None):
+        if self.enabled(button := button or self.random.choice(["#earlier", "#later"])):
+            spans = self.now.replaceable(self.seen()[1], with_heads=True)
             self.page.click(button)
             self.replaced(
-                spans, lambda new, old: new and any(new in known for known in self.written)
+                spans, lambda new, old: new and any(new in known for known in self.written), True
             )
+
+    def there_and_back(self):
+        """From anywhere in the model's words, the next continuation and then the previous one."""
+        if places := [at for at, letter in enumerate(self.now.letters) if letter.run != OWN]:
+            self.select(at := 1 + self.random.choice(places), at)
+            self.page.wait_for_selector("#token-view:not([inert])", state="attached")
+            before = self.now
+            if self.page.is_visible("#takes") and "–" not in self.page.inner_text("#takes"):
+                self.step("#later")
+                self.check()
+                self.step("#earlier")
+                assert (self.now.text, self.now.marked) == (before.text, before.marked)
 
     def pick(self):
         self.page.wait_for_selector("#token-view:not([inert])", state="attached")
         if count := self.page.locator(".token").count():
             self.page.locator(".token").nth(self.random.randrange(count)).dispatch_event("click")
             at = self.page.evaluate(PICKED_AT)
-            start, end = self.now.run_around(at)
+            start, end = self.now.run_start(at), self.now.branch_end(at)
             press(self.page, f"#alternatives button:has(b) >> nth={self.random.randrange(6)}")
             if self.rows[0]:
                 self.up_to_picks.add(self.now.text[start:at] + self.picked)
                 self.written.add(new := self.now.text[start:at] + self.rows[0])
-                self.go(self.now.spliced(start, end, new, object()))
+                self.put_aside(start, end)
+                self.go(self.with_take(start, end, new))
 
     def undo(self):
         """Typing without a pause is one step."""
@@ -281,7 +292,7 @@ class Walk:
 def test_no_word_is_lost_or_changed(visit, monkeypatch, name):
     with ExitStack() as servers:
         walk = Walk(visit, ModelChoice(str(DATA / name), None, 4, "cpu"), servers, monkeypatch)
-        usual = "type type erase generate generate stop retry compare step pick pick undo undo redo rename"
+        usual = "type type erase paste generate generate stop retry compare step there_and_back pick pick undo undo redo rename"
         steps = [*(usual.split() * STEPS)[:STEPS], *["other_tab", "restart"] * (STEPS // 50)]
         walk.random.shuffle(steps)
         for number, step in enumerate(["type", "generate", *steps]):

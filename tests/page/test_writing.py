@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from app.ui import controls, drafts
+from app.ui import controls
 from app.ui.translations import RUSSIAN
 from app.worker import ModelChoice
 from tests.page.steps import (
@@ -110,21 +110,6 @@ def test_retry_differs_with_a_fixed_seed_and_with_none_of_chance(page):
     assert len(set(texts)) == 4 and all(len(text) > len(PROMPT) for text in texts)
     page.click("#undo")
     has_text(page, texts[2])
-
-
-def test_taking_a_token_changes_only_the_rest_of_its_passage(page, rugpt2):
-    write_story(page)
-    type_at(page, len(STORY), " Моё")
-    second = rugpt2.logits(ids := rugpt2.encode(f"{PROMPT} жил"))[-1].topk(2).indices[1].item()
-    picked = rugpt2.decode([*ids, second]).rstrip()
-    branched = take_another(page, "рыжий")
-    assert branched.startswith(picked) and branched.endswith(" Моё") and STORY not in branched
-    again = press(page, "#retry")
-    assert again.startswith(picked) and again.endswith(" Моё") and again != branched
-    page.click("#later")
-    has_text(page, f"{STORY} Моё")
-    saved(page)
-    assert len(drafts.listed()) == 1
 
 
 def test_text_before_a_token_survives_an_edit_a_stop_string_and_another_model(page, served):

@@ -8,10 +8,11 @@ from fastapi import APIRouter, Form, UploadFile
 from starlette.responses import Response
 
 from app import files
+from app.api.transport import Body
 from app.batches.prompts import Prompts, parse_prompts
 from app.ui.batch_records import Batch
 from app.ui.batches import Batches
-from app.ui.controls import settings_from
+from app.ui.controls import settings_from, summary_of
 from app.ui.routes.replies import Say, encoding_in, reply
 from model import ModelError, report
 from model.files.faults import file_faults
@@ -67,6 +68,7 @@ def routes(batches: Batches) -> APIRouter:
         for batch in found:
             batch["error"] = say.message(batch["error"])
             batch["notices"] = list(map(say.message, batch["notices"]))
+            batch["settings"] = summary_of(batch["settings"], say)
         return reply(found)
 
     @router.post("/stop")
@@ -77,6 +79,15 @@ def routes(batches: Batches) -> APIRouter:
     @router.post("/{name}/resume")
     def resume(name: str) -> Response:
         batches.resume(name)
+        return reply()
+
+    @router.post("/{name}/again")
+    def again(name: str, body: Body) -> Response:
+        return reply(batches.again(name, settings_from(body)).id)
+
+    @router.post("/{name}/delete")
+    def delete(name: str) -> Response:
+        Batch.named(name).delete()
         return reply()
 
     @router.get("/{name}/results.{kind}")

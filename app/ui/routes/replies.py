@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from app.api.transport import JobStream
 from app.job import Job
+from app.ui.shelf import Unusable
 from app.ui.translations import Words, preferred
 from model import ModelError
 from model.errors import SettingError
@@ -44,7 +45,8 @@ def reply(value: Any = None, status: int = 200) -> Response:
 
 def fault(error: Exception, say: Words) -> dict[str, Any]:
     setting = error.setting if isinstance(error, SettingError) else None
-    return {"message": say.message(str(error)), "setting": setting}
+    retry = {"away": True} if isinstance(error, Unusable) else {}
+    return {"message": say.message(str(error)), "setting": setting} | retry
 
 
 def json_lines(job: Job, say: Words) -> Response:

@@ -5,20 +5,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, UploadFile
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
+from app import files
 from app.api.fields import MAX_TOKENS
 from app.api.transport import Body
 from app.job import Job
-from app.ui import continuing
+from app.ui import continuing, seen_prompt
 from app.ui.continuing import Token, shown
-from app.ui.controls import MAX_COMPARED, settings_from
+from app.ui.controls import MAX_COMPARED, STORY, settings_from
 from app.ui.routes.replies import Say, checked, fault, json_lines, reply
 from app.ui.translations import Words
 from app.worker import Worker
+from model import lorebook, report
+from model.errors import SettingError
 from model.report import WindowSlid
+from mpu_compat.messages import Message
 
 if TYPE_CHECKING:
     from model.engine import Model
@@ -31,7 +35,8 @@ class Asked(BaseModel):
     pick: Token | None = None  # an alternative to take next
     not_first: list[int] = Field([], max_length=10_000)
     settings: dict[str, Any] = {}
-    samples: int = Field(1, ge=1, le=MAX_COMPARED)
+    samples: Any = 1  # as typed into its control
+    with_parts: bool = False  # asks `usage` for the prompt's parts too
 
 
 def _event(update: "Update", end_ids: tuple[int, ...], say: Words) -> dict[str, Any]:
@@ -54,6 +59,9 @@ def _event(update: "Update", end_ids: tuple[int, ...], say: Words) -> dict[str, 
 def _write(loaded: "Model", job: Job, asked: Asked, say: Words) -> Iterator[dict[str, Any] | None]:
     from model.generation.task import Priority
 
+    if asked.samples not in range(1, MAX_COMPARED + 1):
+        message = Message("Compare writes a whole number of continuations, up to {}.", MAX_COMPARED)
+        raise SettingError(message, "num_samples")
     settings = settings_from(asked.settings | {"num_samples": asked.samples})
     requests, picked = continuing.requests(loaded, asked.text, asked.lead, asked.pick, settings)
     not_first = tuple(token for token in asked.not_first if 0 <= token < loaded.vocab)
@@ -82,10 +90,25 @@ def routes(worker: Worker) -> APIRouter:
         return json_lines(worker.submit(lambda loaded, job: _write(loaded, job, asked, say)), say)
 
     @router.post("/usage")
-    def usage(body: Body) -> Response:
+    def usage(body: Body, say: Say) -> Response:
         loaded = worker.model  # only its tokenizer is used, which is thread-safe
         asked = checked(Asked, body)
-        memory = str(asked.settings.get("memory", ""))
-        return reply(loaded and continuing.usage(loaded, asked.text, memory))
+        if loaded is None:
+            return reply()
+        settings = settings_from({name: asked.settings.get(name) for name in STORY})
+        with report.held_back():
+            [request], _ = continuing.requests(loaded, asked.text, asked.lead, None, settings)
+        parts = list(seen_prompt.parts(loaded, request)) if asked.with_parts else []
+        for part in parts:
+            part["label"] = say("Text") if part["kind"] == "text" else say.setting(part["kind"])[0]
+        return reply(
+            seen_prompt.usage(loaded, request) | {"parts": parts, "left_out": request.left_out}
+        )
+
+    @router.post("/world-info")
+    def import_lorebook(file: UploadFile, say: Say) -> Response:
+        text = files.read_stream(file.file, file.filename or "", None)
+        book = lorebook.parse(settings_from({"world_info": text or " "}).world_info)
+        return reply({"book": book.stored, "notice": say.message(book.notice or "")})
 
     return router

@@ -25,9 +25,15 @@ export class Area {
   constructor({ onType, onCaret }) {
     const field = this.#field;
     this.draw({ text: "", caret: 0, passages: [] }, null, true);
+    let selection = null; // what the next input replaces
+    field.addEventListener("beforeinput", ({ inputType }) => {
+      const replaces = /^(insert(?!FromDrop|Replacement|Composition)|delete(?!ByDrag))/.test(inputType);
+      selection = replaces ? { from: this.#before + field.selectionStart, to: this.#fieldsCaret } : null;
+    });
     field.oninput = () => {
-      const { text } = this.#drawn.state;
-      onType(text.slice(0, this.#before) + field.value + text.slice(text.length - this.#after), this.#fieldsCaret);
+      const [{ text }, selected] = [this.#drawn.state, selection];
+      selection = null;
+      onType(text.slice(0, this.#before) + field.value + text.slice(text.length - this.#after), this.#fieldsCaret, selected);
     };
     field.onblur = () => onCaret(this.#fieldsCaret);
     field.onscroll = () => (byId("backdrop").scrollTop = field.scrollTop);
@@ -48,6 +54,13 @@ export class Area {
 
   get #fieldsCaret() {
     return this.#before + this.#field.selectionEnd;
+  }
+
+  /** So that typing goes on in the text. On a touch screen that would raise the keyboard. */
+  takeFocus() {
+    if (matchMedia("(pointer: coarse)").matches || document.activeElement === this.#field) return;
+    this.#putCaret(this.#drawn.state.caret);
+    this.#field.focus({ preventScroll: true });
   }
 
   /** For another draft. */

@@ -1,11 +1,11 @@
 // An unseen copy of the text field's text, which lies behind it and carries the marks on the model's words.
 
-import { endOf } from "./passages.js";
+import { endOf, lengthOf } from "./passages.js";
 import { make } from "./shared.js";
 
 /** The text's paragraphs, as {at, text, marks}. A mark is [start, end, class] within its paragraph. */
 function paragraphsOf(text, start, passages, current) {
-  const marked = passages.filter(({ take }) => take);
+  const marked = passages.filter(lengthOf);
   let [at, next] = [start, 0];
   return text.split("\n").map((line) => {
     const paragraph = { at, text: line, marks: [] };

@@ -15,6 +15,7 @@ const STATES = {
 };
 const message = new Message("batch-message");
 const cards = new Map(); // by id
+let steering = {}; // the label of each setting that adds words of its own to a prompt, or bans some
 let chosen = null; // {file, column, encoding}
 
 function table({ rows, columns }) {
@@ -44,56 +45,71 @@ const preview = message.handling(async (changes) => {
   byId("preview").scrollIntoView({ block: "nearest" });
 });
 
+function currentSettings() {
+  const count = byId("samples");
+  if (!count.validity.valid) throw new Error(say("Samples for each prompt must be a whole number from 1 to 1000."));
+  return { ...history.settings, num_samples: count.valueAsNumber };
+}
+
+/** The second click of a double click does nothing. */
+const single = (action) => (event) => event.detail < 2 && message.handling(action)();
+
 async function run() {
   if (!chosen) throw new Error(say("Choose a file first."));
   const { file, column, encoding } = chosen;
-  const count = byId("samples");
-  if (!count.validity.valid) throw new Error(say("Samples for each prompt must be a whole number from 1 to 1000."));
-  const settings = JSON.stringify({ ...history.settings, num_samples: count.valueAsNumber });
-  const id = await upload("batches", file, { column, encoding }, { settings });
+  const id = await upload("batches", file, { column, encoding }, { settings: JSON.stringify(currentSettings()) });
   await Promise.all([poll(), refresh()]);
   cards.get(id)?.scrollIntoView({ block: "nearest" });
 }
 
-function controls({ id, state, loaded, total }, hasResults) {
-  const act = (path) => message.handling(() => post(`batches/${path}`).then(poll));
-  const link = (kind) => make("a", { href: `/ui/batches/${encodeURIComponent(id)}/results.${kind}`, download: "" }, `.${kind}`);
+function controls({ id, file, state, loaded, is_gone, blames_setting, total }, hasResults) {
+  const act = (path, body = () => ({})) => single(() => post(`batches/${path}`, body()).then(poll));
+  const own = encodeURIComponent(id);
+  const link = (kind) => make("a", { href: `/ui/batches/${own}/results.${kind}`, download: "" }, `.${kind}`);
   const parts = hasResults ? [`${say("Download results")}:`, ...["xlsx", "csv", "jsonl", "txt"].map(link)] : [];
   parts.push(make("span", { className: "spacer" }));
-  if (state === "running") parts.push(button(say("Stop the batch"), act("stop")));
-  else if (total && state !== "finished") {
-    const resume = button(loaded ? say("Go on") : say("Load its model and go on"), act(`${encodeURIComponent(id)}/resume`));
-    parts.push(Object.assign(resume, { disabled: server.batch }));
-  }
-  return parts;
+  if (state === "running") return [...parts, button(say("Stop the batch"), act("stop"))];
+  const starts = [];
+  if (total && state !== "finished" && !blames_setting && !is_gone) starts.push(button(loaded ? say("Go on") : say("Load its model and go on"), act(`${own}/resume`)));
+  if (total && (state === "failed" || is_gone)) starts.push(button(say("Run anew with the current settings"), act(`${own}/again`, currentSettings)));
+  const confirm = () => message.tell(say("The results of {name} will be gone for good.", { name: file || id }), button(say("Erase"), act(`${own}/delete`)), button(say("Cancel"), () => message.clear()));
+  return [...parts, ...starts.map((start) => Object.assign(start, { disabled: server.batch })), button(say("Delete"), single(confirm))];
 }
 
 function account(batch) {
-  const { id, file, model, state, finished, total, error, notices } = batch;
+  const { id, file, model, state, finished, total, error, notices, settings, is_gone } = batch;
   const began = id.replace(/^(\d+-\d+-\d+)-(\d\d)(\d\d).*/, "$1 $2:$3");
   const status = make("span", { className: `state ${state}` }, say(STATES[state], batch));
   return [
     make("p", { className: "bar" }, make("b", { className: "spacer" }, file || began), status),
     ...(file ? [make("p", { className: "quiet" }, `${began} · ${model}`)] : []),
+    ...(settings.length ? [make("p", { className: "quiet settings" }, settings.map((pair) => pair.join(": ")).join(" · "))] : []),
+    ...notesOf(is_gone ? [say("Its model is no longer at that path. Load the model from its new place, and the batch can go on.")] : []),
     ...(state === "running" ? [make("progress", { value: finished, max: total })] : []),
     ...(state === "stopped" ? notesOf(error ? [error] : []) : alertOf(error)),
     ...notesOf(notices),
   ];
 }
 
+function drawSteering() {
+  const names = Object.keys(steering).filter((name) => history.settings[name]?.trim()).map((name) => steering[name]);
+  draw(byId("batch-steering"), names, () => notesOf(names.length ? [say("The open draft steers every sample with: {names}.", { names: names.join(", ") })] : []));
+}
+
 async function refresh() {
   if (!isShown("batches") || server.fault) return;
+  drawSteering();
   const batches = await get("batches").catch((error) => error.away || message.fail(error));
   if (!Array.isArray(batches)) return;
   for (const batch of batches) {
-    const { id, state, loaded, finished, latest } = batch;
+    const { id, state, loaded, is_gone, finished, latest } = batch;
     if (!cards.has(id)) {
       const parts = [make("div", { className: "stack" }), make("p", { className: "bar" }), make("p", { className: "prose" })];
       cards.set(id, make("div", { className: "card batch" }, ...parts));
     }
     const [top, bar, sample] = cards.get(id).children;
     draw(top, batch, () => account(batch));
-    draw(bar, [state, loaded, finished > 0, server.batch], () => controls(batch, finished > 0));
+    draw(bar, [state, loaded, is_gone, finished > 0, server.batch], () => controls(batch, finished > 0));
     draw(sample, latest, () => [latest]);
   }
   const hint = make("p", { className: "quiet" }, say("Progress and results will appear here."));
@@ -101,12 +117,13 @@ async function refresh() {
   draw(byId("batch-list"), ids, () => (ids.length ? ids.map((id) => cards.get(id)) : [hint]));
 }
 
-export function mount() {
+export function mount(setup) {
+  ({ steering } = setup);
   const take = (file) => file && preview({ file, column: "", encoding: "" });
   whenFileChosen("prompt-file", take);
   byId("choose-prompts").onclick = () => byId("prompt-file").click();
   byId("prompt-drop").ondragover = (event) => event.preventDefault();
   byId("prompt-drop").ondrop = (event) => (event.preventDefault(), take(event.dataTransfer.files[0]));
-  byId("run").onclick = message.handling(run);
+  byId("run").onclick = single(run);
   on("status", refresh);
 }

@@ -7,7 +7,9 @@ const bars = new WeakMap(); // by `Drafts`: its `restore`, and whether a new nam
 
 const partsOf = ({ kind }) => (id) => byId(kind.prefix + id);
 
-function label({ ticket, gone }) {
+function label(drafts) {
+  const { ticket, gone } = drafts;
+  if (bars.get(drafts).naming) return say("Press Enter to save the name");
   if (!ticket.unsent) return gone ? say("Deleted in another tab") : ticket.revision ? say("Saved") : "";
   if (!ticket.fault) return say("Saving…");
   return ticket.keptInBrowser ? say("Kept in this browser only") : say("Not saved");
@@ -74,13 +76,24 @@ export function mountDraftBar(drafts, message) {
     });
   }
 
+  /** A typed name also counts when the field or the page is left. */
+  function confirmName() {
+    if (!bar.naming) return;
+    bar.naming = false;
+    message.handling(() => drafts.rename(part("draft-name").value.trim().toWellFormed()))();
+  }
+
   part("new").onclick = message.handling(() => drafts.startNew());
   part("delete").onclick = message.handling(remove);
   part("draft-list").onchange = message.handling(({ target }) => open(target.value));
-  part("draft-name").oninput = () => (bar.naming = true);
-  part("draft-name").onblur = () => (bar.naming = false);
-  part("draft-name").onchange = message.handling(({ target }) => {
-    bar.naming = false;
-    return drafts.rename(target.value.trim().toWellFormed());
+  part("draft-name").oninput = () => {
+    bar.naming = true;
+    drawDrafts(drafts);
+  };
+  part("draft-name").onchange = confirmName;
+  part("draft-name").onblur = confirmName;
+  addEventListener("pagehide", () => {
+    confirmName();
+    if (drafts.ticket.unsent) drafts.ticket.stash();
   });
 }

@@ -2,9 +2,10 @@
 
 import { download } from "./draft_bar.js";
 import { upload } from "./server.js";
-import { byId, encodingChoice, say, whenFileChosen } from "./shared.js";
+import { button, byId, encodingChoice, say, whenFileChosen } from "./shared.js";
 
-export function mountDraftFiles(drafts, history, message) {
+/** `notice` is the line that says how a file was read. It stays until it is dismissed. */
+export function mountDraftFiles(drafts, history, message, notice) {
   /** `ticket` is that of the draft which an earlier reading of the file began. */
   async function read(file, chosen = "", ticket = null) {
     const again = (encoding) => read(file, encoding, ticket);
@@ -14,9 +15,10 @@ export function mountDraftFiles(drafts, history, message) {
       else drafts.startNew(file.name.replace(/\.\w+$/, "").slice(0, 180).toWellFormed() || undefined, { text });
       ticket = drafts.ticket;
       const note = say("{name} was read as {encoding}. If the text looks wrong, choose another.", { name: file.name, encoding });
-      if (encoding) message.mention([note, ...notes].join(" "), encodingChoice(encoding, again));
-      else if (notes.length) message.mention(notes.join(" "));
-      else message.clear();
+      const dismiss = button(say("Dismiss"), () => notice.clear());
+      message.clear();
+      if (encoding) notice.tell([note, ...notes].join(" "), encodingChoice(encoding, again), dismiss);
+      else if (notes.length) notice.tell(notes.join(" "), dismiss);
     } catch (error) {
       message.fail(error, ...(error.away ? [] : [encodingChoice(chosen || null, again)]));
     }

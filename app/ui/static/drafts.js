@@ -2,7 +2,7 @@
 // changes while it has none of its own.
 
 import { drawDrafts } from "./draft_bar.js";
-import { inTurn, sendAll, Ticket } from "./outbox.js";
+import { adoptStored, inTurn, sendAll, Ticket } from "./outbox.js";
 import { get, post } from "./server.js";
 import { say } from "./shared.js";
 
@@ -13,6 +13,7 @@ export class Drafts {
   #editor;
   #timer = null;
   #wanted;
+  #isResuming = false;
 
   /** `kind` is from kinds.js. `editor` is {content(), size(), writer, message, adopt(draft), longest}. */
   constructor(kind, editor) {
@@ -33,11 +34,25 @@ export class Drafts {
 
   /** At page load: deliver what earlier pages could not, then open this tab's draft or the latest. */
   async resume() {
+    this.#isResuming = true;
     await this.sync();
+    this.#isResuming = false;
+    if (this.#showUnsent()) return;
     const readable = this.lists.kept.filter(({ unreadable }) => !unreadable);
     const entry = readable.find(({ id, name }) => [id, name].includes(this.#wanted)) ?? readable[0];
     if (entry && this.#wanted !== "") await this.open(entry.id);
     else this.startNew();
+  }
+
+  /** Opens what this tab had typed before a reload, if the server still cannot take it. */
+  #showUnsent() {
+    const found = this.#wanted === "" ? null : adoptStored(this.kind, this.#wanted);
+    if (!found) return false;
+    this.#begin(found.ticket, found.record);
+    this.changed();
+    found.ticket.stash();
+    found.release();
+    return true;
   }
 
   changed() {
@@ -128,7 +143,7 @@ export class Drafts {
   }
 
   #send() {
-    return sendAll(this.kind, (record, receipt, refusal) => {
+    const onNews = (record, receipt, refusal) => {
       const { message } = this.#editor;
       if (this.#wanted && [record.id, record.name].includes(this.#wanted)) this.#wanted = receipt.id;
       if (record.writer === this.ticket.writer) this.#remember();
@@ -138,7 +153,9 @@ export class Drafts {
       } else if (!record.revision && !record.newName && receipt.name !== record.name && record.name !== say("Untitled")) {
         message.add(say(this.kind.numbered, receipt));
       }
-    });
+    };
+    // A stored record is this tab's own only at page load. Later it is another tab's, which learns the news itself.
+    return sendAll(this.kind, onNews, (...news) => (this.#isResuming || news[2]) && onNews(...news));
   }
 
   async #follow() {

@@ -17,16 +17,17 @@ function show() {
   draw(byId("model-badge"), [className, text], () => [make("span", { className, title: text }, text)]);
   const [form, locked] = [byId("key-form"), Boolean(server.fault?.locked)];
   const asked = !form.hidden;
-  form.hidden = !locked;
+  form.hidden = !(locked || (asked && server.fault)); // it stays while the server is away
   if (locked && !asked) form.scrollIntoView({ block: "nearest" });
 }
 
 async function signIn(event) {
   event.preventDefault();
   const headers = { Authorization: `Bearer ${byId("key").value.trim()}` };
-  const right = await fetch("/ui/key", { method: "POST", headers }).then(({ ok }) => ok, () => false);
-  byId("key-fault").textContent = right ? "" : say("That key is wrong.");
-  byId("key").value = "";
+  const isSendable = /^[ -~]*$/.test(headers.Authorization); // no key has other characters
+  const right = isSendable && (await fetch("/ui/key", { method: "POST", headers }).then(({ ok }) => ok, () => null));
+  byId("key-fault").textContent = right === null ? say("The server does not answer.") : right ? "" : say("That key is wrong.");
+  if (right !== null) byId("key").value = "";
   poll();
 }
 

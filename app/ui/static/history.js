@@ -1,9 +1,10 @@
 // The one owner of a draft's content: its text, caret and passages, its takes and its settings.
 //
-// Undo and Redo move between states {text, caret, passages}, which never change once made. The takes
-// and the settings stand outside that, so no step back loses them.
+// Undo and Redo move between states {text, caret, passages, branches}, which never change once made.
+// `branches` maps a take that is not in the text to its branch: see passages.js. The takes and the
+// settings stand outside the states, so no step back loses them.
 
-import { editBetween, edited, endOf, passageOf, placeAt, replaced, textOf, tokensOf } from "./passages.js";
+import { editBetween, edited, editOfSelection, endOf, lengthOf, passageOf, placeAt, replaced, textOf, tokensOf } from "./passages.js";
 
 const DEPTH = 200;
 const CHARACTERS_HELD = 60_000_000; // by all steps together
@@ -11,8 +12,18 @@ const PAUSE_MS = 1000; // typing on after this long begins a new step
 const SWEEP = 20; // so does a change of this many characters
 const TOKENS_SAVED = 2000; // older takes are saved as text alone
 
+/** A draft of format 2 does not say where a branch ends, so it takes in only the model's words that follow directly. */
+function withBranchEnds(passages) {
+  const known = [];
+  for (const passage of passages.toReversed()) {
+    const joins = passage.take && known.at(-1)?.at === endOf(passage);
+    known.push({ until: joins ? known.at(-1).until : endOf(passage), ...passage });
+  }
+  return known.reverse();
+}
+
 export class History {
-  state = { text: "", caret: 0, passages: [] };
+  state = { text: "", caret: 0, passages: [], branches: new Map() };
   settings = {};
   #places = new Map(); // of lists of takes
   #past = []; // steps: {before, after}
@@ -26,29 +37,40 @@ export class History {
   }
 
   /** From a draft as `content` gives it. A passage that does not match the text becomes plain text. */
-  begin({ text = "", caret, passages = [], places = {} }, settings) {
+  begin({ text = "", caret, passages = [], places = {}, branches = [] }, settings) {
     text = text.replace(/\r\n?/g, "\n"); // as the text field would
     this.#places = new Map(Object.entries(places));
-    const linked = passages.map((passage) => ({ ...passage, take: this.takesAt(passage.place)[passage.take] ?? null }));
-    const sound = linked.filter((passage) => endOf(passage) <= text.length && text.slice(passage.at, endOf(passage)) === textOf(passage));
-    this.state = { text, caret: Math.min(caret ?? Infinity, text.length), passages: sound };
+    const aside = branches.map((branch) => ({ text: branch.text, passages: this.#linked(branch.passages, branch.text) }));
+    this.state = {
+      text,
+      caret: Math.min(caret ?? Infinity, text.length),
+      passages: this.#linked(passages, text),
+      branches: new Map(aside.filter(({ passages }) => passages[0]?.take).map((branch) => [branch.passages[0].take, branch])),
+    };
     [this.settings, this.#past, this.#future, this.#lastTyped] = [settings, [], [], 0];
     this.#onChange(false);
   }
 
+  #linked(stored, text) {
+    const linked = stored.map((passage) => ({ ...passage, take: this.takesAt(passage.place)[passage.take] ?? null }));
+    return withBranchEnds(linked.filter((one) => endOf(one) <= text.length && text.slice(one.at, endOf(one)) === textOf(one)));
+  }
+
   /** A function that gives the draft to save. It keeps to this draft after another is begun. */
   get content() {
-    const [{ text, caret, passages }, places, settings] = [this.state, this.#places, this.settings];
+    const [{ text, caret, passages, branches }, places, settings] = [this.state, this.#places, this.settings];
     return () => {
       let room = TOKENS_SAVED;
       const latestFirst = [...places.values()].flat().sort((a, b) => b.time - a.time);
       const bare = new Set(latestFirst.filter((take) => (room -= take.tokens.length) + take.tokens.length <= 0));
       const saved = (take) => (bare.has(take) ? { ...take, tokens: [] } : take);
+      const numbered = (list) => list.map((one) => ({ ...one, take: one.take && places.get(one.place).indexOf(one.take) }));
       return {
         text,
         caret,
         settings,
-        passages: passages.map((one) => ({ ...one, take: one.take && places.get(one.place).indexOf(one.take) })),
+        passages: numbered(passages),
+        branches: [...branches.values()].map((branch) => ({ text: branch.text, passages: numbered(branch.passages) })),
         places: Object.fromEntries([...places].map(([place, takes]) => [place, takes.map(saved)])),
       };
     };
@@ -91,21 +113,41 @@ export class History {
   get current() {
     const { caret, passages } = this.state;
     const touching = passages.filter((passage) => passage.at <= caret && caret <= endOf(passage));
-    return touching.find(({ take }) => !take) ?? touching[0] ?? (this.offered.length ? this.gap : null);
+    return touching.find(({ take }) => !take) ?? touching.find(lengthOf) ?? touching[0] ?? (this.offered.length ? this.gap : null);
   }
 
-  /** The takes that could stand for a passage. What an edit has cut from its beginning has no others. */
+  /** The first part of the take that `passage` is a part of, or `passage` itself if that is gone. */
+  headOf(passage) {
+    if (!passage.from) return passage;
+    return this.state.passages.findLast(({ take, from, at }) => take === passage.take && !from && at <= passage.at) ?? passage;
+  }
+
+  /** The takes that could stand for a passage. One that has lost its head has no others. */
   rivalsOf(passage) {
-    return passage.from ? [passage.take] : this.takesAt(passage.place);
+    return this.headOf(passage).from ? [passage.take] : this.takesAt(passage.place);
+  }
+
+  /** The text that choosing a take would bring. */
+  versionOf(take) {
+    return this.state.branches.get(take)?.text ?? take.text;
+  }
+
+  /** Before an edited take leaves the text. It keeps its number, and its first version is listed before it. */
+  keepOriginal(passage) {
+    const { place, take } = passage;
+    const takes = this.takesAt(place);
+    if (!take || lengthOf(passage) === take.text.length || takes.some((other) => other !== take && other.text === take.text)) return;
+    this.#places.set(place, takes.toSpliced(takes.indexOf(take), 0, { ...take }));
   }
 
   /** The same passage, made the first take of a place of its own if it has lost its beginning. */
   withPlace(passage) {
     if (!passage.from) return passage;
     const [place, text] = [placeAt(this.state.text, passage.at), textOf(passage)];
-    const take = this.takesAt(place).find((known) => known.text === text) ?? { ...passage.take, text, tokens: tokensOf(passage) };
+    const isSame = (known) => known.text === text && !this.state.branches.has(known);
+    const take = this.takesAt(place).find(isSame) ?? { ...passage.take, text, tokens: tokensOf(passage), seed: null };
     this.addTake(place, take);
-    return passageOf(passage.at, place, take);
+    return { ...passageOf(passage.at, place, take), until: passage.until };
   }
 
   // Steps
@@ -126,9 +168,19 @@ export class History {
 
   /** Replace `passage` with `take`, as one Undo step. With null, leave an empty mark there. */
   choose(passage, take) {
+    if (take && take === passage.take) return;
+    this.keepOriginal(passage);
     const state = replaced(this.state, passage, take);
     if (take || passage.take) this.push(state, endOf(passage));
     else this.#go(state);
+  }
+
+  /** Mark the place whose takes are being compared. Undo then closes the cards, and leaves the text alone. */
+  beginComparing(gap) {
+    const state = { ...replaced(this.state, gap, null), compared: gap.place };
+    if (this.state.compared === gap.place && this.canUndo) return this.amend(state);
+    this.state = { ...this.state, hidesCards: true };
+    this.push(state);
   }
 
   /** Go to `state` as a step of its own. Undo will put the caret at `caret`. */
@@ -150,10 +202,12 @@ export class History {
     this.#go(this.#past.pop().before);
   }
 
-  type(text, caret) {
-    if (text === this.state.text) return;
-    const edit = editBetween(this.state.text, text, caret);
-    const state = { text, caret, passages: edited(this.state.passages, edit) };
+  /** `selection` is the part of the old text that was selected, as {from, to}, if that is known. */
+  type(text, caret, selection = null) {
+    const pasted = selection && editOfSelection(this.state.text, text, selection);
+    if (text === this.state.text && !pasted) return;
+    const edit = pasted ?? editBetween(this.state.text, text, caret);
+    const state = { text, caret, passages: edited(this.state.passages, edit), branches: this.state.branches };
     const sweeping = Math.max(edit.removed, edit.inserted) > SWEEP;
     if (sweeping || Date.now() - this.#lastTyped > PAUSE_MS) this.push(state, edit.at + edit.removed);
     else this.amend(state);

@@ -7,7 +7,7 @@ export const DRAFT = {
   prefix: "",
   open: "solotron.open", // this tab's draft: its id, or "" for a new one
   unsent: "solotron.unsent.", // then a record's format and its writer
-  format: 2, // a record of format 1 has no id, and the server goes by its name
+  format: 3, // a record of format 2 has no branches; one of format 1 has no id, and the server goes by its name
   tooLong: "A draft holds {longest} characters at most. Shorten this one, or download it.",
   copied: "Another tab changed this draft, so yours is now {name}.",
   numbered: "There is a draft of that name already, so this one is {name}.",

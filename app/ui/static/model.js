@@ -4,7 +4,7 @@ import { offerExport } from "./exporting.js";
 import { browse } from "./folders.js";
 import { Message } from "./message.js";
 import { get, on, poll, post, server } from "./server.js";
-import { alertOf, button, byId, draw, factsOf, isShown, make, notesOf, say } from "./shared.js";
+import { alertOf, button, byId, draw, factsOf, isShown, language, make, notesOf, say } from "./shared.js";
 
 const OWN_FIELDS = ["tokenizer", "num_attention_heads", "base", "adapter_strength"];
 const WARNINGS = {
@@ -14,7 +14,8 @@ const WARNINGS = {
 const message = new Message("model-message");
 let recent = [];
 let followed = null; // the latest load that the form has seen
-let owner = null; // the model that the form's own fields were given for
+let filled = null; // the model that the form was last filled in for
+let isEdited = false; // since the form last followed the server, or was sent
 
 const fields = () => byId("model-form").elements;
 
@@ -27,39 +28,59 @@ function fill(choice) {
     fields()[name].value = choice[name];
   }
   if (fields().model.value !== choice.model) fields().model.value = choice.model;
-  owner = choice.model;
+  filled = choice;
+  drawCarried();
 }
 
-/** What was given for one model never goes with another. */
+/** Nothing on the form is ever erased. A note says so if its fields were filled in for another model. */
 function modelTyped() {
   const { value } = fields().model;
   const known = recent.find(({ model }) => model === value);
-  const untouched = owner !== null || OWN_FIELDS.every((name) => !fields()[name].value);
-  if (known && untouched) fill({ ...known, device: null, precision: null, backend: null });
-  else if (owner !== null && owner !== value) {
-    fill({ model: value });
-    owner = null;
-  }
+  const isBlank = OWN_FIELDS.every((name) => !fields()[name].value);
+  if (known && isBlank) fill({ ...known, device: null, precision: null, backend: null });
   message.clear();
+  drawCarried();
 }
 
-/** Asks first, on the line `asking`, if that would end other work. `then` follows once it has begun. */
-export async function load(choice, asking, then = () => {}, sure = false) {
-  const { would_end } = await post("model", { ...choice, sure });
+function drawCarried() {
+  const { value } = fields().model;
+  const carried = filled && filled.model !== value && OWN_FIELDS.some((name) => fields()[name].value && fields()[name].value === String(filled[name]));
+  draw(byId("model-carried"), carried && filled.model, () => {
+    if (!carried) return [];
+    const clear = Object.assign(button(say("Clear them"), () => fill({ model: fields().model.value })), { type: "button" });
+    return [make("p", { className: "note bar" }, say("The heads, tokenizer, base or strength below were given for {model}.", filled), clear)];
+  });
+}
+
+/**
+ * Loads the model that `chosen()` gives. Asks first, on the line `asking`, if that would end other work.
+ * `then` follows once it has begun.
+ */
+export async function load(chosen, asking, then = () => {}, sure = false) {
+  const { would_end } = await post("model", { ...chosen(), sure });
   if (!would_end) return poll().then(then);
-  const anyway = asking.handling(() => load(choice, asking, then, true));
-  asking.tell(say(WARNINGS[would_end]), button(say("Stop it and load"), anyway), button(say("Cancel"), () => asking.clear()));
+  const anyway = asking.handling(() => load(chosen, asking, then, true));
+  const buttons = [button(say("Stop it and load"), anyway), button(say("Cancel"), () => asking.clear())];
+  asking.tell(say(WARNINGS[would_end]), ...buttons.map((one) => Object.assign(one, { type: "button" })));
 }
 
 function submit(event) {
   event.preventDefault();
-  owner = fields().model.value;
-  return load(Object.fromEntries(new FormData(byId("model-form"))), message);
+  return load(() => {
+    isEdited = false;
+    return Object.fromEntries(new FormData(byId("model-form")));
+  }, message);
+}
+
+function pick(choice) {
+  fill(choice);
+  isEdited = true;
+  message.clear();
 }
 
 function knownModels(suggested) {
   const group = (title, choices) => {
-    const chips = choices.map((choice) => Object.assign(button(choice.model, () => (fill(choice), message.clear())), { type: "button" }));
+    const chips = choices.map((choice) => Object.assign(button(choice.model, () => pick(choice)), { type: "button" }));
     return choices.length ? [make("p", { className: "quiet" }, title), make("div", { className: "bar" }, ...chips)] : [];
   };
   return [...group(say("Recent"), recent), ...group(say("Suggested"), suggested.map((model) => ({ model })))];
@@ -77,7 +98,7 @@ function drawProgress(error) {
     return [make("p", { className: "bar" }, title, cancel), make("div", { id: "model-stage" })];
   });
   if (loading) {
-    const detail = make("p", { className: "quiet" }, stage ? `${stage[0]}: ${stage[1]} / ${stage[2]}` : "");
+    const detail = make("p", { className: "quiet" }, stage ? `${stage[0]}: ${stage.slice(1).map((count) => count.toLocaleString(language())).join(" / ")}` : "");
     draw(byId("model-stage"), stage, () => [make("progress", stage ? { value: stage[1], max: stage[2] } : {}), detail]);
   } else if (box.textContent !== before) box.scrollIntoView({ block: "nearest" });
 }
@@ -89,8 +110,9 @@ async function refresh() {
   ({ recent } = about);
   const shown = server.wanted && JSON.stringify(server.wanted);
   // The form follows the server, until someone changes it.
-  if (shown && shown !== followed && owner === fields().model.value) fill(server.wanted);
+  if (shown && shown !== followed && !isEdited) fill(server.wanted);
   followed = shown;
+  if (about.error && filled?.model === server.wanted?.model) filled = null; // its path is about to be corrected
   drawProgress(about.error);
   byId("model-export").hidden = server.state !== "ready";
   draw(byId("known-models"), [recent, about.suggested], () => knownModels(about.suggested));
@@ -100,7 +122,10 @@ async function refresh() {
 export async function mount({ precisions, backends }) {
   fields().precision.append(...precisions.map((name) => new Option(name)));
   fields().backend.append(...backends.map((name) => new Option(name)));
-  owner = "";
+  byId("model-form").oninput = () => {
+    isEdited = true;
+    drawCarried();
+  };
   byId("model-form").onsubmit = message.handling(submit);
   byId("model-name").oninput = modelTyped;
   byId("model-export").onclick = () => offerExport(server.choice.model.split(/[\\/]/).findLast(Boolean).replace(/\.(gguf|pth?|bin)$/, ""));
@@ -109,7 +134,7 @@ export async function mount({ precisions, backends }) {
     element.onclick = () =>
       browse(input.value || fields().model.value, (path) => {
         input.value = path;
-        input.dispatchEvent(new Event("input"));
+        input.dispatchEvent(new Event("input", { bubbles: true }));
       });
   }
   on("status", refresh);

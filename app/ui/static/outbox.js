@@ -137,10 +137,22 @@ async function sendStored(kind, onNews) {
   }
 }
 
+/** Takes over the stored record of the draft `id`, or any if that is null, which the server has not taken. */
+export function adoptStored(kind, id) {
+  for (const key of Object.keys(storage() ?? {})) {
+    if (!key.startsWith(kind.unsent) || key.slice(kind.unsent.length).split(".")[0] > kind.format || refused.has(key)) continue;
+    const record = JSON.parse(localStorage.getItem(key));
+    if (!record.id || !(kind.holds in record) || (id !== null && record.id !== id)) continue;
+    const ticket = new Ticket(kind, { ...record, writer: undefined, sequence: 0 });
+    return { record, ticket, release: () => ticket.keptInBrowser && localStorage.removeItem(key) };
+  }
+  return null;
+}
+
 /** To be called in turn. */
-export async function sendAll(kind, onNews) {
+export async function sendAll(kind, onNews, onOthersNews) {
   for (const ticket of [...waiting]) if (ticket.kind === kind) await ticket.send(onNews);
-  await sendStored(kind, onNews);
+  await sendStored(kind, onOthersNews);
 }
 
 export const leftWaiting = (open) => [...waiting].filter((ticket) => ticket !== open && ticket.kind === open.kind && ticket.fault);

@@ -3,11 +3,13 @@
 // A token is {id, text, p, others, picked}; `others` are [id, text, p], with null for the end's text.
 // A take is one continuation: {text, tokens, seed, end, speed, time}.
 // A place is where takes begin. It is named by the text before it, so it is found again after an Undo.
-// A passage is {at, place, take, from, to}: at `at`, the text holds take.text.slice(from, to).
-// One with no take marks a place where none is in the text.
+// A passage is {at, place, take, from, to, until}: at `at`, the text holds take.text.slice(from, to).
+// One with no take marks a place where none is in the text. A passage never holds the writer's own
+// words: typing in one splits it, and the first part is called its head.
 //
-// A passage never holds the writer's own words: typing in one splits it. So whatever replaces a
-// passage cannot lose them.
+// A passage's branch is the text from `at` to `until`: the take, the edits in it, and all that was
+// written after it since. That text depends on the take, so it leaves and comes back with it. Text
+// that followed the place before the take came is outside the branch, and stays.
 
 const NAMING = 200; // characters
 
@@ -19,7 +21,10 @@ export const endOf = (passage) => passage.at + lengthOf(passage);
 
 export const textOf = ({ take, from, to }) => take?.text.slice(from, to) ?? "";
 
-export const passageOf = (at, place, take = null) => ({ at, place, take, from: 0, to: take?.text.length ?? 0 });
+export function passageOf(at, place, take = null) {
+  const to = take?.text.length ?? 0;
+  return { at, place, take, from: 0, to, until: at + to };
+}
 
 const splitsPair = (text, at) => (text.charCodeAt(at) & 0xfc00) === 0xdc00;
 
@@ -41,30 +46,68 @@ export function editBetween(before, after, caret) {
   return { at: head, removed: before.length - head - tail, inserted: after.length - head - tail };
 }
 
-/** What an edit leaves of the passages. */
-export function edited(passages, { at, removed, inserted }) {
-  const [end, shift] = [at + removed, inserted - removed];
-  return passages.flatMap((passage) => {
-    if (endOf(passage) <= at) return [passage];
-    if (passage.at >= end && endOf(passage) > end) return [{ ...passage, at: passage.at + shift }];
-    const parts = [];
-    if (passage.at < at) parts.push({ ...passage, to: passage.from + at - passage.at });
-    if (passage.at === at && !passage.from) parts.push(passageOf(at, passage.place));
-    if (endOf(passage) > end) parts.push({ ...passage, at: end + shift, from: passage.from + end - passage.at });
-    return parts;
-  });
+/** The same, if the field's selection `from`..`to` was replaced. Letters that happen to be equal count as new. */
+export function editOfSelection(before, after, { from, to }) {
+  const inserted = after.length - before.length + to - from;
+  const fits = to > from && inserted >= 0 && after.startsWith(before.slice(0, from)) && after.endsWith(before.slice(to));
+  return fits ? { at: from, removed: to - from, inserted } : null;
 }
 
-/** The state with `take` in the stead of the passage `old`, and the caret after it. */
+/** What an edit leaves of the passages. What is inserted at the end of a branch belongs to it. */
+export function edited(passages, { at, removed, inserted }) {
+  const [end, shift] = [at + removed, inserted - removed];
+  const moved = (until) => (until < at || (until === at && removed) ? until : Math.max(until, end) + shift);
+  const parts = passages.flatMap((old) => {
+    const passage = old.take && old.until >= at ? { ...old, until: moved(old.until) } : old;
+    if (endOf(passage) <= at) return [passage];
+    if (passage.at >= end && endOf(passage) > end) return [{ ...passage, at: passage.at + shift, until: passage.take ? passage.until : passage.at + shift }];
+    const left = [];
+    if (passage.at < at || (passage.at === at && !passage.from)) left.push({ ...passage, to: passage.from + at - passage.at });
+    if (endOf(passage) > end) left.push({ ...passage, at: end + shift, from: passage.from + end - passage.at });
+    return left;
+  });
+  // A head that has lost its words still stands for its take, as long as a later part of that is left.
+  const isGone = (one) => one.take && !lengthOf(one) && !parts.some(({ take, from, at }) => take === one.take && from && at >= one.at);
+  return parts.map((one) => (isGone(one) ? passageOf(one.at, one.place) : one));
+}
+
+const shifted = (passages, by) => passages.map((one) => ({ ...one, at: one.at + by, until: one.until + by }));
+
+/** The text of a passage's branch, and the passages in it, counted from its start. */
+function branchOf({ text, passages }, head) {
+  const { at, until } = head;
+  const later = passages.filter((one) => one.at >= endOf(head) && endOf(one) <= until && (one.take ? one.at > at || one.from : one.at > at));
+  const within = [head, ...later].map((one) => ({ ...one, until: Math.min(one.until, until) }));
+  return { text: text.slice(at, until), passages: shifted(within, -at) };
+}
+
+/** Whether a take that ends in `last` would run into the word that begins with `next`. */
+const runsInto = (last, next) => /[^\s«“(-]/.test(last) && /[\p{Script=Latin}\p{Script=Cyrillic}\p{Script=Greek}\d«“(]/u.test(next);
+
+/**
+ * The state with `take` in the stead of the passage `old`. The branch of `old` is put aside with its
+ * take, and that of `take` comes back if it has one.
+ */
 export function replaced(state, old, take) {
-  const [{ at }, fresh] = [old, passageOf(old.at, old.place, take)];
-  const others = edited(state.passages, { at, removed: lengthOf(old), inserted: lengthOf(fresh) });
-  const kept = others.filter((passage) => passage.take || passage.at !== at);
-  const next = kept.findIndex((passage) => endOf(passage) > at);
+  const [{ at, until }, branches] = [old, new Map(state.branches)];
+  if (old.take) {
+    const left = branchOf(state, old);
+    if (lengthOf(old) < old.take.text.length || left.text.trimEnd() !== old.take.text.trimEnd()) branches.set(old.take, left);
+  }
+  const fresh = passageOf(0, old.place, take);
+  const text = textOf(fresh) + (runsInto(textOf(fresh).slice(-1), state.text.charAt(until)) ? " " : "");
+  const branch = branches.get(take) ?? { text, passages: [{ ...fresh, until: text.length }] };
+  branches.delete(take);
+
+  const isHere = (one) => one.at === at && !lengthOf(one) && one.place === old.place;
+  const outside = edited(state.passages, { at, removed: until - at, inserted: branch.text.length }).filter((one) => !isHere(one) && (one.take || one.at !== at));
+  const next = outside.findIndex((passage) => endOf(passage) > at);
+  const own = shifted(branch.passages, at);
   return {
-    text: state.text.slice(0, at) + textOf(fresh) + state.text.slice(endOf(old)),
-    passages: kept.toSpliced(next < 0 ? kept.length : next, 0, fresh),
-    caret: endOf(fresh),
+    text: state.text.slice(0, at) + branch.text + state.text.slice(until),
+    passages: outside.toSpliced(next < 0 ? outside.length : next, 0, ...own),
+    branches,
+    caret: endOf(own.findLast((one) => one.take === take && one.place === old.place)),
   };
 }
 

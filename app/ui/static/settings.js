@@ -1,6 +1,7 @@
 // The settings' controls. The values belong to the history.
 
 import { byId, make, say } from "./shared.js";
+import { lorebookInputs } from "./world_info.js";
 
 function numberInputs({ label, min, max, step }, set, value) {
   const box = make("input", { type: "number", step, ariaLabel: label });
@@ -26,7 +27,7 @@ function textInputs({ label, lines }, set, value) {
   return { beside: [], below: [box], show: () => box.value !== value() && (box.value = value()) };
 }
 
-const INPUTS = { number: numberInputs, switch: switchInputs, text: textInputs };
+const INPUTS = { number: numberInputs, switch: switchInputs, text: textInputs, lorebook: lorebookInputs };
 
 /** `owner` has `settings` and `set(changes)`. `show` brings the control up to date. */
 export function controlOf(field, owner, prefix = "") {

@@ -38,7 +38,8 @@ export async function* stream(body, kept, picked, signal) {
 
   function begin({ seeds, tokens, picked: text }) {
     const first = picked ? [...kept, { ...picked, text, picked: true }] : kept;
-    progress.takes = seeds.map((seed) => ({ text: spell(first), tokens: [...first], seed, time: Date.now() }));
+    const isRepeatable = !first.length && !body.not_first.length; // by Generate with that seed
+    progress.takes = seeds.map((seed) => ({ text: spell(first), tokens: [...first], seed: isRepeatable ? seed : null, time: Date.now() }));
     [progress.promptTokens, given, began] = [tokens - first.length, first.length, performance.now()];
   }
 

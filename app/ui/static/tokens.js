@@ -1,11 +1,12 @@
 // The token view: the model's tokens around the caret, and what else it considered at each.
 
 import { endOf, tokensOf } from "./passages.js";
-import { button, byId, make, say } from "./shared.js";
+import { button, byId, language, make, say } from "./shared.js";
 
 const [BEFORE, AFTER, FARTHEST] = [4000, 1500, 20_000]; // characters around the caret
 const level = (p) => (p >= 0.5 ? 0 : p >= 0.1 ? 1 : p >= 0.01 ? 2 : 3);
-const percent = (p) => (p < 0.001 ? "<0.1%" : `${(100 * p).toFixed(p < 0.1 ? 1 : 0)}%`);
+const inPercent = (p, digits) => p.toLocaleString(language(), { style: "percent", minimumFractionDigits: digits });
+const percent = (p) => (p < 0.001 ? `<${inPercent(0.001, 1)}` : inPercent(p, p < 0.1 ? 1 : 0));
 const visible = (text) => text.replaceAll("\n", "↵").replace(/^ +$/, "␣").replaceAll("\ufffd", "…") || "…";
 
 export class TokenView {

@@ -57,7 +57,7 @@ const start = once(startMessage, async () => {
 
 const use = message.handling(({ folder, chats }) => {
   const { device, precision, backend } = server.choice ?? {};
-  return load({ model: folder, device, precision, backend }, message, () => showTab(chats ? CHAT_TAB : WRITE_TAB));
+  return load(() => ({ model: folder, device, precision, backend }), message, () => showTab(chats ? CHAT_TAB : WRITE_TAB));
 });
 
 /** Delete and Stop give way to other buttons, which a double click must not press. */

@@ -1,10 +1,12 @@
 // Drawing the editor from the history. Nothing here changes the text.
 
+import { drawPrompt } from "./prompt_view.js";
 import { post, server } from "./server.js";
 import { button, byId, make, say } from "./shared.js";
-import { endBefore } from "./streaming.js";
+import { endBefore, promptOf } from "./streaming.js";
 
 const SETTLING_MS = 200; // the tokens and the count are drawn once nothing has changed for so long
+const BRANCH_SHOWN = 80; // characters after a take, on its card
 const ENDINGS = {
   eos: "The model ended the text",
   stop: "Reached a stop string",
@@ -84,8 +86,9 @@ export class View {
 
   #drawCards(current, running) {
     const listing = this.listing && current;
-    const passage = listing ? current : this.#history.gap;
-    const takes = listing ? this.#history.rivalsOf(current) : this.#history.offered;
+    const passage = listing ? this.#history.headOf(current) : this.#history.gap;
+    const offered = this.#history.state.hidesCards ? [] : this.#history.offered;
+    const takes = listing ? this.#history.rivalsOf(current) : offered;
     const before = this.#history.state.text.slice(Math.max(0, passage.at - 41), passage.at);
     const lead = before.length > 40 ? `…${before.replace(/^\S*\s/, "")}` : before;
     const fresh = takes.find((take) => !this.#cards.has(take));
@@ -97,8 +100,11 @@ export class View {
       card.querySelector("button").onclick = () => this.#onKeep(passage, take);
       card.classList.toggle("current", take === passage.take);
       card.querySelector(".quiet").textContent = outcome(take, "\n");
-      if (card.firstChild.textContent === lead + take.text) continue;
-      card.firstChild.replaceChildren(make("span", { className: "slid" }, lead), take.text);
+      const version = take === passage.take ? this.#history.state.text.slice(passage.at, passage.until) : this.#history.versionOf(take);
+      const most = take.text.length + BRANCH_SHOWN;
+      const text = version.length > most ? `${version.slice(0, most).toWellFormed()}…` : version;
+      if (card.firstChild.textContent === lead + text) continue;
+      card.firstChild.replaceChildren(make("span", { className: "slid" }, lead), text);
     }
     if (fresh && (running || listing)) this.#cards.get(fresh).scrollIntoView({ block: "nearest" });
   }
@@ -110,19 +116,21 @@ export class View {
 
   #settleSoon() {
     const { state, settings } = this.#history;
-    const wanted = [state, settings.memory, server.loads, server.context, this.#writer.running];
+    const { memory, authors_note, world_info } = settings;
+    const wanted = [state, memory, authors_note, world_info, byId("prompt-view").open, server.loads, server.context, this.#writer.running];
     if (wanted.every((value, index) => value === this.#settled?.[index])) return;
     this.#settled = wanted;
     this.#tokens.freeze();
     clearTimeout(this.#timer);
-    if (!this.#writer.running) this.#timer = setTimeout(() => this.#settle(state, settings, wanted), SETTLING_MS);
+    if (!this.#writer.running) this.#timer = setTimeout(() => this.#settle(state, { memory, authors_note, world_info }, wanted), SETTLING_MS);
   }
 
-  async #settle(state, { memory }, wanted) {
-    const { text, whole } = endBefore(state.text, state.caret);
-    const usage = await post("usage", { text, settings: { memory } }).catch(() => null);
+  async #settle(state, settings, wanted) {
+    const asked = { ...promptOf(state, state.caret, []), settings, with_parts: byId("prompt-view").open };
+    const usage = await post("usage", asked).catch((error) => (error.setting ? { error: error.message } : null));
     if (wanted !== this.#settled) return;
-    this.#drawUsage(usage, whole);
+    drawPrompt(usage);
+    this.#drawUsage(usage?.error ? null : usage, endBefore(state.text, state.caret).whole);
     this.#tokens.draw(state, usage?.slid ? state.caret - usage.seen : 0);
   }
 

@@ -1,5 +1,5 @@
 // Generate, Retry, Compare and taking another token. Each adds takes to a place, and changes nothing
-// of the text but one passage.
+// of the text but one passage's branch.
 
 import { endOf, replaced, spell, tokensOf } from "./passages.js";
 import { say } from "./shared.js";
@@ -74,7 +74,7 @@ export class Writer {
         for await (const { takes } of this.#stream(gap, options)) {
           if (!takes.some(({ text }) => text)) continue;
           for (const take of takes) history.addTake(gap.place, take);
-          history.choose(gap, null);
+          history.beginComparing(gap);
         }
       } finally {
         for (const take of this.progress?.takes ?? []) if (!take.text) history.dropTake(gap.place, take);
@@ -112,6 +112,7 @@ export class Writer {
     try {
       for await ({ takes: [take] } of this.#stream(passage, options)) {
         if (!take || take.text === given) continue;
+        if (!shown) history.keepOriginal(passage);
         history.addTake(passage.place, take);
         if (shown) history.amend(replaced(before, passage, take));
         else history.push(replaced(before, passage, take), endOf(passage));
