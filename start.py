@@ -202,6 +202,10 @@ def main(arguments: "list[str]") -> int:
     module = ["pytest", *arguments[1:]] if testing else ["app", *arguments]
     if testing:
         os.chdir(HOME)
+        os.environ.pop("SOLOTRON_COMMAND", None)
+    else:  # for the commands that messages suggest
+        script = f'"{sys.argv[0]}"' if " " in sys.argv[0] else sys.argv[0]
+        os.environ.setdefault("SOLOTRON_COMMAND", f"python {script}")
     return hand_over([str(PYTHON), "-P", "-m", *module])
 
 

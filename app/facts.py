@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from model.files.hub_cache import by_id, with_ids
 from mpu_compat.messages import Message
 
 
@@ -22,7 +23,7 @@ def headline(facts: dict[str, Any]) -> str:
     heads = f", {facts['heads']} heads ({facts['heads_from']})" if facts["heads"] else ""
     shape = f"{facts['layers']} layers by {facts['width']}{heads}"
     first_line = f"{facts['layout']}: {shape}; on {_running(facts)}."
-    return f"{first_line}\nTokenizer: {facts['tokenizer']['path']}"
+    return f"{first_line}\nTokenizer: {by_id(facts['tokenizer']['path'])}"
 
 
 def table(facts: dict[str, Any]) -> list[tuple[str, str]]:
@@ -68,7 +69,7 @@ def table(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Files", "\n".join(facts["files"])),
         ("Pickle imports", "\n".join(imports) or Message("none")),
     ]
-    rows += [("Note", note) for note in facts.get("notes", [])]
+    rows += [("Note", with_ids(note)) for note in facts.get("notes", [])]
     return rows + [("Cannot run", problem) for problem in facts["problems"]]
 
 

@@ -9,6 +9,8 @@ from typing import Protocol
 
 from mpu_compat.messages import Message
 
+from .files.hub_cache import with_ids
+
 
 class Notice(Message):
     """A notice that code acts on is told apart by its type, never by its text."""
@@ -106,6 +108,7 @@ def current() -> Listener | None:
 
 
 def notice(message: str) -> None:
+    message = with_ids(message)
     if (listener := current()) is not None:
         listener.notice(message)
     else:

@@ -76,40 +76,63 @@ class Settings(BaseModel):
     preset: str | None = Field(
         None, description=f"One of {', '.join(PRESETS)}; other settings go on top of it"
     )
-    max_new_tokens: int = Field(128, ge=0, le=1_000_000, description="Most tokens to write")
+    max_new_tokens: int = Field(
+        128, ge=0, le=1_000_000, description="The most tokens (words or pieces of words) to write"
+    )
     min_new_tokens: int = Field(
-        0, ge=0, le=1_000_000, description="Tokens to write before the end token is allowed"
+        0, ge=0, le=1_000_000, description="Do not let the model end before this many tokens"
     )
     temperature: float = Field(
-        0.8, ge=0, le=100, description="Higher is more varied; 0 is the same as greedy"
+        0.8,
+        ge=0,
+        le=100,
+        description="Higher gives more varied text; 0 always takes the likeliest token",
     )
     top_k: int = Field(50, ge=0, description="Choose among this many likeliest tokens; 0 is off")
     top_p: float = Field(
-        0.95, ge=0, le=1, description="Choose among the likeliest tokens that sum to this; 0 is off"
+        0.95,
+        ge=0,
+        le=1,
+        description="Choose among the top tokens whose probabilities add up to this; 0 is off",
     )
     min_p: float = Field(
-        0, ge=0, le=1, description="Drop tokens below this share of the likeliest one; 0 is off"
+        0,
+        ge=0,
+        le=1,
+        description="Skip tokens with under this share of the top token's probability; 0 is off",
     )
     typical_p: float = Field(
-        1, ge=0, le=1, description="Choose among the most typical tokens that sum to this; 1 is off"
+        1, ge=0, le=1, description="Like top-p, but for the most typical tokens; 1 is off"
     )
     repetition_penalty: float = Field(
-        1, ge=0.01, le=100, description="Scale down the logits of tokens in the text; 1 is off"
+        1,
+        ge=0.01,
+        le=100,
+        description="Make tokens that are already in the text less likely; 1 is off",
     )
     presence_penalty: float = Field(
-        0, ge=-2, le=2, description="Subtract this from the logits of tokens already written"
+        0,
+        ge=-2,
+        le=2,
+        description="Lower the score of every token that the model has written by this much",
     )
     frequency_penalty: float = Field(
-        0, ge=-2, le=2, description="Subtract this for each time that a token has been written"
+        0,
+        ge=-2,
+        le=2,
+        description="Lower a token's score by this much for each time that it was written",
     )
     no_repeat_ngram_size: int = Field(
         6, ge=0, le=1000, description="Never repeat a run of this many words or tokens; 0 is off"
     )
     dry_multiplier: float = Field(
-        0, ge=0, le=100, description="DRY: the penalty for going on with a repeated run; 0 is off"
+        0,
+        ge=0,
+        le=100,
+        description="DRY (don't repeat yourself): the penalty for repeating a phrase; 0 is off",
     )
     dry_base: float = Field(
-        1.75, ge=1, le=100, description="DRY: how many times it grows as the run goes on"
+        1.75, ge=1, le=100, description="DRY: how fast the penalty grows with the phrase's length"
     )
     dry_allowed_length: int = Field(
         2, ge=1, le=1000, description="DRY: how many words or tokens may be repeated for free"
@@ -131,7 +154,7 @@ class Settings(BaseModel):
     logit_bias: tuple[_Bias, ...] = Field(
         (), max_length=100_000, description="By token id, what to add to its logit; -100 bans it"
     )
-    stop: tuple[_Text, ...] = Field((), max_length=64, description="End before this text")
+    stop: tuple[_Text, ...] = Field((), max_length=64, description="Stop before writing this text")
     whole_sentences: bool = Field(
         False, description="End at the last whole sentence within the length"
     )
@@ -147,7 +170,9 @@ class Settings(BaseModel):
         description="Write only text that fits this GBNF or Lark grammar",
     )
     memory: str = Field(
-        "", max_length=100_000, description="Text that the model always sees first, unshown"
+        "",
+        max_length=100_000,
+        description="Text that the model always reads first; it is not printed",
     )
     world_info: str = Field(
         "",
@@ -160,16 +185,28 @@ class Settings(BaseModel):
         description="A direction that the model sees a few lines before the end of the text",
     )
     num_beams: int = Field(
-        1, ge=1, le=64, description="Search this many texts at once for the likeliest; 1 is off"
+        1,
+        ge=1,
+        le=64,
+        description="Beam search: try this many texts at once to find the likeliest; 1 is off",
     )
     length_penalty: float = Field(
-        1, ge=-10, le=10, description="Beams: above 0 favours longer texts, below 0 shorter"
+        1,
+        ge=-10,
+        le=10,
+        description="In a beam search, above 0 favours longer texts, and below 0 shorter ones",
     )
     seed: int | None = Field(
-        None, gt=-(2**63), lt=2**64, description="Makes a run repeatable; by default a new one"
+        None,
+        gt=-(2**63),
+        lt=2**64,
+        description="The same seed gives the same text; without one, each run differs",
     )
     num_samples: int = Field(
-        1, ge=1, le=100_000, description="Samples for each prompt; sample i uses seed + i"
+        1,
+        ge=1,
+        le=100_000,
+        description="How many texts to write for each prompt; text i uses seed + i",
     )
     greedy: bool = Field(
         False, description="Always take the likeliest token, with no default penalty"

@@ -192,3 +192,13 @@ def test_two_models_are_both_scored_and_elsewhere_the_last_counts(cli, tmp_path)
     assert [score["model"] for score in scores] == names and scores[0]["loss"] != scores[1]["loss"]
     done = cli("inspect", *flags, "--json")
     assert json.loads(done.out)["model"] == names[1] and "the last counts" in done.err
+
+
+def test_notices_name_a_model_by_its_id_and_not_by_its_place_in_the_cache(hub, cli):
+    files = files_of(SAVED / "lora-adapter" / "tuned")
+    named = json.loads(files["adapter_config.json"]) | {"base_model_name_or_path": "a/base"}
+    hub.repositories[NAME] = {"main": files | {"adapter_config.json": json.dumps(named).encode()}}
+    hub.repositories["a/base"] = {"main": files_of(SAVED / "lora-adapter" / "base")}
+    said = cli("generate", "--model", NAME, "--prompt", "A", "--max-new-tokens", "1").err
+    assert f"Merging the LoRA adapter in {NAME} into a/base." in said
+    assert f"Tokenizer: {NAME}/tokenizer.json" in said and "models--" not in said

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import start
+from app.commands import options
 from app.launcher import pip_output, pythons
 from model.machine import gpus
 from model.machine.gpus import InstalledGpu
@@ -239,3 +241,19 @@ def test_a_32_bit_python_does_not_fit(monkeypatch):
     assert pythons.misfit() is None
     monkeypatch.setattr(sys, "maxsize", 2**31 - 1)
     assert "32-bit" in pythons.misfit()
+
+
+def test_the_help_names_the_command_as_a_user_of_the_launcher_types_it(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(sys, "argv", ["start.py"])
+    monkeypatch.setattr(start, "set_up", lambda testing: None)
+    monkeypatch.setattr(start, "hand_over", lambda command: 0)
+    assert options.build_parser("chat").format_usage().startswith("usage: solotron chat")
+    start.main(["chat"])
+    shown = options.build_parser("chat").format_help()
+    assert shown.startswith("usage: python start.py chat") and "`python start.py doctor`" in shown
+
+
+def test_the_training_help_begins_with_what_most_people_need():
+    flags = re.findall(r"(?m)^  (--[\w-]+)", options.build_parser("finetune").format_help())
+    assert flags[:4] == ["--json", "--model", "--data", "--output"]

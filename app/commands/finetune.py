@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from app import console
-from app.commands import compare
+from app.commands import compare, program
 from model import ModelError
 from model.files.whole_files import json_line
 from model.training.judging.findings import Report
@@ -74,7 +74,7 @@ def _report(event: dict[str, Any], output: Path) -> str:
     if not event.get("report"):
         return ""
     report = Report.model_validate(event["report"])
-    rest = f"For a fuller report: solotron compare --model {_as_typed(output)}\n"
+    rest = f"For a fuller report, run: {program()} compare --model {_as_typed(output)}\n"
     return f"\n{compare.as_text(report)}{rest if report.could_say_more else ''}\n"
 
 
@@ -82,16 +82,17 @@ def _ending(event: dict[str, Any], output: Path, chats: bool) -> str:
     name = _as_typed(output)
     if event["ending"] == "stopped":
         saved = ", and saved" if event["step"] else ""
-        return (
-            f"Stopped at step {event['step']}{saved}. To go on: finetune --output {name} --resume"
-        )
+        again = f"{program()} finetune --output {name} --resume"
+        return f"Stopped at step {event['step']}{saved}. To continue, run: {again}"
     why = "Finished" if event["ending"] == "finished" else "The held-out loss has stopped falling"
     if event["best_step"] is None:  # a notice has already said where the result is staged
         return f"{why}, but the result is not in place yet."
     loss = event["best_eval_loss"]
     measured = "" if loss is None else f", with held-out {_perplexity(loss)}"
-    use = "To talk to it: solotron chat" if chats else "To write with it, give"
+    use = (
+        f"To talk to it, run: {program()} chat" if chats else f"To write with it, run: {program()}"
+    )
     return (
-        f"{why}. The result is the model of step {event['best_step']}{measured}. "
+        f"{why}. The result is the model of step {event['best_step']}{measured}.\n"
         f"{use} --model {name}"
     )

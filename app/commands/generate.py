@@ -11,6 +11,7 @@ from app import console, files
 from app.batches import forms, resume
 from app.batches.prompts import Prompts, read_prompt_file
 from app.batches.results import ResultFile, form_for
+from app.commands import program
 from app.commands.options import settings_of
 from app.facts import headline
 from model import ModelError, report
@@ -162,7 +163,7 @@ class _Run:
         if ended_at_once:
             report.notice(
                 "This is a chat model, and it ended at once. To ask it something, use "
-                "`solotron chat`, with --prompt for one question."
+                f"`{program()} chat`, with --prompt for one question."
             )
         if self._results:
             more = " Add --resume to go on." * (interrupted.is_set() and self._whole < self._total)

@@ -4,6 +4,7 @@ help. An old command line keeps its old defaults."""
 import argparse
 from typing import Any
 
+from app.commands import program
 from model import ModelError, report
 from model.files.paths import as_path
 
@@ -120,7 +121,7 @@ def _switches(values: Values) -> None:
     if values["--mlm"]:
         raise ModelError("--mlm trains a BERT, and Solotron's models continue text. Leave it out.")
     if values["--do_eval"] and not values["--do_train"]:
-        raise ModelError("To measure a model without training it, use `solotron perplexity`.")
+        raise ModelError(f"To measure a model without training it, use `{program()} perplexity`.")
     if variant := next(filter(values.get, _VARIANTS), None):
         raise ModelError(f"{variant} makes a variant of RWKV that is not supported. Set it to 0.")
     values["resume"] |= values["--should_continue"]

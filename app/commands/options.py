@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from app import files
-from app.commands import old_flags, old_training_flags
+from app.commands import old_flags, old_training_flags, program
 from model import ModelError, lorebook, report
 from model.errors import SettingError
 from model.files.paths import as_path
@@ -27,12 +27,12 @@ COMMANDS = {
     "generate": "continue a text, or each prompt of a file",
     "chat": "talk to a chat model",
     "finetune": "train a model on your texts",
-    "compare": "say what a fine-tune has learned, forgotten and copied",
+    "compare": "report what a fine-tuned model has learned, forgotten and copied",
     "data": "show what training would read from your files",
     "inspect": "describe a checkpoint without loading it",
     "convert": "write a model as a GGUF file for Ollama and llama.cpp, or a Hugging Face folder",
-    "perplexity": "score text files",
-    "doctor": "check this machine, and say how to mend it",
+    "perplexity": "measure how well a model predicts your text files",
+    "doctor": "check this computer, and say how to fix what is wrong",
 }
 _TEXT_FLAGS = (
     "--prompt",
@@ -56,9 +56,10 @@ _METAVARS = {
 }
 _OPERANDS = {None: " | COMMAND [options]", "perplexity": " FILE...", "data": " PATH..."}
 _EPILOG = (
-    "If torch does not load, run `solotron doctor`. "
+    "If torch does not load, run `{} doctor`.\n"
     "On Windows the usual cause is a missing Visual C++ runtime."
 )
+_FOR_MOST_RUNS = ("data", "speaker", "epochs")
 
 
 class Parser(argparse.ArgumentParser):
@@ -71,31 +72,39 @@ def number(text: str) -> float:
     return float(text.replace(",", "."))
 
 
-def _model_flags(parser: Parser, command: str | None) -> None:
-    add = parser.add_argument_group("model").add_argument
-    add(
+def _model_flag(group: Any, command: str | None) -> None:
+    group.add_argument(
         "--model",
         action="append",
         metavar="PATH_OR_HUB_ID",
-        help="a fine-tune, whose base is found by itself; or give it twice, first the base"
+        help="the fine-tuned model; to compare two models, give this twice, the base first"
         if command == "compare"
-        else f"a file, folder, hub id or ollama:NAME ({DEFAULT_MODEL})",
+        else f"a path, a Hugging Face id or ollama:NAME (default: {DEFAULT_MODEL})",
     )
+
+
+def _loading_flags(group: Any, command: str | None) -> None:
+    add = group.add_argument
     add("--base", metavar="PATH_OR_HUB_ID", help="a LoRA adapter's base model, if it has moved")
     if command not in ("inspect", "doctor"):
-        meaning = "scales a LoRA adapter: 0 is its base, 1 is as trained (1)"
+        meaning = "how strongly a LoRA acts: 0 gives its base model (default: 1, as trained)"
         add("--adapter-strength", type=number, default=1, metavar="X", help=meaning)
-    add("--tokenizer", metavar="PATH_OR_HUB_ID", help="if it is not beside or above the model")
-    add("--num-attention-heads", type=int, metavar="N", help="if it cannot be found out")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    kept = "in the result" if command == "convert" else "in memory"
-    add("--precision", default="auto", choices=PRECISIONS, help=f"how weights are kept {kept}")
+    meaning = "the vocabulary, if it is not in the model's folder or a folder above it"
+    add("--tokenizer", metavar="PATH_OR_HUB_ID", help=meaning)
+    meaning = "needed only if Solotron says that it cannot work out the number"
+    add("--num-attention-heads", type=int, metavar="N", help=meaning)
+    meaning = "cpu, cuda (the GPU) or cuda:N (default: auto, the GPU if it works)"
+    add("--device", default="auto", help=meaning)
+    saving = "make the smallest file" if command == "convert" else "need the least VRAM or RAM"
+    meaning = f"the weights' number format; int8 and int4 {saving}"
+    add("--precision", default="auto", choices=PRECISIONS, help=meaning)
     if command in (None, "generate", "chat", "perplexity", "compare"):
         add(
             "--backend",
             default="auto",
             choices=BACKENDS,
-            help="Solotron's kernels or torch's operations; auto takes the kernels if they work",
+            help="run on Solotron's fast kernels or on plain torch (default: auto, the kernels "
+            "if they work)",
         )
 
 
@@ -114,9 +123,8 @@ def _sampling_flags(parser: Parser, defaults: Mapping[str, Any] = {}) -> None:
             meaning += r"; \n is a line break; may be repeated"
         else:
             options["metavar"] = _METAVARS.get(name, "X" if field.annotation is float else "N")
-            meaning += (
-                "" if field.default in (None, "") else f" ({defaults.get(name, field.default)})"
-            )
+            if field.default not in (None, ""):
+                meaning += f" (default: {defaults.get(name, field.default)})"
         add(flag(name), help=meaning, **options)
         if "_" in name:
             add(f"--{name}", help=argparse.SUPPRESS, **options)
@@ -143,33 +151,39 @@ def _option_flag(parser: Parser, group: Any, name: str) -> None:
     if field.default == ():
         options |= {"action": "extend", "nargs": "+"}
     elif field.default is not None and field.annotation is not bool:
-        meaning += f" ({field.default})"
+        meaning += f" (default: {field.default})"
     group.add_argument(flag(name), help=meaning, **options)
     if "_" in name:
         parser.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
 
 
 def _training_flags(parser: Parser) -> None:
-    add = parser.add_argument
+    first = parser.add_argument_group("what most people need (Solotron chooses the rest)")
+    _model_flag(first, "finetune")
+    _option_flag(parser, first, "data")
+    add = first.add_argument
     add("--output", type=as_path, metavar="DIR", help="a new folder for the result")
-    add("--resume", action="store_true", help="go on with the run in that folder")
+    add("--resume", action="store_true", help="continue the stopped run in that folder")
     add("--overwrite", action="store_true", help="replace the run in that folder")
+    for name in _FOR_MOST_RUNS[1:]:
+        _option_flag(parser, first, name)
     groups: dict[str, Any] = {}
     for name, field in Options.model_fields.items():
-        if not isinstance(field.json_schema_extra, dict):
-            continue  # a model flag
+        if name in _FOR_MOST_RUNS or not isinstance(field.json_schema_extra, dict):
+            continue  # listed above, or a flag for loading
         title = str(field.json_schema_extra["group"])
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         _option_flag(parser, groups[title], name)
+    _loading_flags(parser.add_argument_group("loading the model"), "finetune")
     old_training_flags.add_to(parser)
-    parser.set_defaults(
-        device=None, precision=None, adapter_strength=None
-    )  # a resumed run has its own
+    # A resumed run has its own values for these.
+    parser.set_defaults(device=None, precision=None, adapter_strength=None)
 
 
 def _encoding_flag(group: Any) -> None:
-    group.add_argument("--encoding", metavar="NAME", help="of input files, if it is not detected")
+    meaning = Options.model_fields["encoding"].description
+    group.add_argument("--encoding", metavar="NAME", help=meaning)
 
 
 def _server_flags(parser: Parser) -> None:
@@ -177,15 +191,15 @@ def _server_flags(parser: Parser) -> None:
     add(
         "--host",
         default=os.getenv("SOLOTRON_HOST", "127.0.0.1"),
-        help="any but loopback needs a key",
+        help="the address to listen on; to let other computers in, set a key too",
     )
-    add("--port", type=int, help="by default 7860, or the next free one")
-    add("--no-browser", action="store_true", help="do not open the page")
+    add("--port", type=int, help="the port to listen on (default: 7860, or the next free one)")
+    add("--no-browser", action="store_true", help="do not open the page in a browser")
     add(
         "--api-key",
         metavar="KEY",
         default=os.getenv("SOLOTRON_API_KEY"),
-        help="or set SOLOTRON_API_KEY",
+        help="the key that clients must send; you can also set SOLOTRON_API_KEY",
     )
     add(
         "--allow-origin",
@@ -198,18 +212,30 @@ def _server_flags(parser: Parser) -> None:
 
 def _generate_flags(parser: Parser) -> None:
     add = parser.add_argument
-    group = parser.add_argument_group("input (else piped text, or an interactive prompt)")
+    group = parser.add_argument_group("input (without these, it reads piped text or asks you)")
     group.add_argument("--prompt", metavar="TEXT", help="the text to continue")
-    group.add_argument("--prompt-file", type=as_path, metavar="FILE", help="one prompt")
     group.add_argument(
-        "--input-file", type=as_path, metavar="FILE", help="a prompt on each line, or a table"
+        "--prompt-file", type=as_path, metavar="FILE", help="a text file to continue"
     )
     group.add_argument(
-        "--prompt-column", metavar="NAME", help="of that table, if it is not prompt or text"
+        "--input-file",
+        type=as_path,
+        metavar="FILE",
+        help="a text file with a prompt on each line, or a table of prompts",
+    )
+    group.add_argument(
+        "--prompt-column",
+        metavar="NAME",
+        help="the table's column of prompts, if it is not called prompt or text",
     )
     _encoding_flag(group)
     _sampling_flags(parser)
-    add("--output-file", type=as_path, metavar="FILE", help=".txt, .jsonl, .csv, .tsv or .xlsx")
+    add(
+        "--output-file",
+        type=as_path,
+        metavar="FILE",
+        help="save the results as .txt, .jsonl, .csv, .tsv or .xlsx",
+    )
     add("--overwrite", action="store_true", help="replace an existing output file")
     add("--resume", action="store_true", help="finish the output file of an interrupted run")
     old_flags.add_to(parser)
@@ -217,9 +243,9 @@ def _generate_flags(parser: Parser) -> None:
 
 def _chat_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("--system", metavar="TEXT", help="the system message")
-    add("--prompt", metavar="TEXT", help="reply to this one message, and end")
-    add("--resume", action="store_true", help="go on with the latest saved chat")
+    add("--system", metavar="TEXT", help="the system message: standing instructions for the model")
+    add("--prompt", metavar="TEXT", help="reply to this one message, then exit")
+    add("--resume", action="store_true", help="continue the latest saved chat")
     _encoding_flag(parser)
     _sampling_flags(parser, CHAT_DEFAULTS)
     parser.set_defaults(defaults=CHAT_DEFAULTS)
@@ -239,15 +265,28 @@ def _convert_flags(parser: Parser) -> None:
 def _perplexity_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("files", type=as_path, nargs="+", metavar="FILE", help="texts, books, data sets or chats")
-    add("--stride", type=int, metavar="N", help="tokens between windows (half the context)")
-    add("--text-column", action="append", default=[], metavar="NAME", help="of a table")
+    add(
+        "--stride",
+        type=int,
+        metavar="N",
+        help="tokens from one scored window to the next (default: half the context)",
+    )
+    add(
+        "--text-column",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="the table's column of texts",
+    )
     _encoding_flag(parser)
 
 
 def _data_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("data", nargs="+", metavar="PATH", help=Options.model_fields["data"].description)
-    add("--output", type=as_path, metavar="FILE", help="write it all to this .jsonl file")
+    add(
+        "--output", type=as_path, metavar="FILE", help="save the prepared texts in this .jsonl file"
+    )
     add("--overwrite", action="store_true", help="replace that file")
     for name in READING:
         _option_flag(parser, parser, name)
@@ -255,7 +294,7 @@ def _data_flags(parser: Parser) -> None:
 
 def _compare_flags(parser: Parser) -> None:
     meanings = {
-        "--data": "the texts that it was trained on, or any others; a run has its own",
+        "--data": "the texts that it was trained on; not needed for a training run's folder",
         "--eval-data": "texts of the same kind that it was not trained on",
     }
     for name, meaning in meanings.items():
@@ -279,17 +318,19 @@ _OWN_FLAGS = {
 def build_parser(command: str | None) -> Parser:
     listing = "\n".join(f"  {name:12}{meaning}" for name, meaning in COMMANDS.items())
     parser = Parser(
-        prog=f"solotron {command or ''}".strip(),
+        prog=f"{program()} {command or ''}".strip(),
         usage="%(prog)s [options]" + _OPERANDS.get(command, ""),
         description=COMMANDS[command]
         if command
-        else f"With no command, serve the web UI and the API.\n\ncommands:\n{listing}",
-        epilog=_EPILOG.replace(". On", ".\nOn"),
+        else f"With no command, Solotron serves the web UI and the API.\n\ncommands:\n{listing}",
+        epilog=_EPILOG.format(program()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    if command != "data":
-        _model_flags(parser, command)
+    if command not in ("data", "finetune"):
+        group = parser.add_argument_group("model")
+        _model_flag(group, command)
+        _loading_flags(group, command)
     if command in _OWN_FLAGS:
         _OWN_FLAGS[command](parser)
     if command not in (None, "convert"):

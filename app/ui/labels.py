@@ -120,7 +120,6 @@ ON_THE_PAGE = {  # where a flag's description does not fit its control
     "memory": "The model always sees this first, however long the text grows",
     "world_info": "The model reads an entry only while one of its keys is in the recent text",
     "num_samples": "Written at once, each with its own seed",
-    "temperature": "Higher is more varied; 0 always takes the likeliest token",
 }
 FLAGS = {  # the label of each flag that has a field on the page
     "--model": "Path or hub id",

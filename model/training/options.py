@@ -76,73 +76,159 @@ class Options(BaseModel):
     precision: str = "auto"
     adapter_strength: float = Field(1, ge=0, le=MAX_ADAPTER_STRENGTH)
 
-    data: Names = _option((), "data", "texts, books, data sets, chat exports, or folders of them")
-    eval_data: Names = _option((), "data", "texts to measure on, instead of a part of the data")
-    held_out: Share = _option(0.05, "data", "fraction of the data to measure on; 0 is none")
-    line_by_line: bool = _option(False, "data", "each line or row is a sample of its own")
-    text_column: Names = _option((), "data", "of a table; several are joined by line breaks")
-    encoding: str | None = _option(None, "data", "of the files, if it is not detected")
-    speaker: str | None = _option(None, "data", "in a chat export, whom the model learns to be")
-    as_is: bool = _option(False, "data", "keep wrapped lines, licences and duplicates")
+    data: Names = _option(
+        (), "data", "your texts, books, data sets or chat exports, or folders of them"
+    )
+    eval_data: Names = _option(
+        (), "data", "separate texts to test on, instead of holding out a part of the data"
+    )
+    held_out: Share = _option(
+        0.05, "data", "the share of the data that is kept for testing; 0 is none"
+    )
+    line_by_line: bool = _option(False, "data", "treat each line or table row as a text of its own")
+    text_column: Names = _option(
+        (), "data", "the table's column of texts; several are joined by line breaks"
+    )
+    encoding: str | None = _option(
+        None, "data", "the files' encoding, such as cp1251, if it is detected wrongly"
+    )
+    speaker: str | None = _option(
+        None, "data", "the person in a chat export whom the model learns to imitate"
+    )
+    as_is: bool = _option(
+        False, "data", "do not clean the texts: keep wrapped lines, licences and duplicates"
+    )
     train_on: Literal["answers", "all"] = _option(
-        "answers", "data", "the turns of a conversation that count in the loss"
+        "answers", "data", "which turns of a conversation the model learns from"
     )
-    special_tokens: Names = _option((), "data", "strings that become one token each")
+    special_tokens: Names = _option(
+        (), "data", "strings to add to the vocabulary, as one token each"
+    )
 
-    method: Method | Literal["auto"] = _option("auto", "method", "every weight, or a LoRA")
-    lora_rank: Size = _option(16, "method", "of each matrix's change")
-    lora_alpha: Count | None = _option(None, "method", "scales the change; twice the rank")
+    method: Method | Literal["auto"] = _option(
+        "auto", "method", "train all weights, or a LoRA, which needs much less VRAM"
+    )
+    lora_rank: Size = _option(16, "method", "the size of the LoRA; a larger one can learn more")
+    lora_alpha: Count | None = _option(
+        None, "method", "the scale of the LoRA's effect (default: twice the rank)"
+    )
     replay: float | None = _option(
-        None, "method", "weight of the base's own texts, against forgetting; 0 is off", ge=0, le=100
+        None,
+        "method",
+        "how much to train on the base model's own texts, so that it forgets less; 0 is off",
+        ge=0,
+        le=100,
     )
 
-    epochs: float | None = _option(None, "run", "passes over the data", gt=0, le=1e6)
-    max_steps: Count | None = _option(None, "run", "updates; the earlier limit ends the run")
+    epochs: float | None = _option(
+        None,
+        "run",
+        "how many times to go through the data (default: chosen by its size)",
+        gt=0,
+        le=1e6,
+    )
+    max_steps: Count | None = _option(
+        None, "run", "stop after this many steps, even if epochs are left"
+    )
     patience: CountOrZero | None = _option(
-        None, "run", "end after this many evaluations with no improvement; 0 is never"
+        None, "run", "stop after this many evaluations with no improvement; 0 is never"
     )
-    batch_size: Count | None = _option(None, "run", "samples in one update")
-    block_size: Size | None = _option(None, "run", "most tokens in a sample")
-    seed: int = _option(0, "run", "of the order, the dropout and new weights", ge=0, lt=2**64)
+    batch_size: Count | None = _option(None, "run", "the number of samples in one step")
+    block_size: Size | None = _option(None, "run", "the most tokens in one sample")
+    seed: int = _option(
+        0, "run", "the random seed for the data's order, dropout and new weights", ge=0, lt=2**64
+    )
 
-    learning_rate: float | None = _option(None, "optimiser", "at its peak", ge=0, le=1e12)
-    schedule: Schedule = _option("cosine", "optimiser", "how the rate falls")
-    final_learning_rate: float = _option(0, "optimiser", "where it falls to", ge=0, le=1)
-    warmup_steps: CountOrZero | None = _option(None, "optimiser", "steps for the rate to rise")
-    weight_decay: float = _option(0.01, "optimiser", "AdamW's", ge=0, le=100)
-    max_grad_norm: float = _option(1, "optimiser", "clips the gradient; 0 is off", ge=0)
-    adam_beta1: Share = _option(0.9, "optimiser", "memory of the gradient")
-    adam_beta2: Share = _option(0.999, "optimiser", "memory of its square")
-    adam_epsilon: float = _option(1e-8, "optimiser", "added to its root", gt=0, le=1)
-    label_smoothing: Share = _option(0, "optimiser", "probability spread over all tokens")
-    dropout: Share = _option(0, "optimiser", "of embeddings, attention and each block's results")
-    input_dropout: Share = _option(0, "optimiser", "LightConv: before a convolution")
-    relu_dropout: Share = _option(0, "optimiser", "LightConv: after the ReLU")
-    weight_dropout: Share = _option(0, "optimiser", "LightConv: of the filters")
+    learning_rate: float | None = _option(
+        None, "optimiser", "the size of the updates, at its highest", ge=0, le=1e12
+    )
+    schedule: Schedule = _option("cosine", "optimiser", "how the learning rate falls")
+    final_learning_rate: float = _option(
+        0, "optimiser", "the learning rate at the last step", ge=0, le=1
+    )
+    warmup_steps: CountOrZero | None = _option(
+        None, "optimiser", "the number of steps over which the learning rate rises"
+    )
+    weight_decay: float = _option(
+        0.01, "optimiser", "AdamW's pull of the weights towards zero", ge=0, le=100
+    )
+    max_grad_norm: float = _option(1, "optimiser", "clip the gradient to this norm; 0 is off", ge=0)
+    adam_beta1: Share = _option(0.9, "optimiser", "Adam's decay rate for the mean gradient")
+    adam_beta2: Share = _option(
+        0.999, "optimiser", "Adam's decay rate for the mean squared gradient"
+    )
+    adam_epsilon: float = _option(
+        1e-8, "optimiser", "Adam's guard against dividing by zero", gt=0, le=1
+    )
+    label_smoothing: Share = _option(
+        0, "optimiser", "the share of each target that is spread over all tokens"
+    )
+    dropout: Share = _option(
+        0, "optimiser", "dropout on the embeddings, attention and each block's output"
+    )
+    input_dropout: Share = _option(0, "optimiser", "LightConv only: dropout before a convolution")
+    relu_dropout: Share = _option(0, "optimiser", "LightConv only: dropout after the ReLU")
+    weight_dropout: Share = _option(0, "optimiser", "LightConv only: dropout on the filters")
 
-    log_every: Interval | None = _option(None, "reports", "steps, or epochs as in 0.5epochs")
-    eval_every: Interval | None = _option(None, "reports", "likewise; 0 is only at the end")
-    sample_every: Interval | None = _option(None, "reports", "likewise; 0 is never")
-    save_every: Interval | None = _option(None, "reports", "likewise; 0 is only at the end")
-    keep_checkpoints: Count = _option(2, "reports", "latest ones to keep, beside the best")
-    sample_prompt: str | None = _option(None, "reports", "by default, words from the data")
+    log_every: Interval | None = _option(
+        None, "reports", "print the loss every N steps; all four also take epochs, as in 0.5epochs"
+    )
+    eval_every: Interval | None = _option(
+        None, "reports", "test the model every N steps; 0 is only at the end"
+    )
+    sample_every: Interval | None = _option(
+        None, "reports", "write a sample every N steps; 0 is never"
+    )
+    save_every: Interval | None = _option(
+        None, "reports", "save every N steps; 0 is only at the end"
+    )
+    keep_checkpoints: Count = _option(
+        2, "reports", "how many of the latest saves to keep, besides the best one"
+    )
+    sample_prompt: str | None = _option(
+        None, "reports", "the prompt for the samples (default: words from the data)"
+    )
     report: bool = _option(True, "reports", "measure what the result learned, forgot and copied")
 
-    max_memory: float | None = _option(None, "memory", "GiB to plan for, at most", gt=0, le=1e6)
-    micro_batch_size: Count | None = _option(None, "memory", "samples in memory at once")
+    max_memory: float | None = _option(
+        None,
+        "memory",
+        "plan to use at most this many GiB of VRAM, or of RAM on the CPU",
+        gt=0,
+        le=1e6,
+    )
+    micro_batch_size: Count | None = _option(
+        None, "memory", "the number of samples in memory at once"
+    )
     checkpointing: Literal["auto", "on", "off"] = _option(
-        "auto", "memory", "compute activations twice instead of keeping them"
+        "auto", "memory", "gradient checkpointing, which saves memory but is slower"
     )
 
-    from_scratch: Family | None = _option(None, "new model", "train one instead of --model")
-    layers: int | None = _option(None, "new model", "4, or 6 for LightConv", ge=1, le=1000)
-    width: int | None = _option(None, "new model", "256, or 512 for LightConv", ge=4, le=1 << 17)
-    inner_width: Size | None = _option(None, "new model", "of the MLP; four times the width")
+    from_scratch: Family | None = _option(
+        None, "new model", "train a new model of this family, instead of --model"
+    )
+    layers: int | None = _option(
+        None, "new model", "the number of layers (default: 4, or 6 for LightConv)", ge=1, le=1000
+    )
+    width: int | None = _option(
+        None,
+        "new model",
+        "the embedding size (default: 256, or 512 for LightConv)",
+        ge=4,
+        le=1 << 17,
+    )
+    inner_width: Size | None = _option(
+        None, "new model", "the size of the MLP (default: four times the width)"
+    )
     kernel_sizes: Annotated[tuple[Size, ...], BeforeValidator(_as_several)] = _option(
-        (), "new model", "LightConv: each layer's; 3 7 15 31 31 …"
+        (), "new model", "LightConv only: one for each layer (default: 3 7 15 31 31 …)"
     )
     vocab_size: int | None = _option(
-        None, "new model", "tokens to learn if no --tokenizer; 0 is characters", ge=0, le=1 << 20
+        None,
+        "new model",
+        "the size of the new vocabulary, if no --tokenizer is given; 0 uses single characters",
+        ge=0,
+        le=1 << 20,
     )
 
     @field_validator("*", mode="before")

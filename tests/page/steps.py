@@ -1,6 +1,7 @@
 """What a writer does on the page."""
 
 import itertools
+import os
 
 import pytest
 
@@ -43,6 +44,7 @@ def number(page, name):
 
 def choose(page, **values):
     for name, value in values.items():
+        number(page, name).clear()  # in Firefox, Playwright would append to a number
         number(page, name).fill(str(value))
 
 
@@ -76,6 +78,34 @@ def put_caret(page, at, to=None):
 def type_at(page, at, text):
     put_caret(page, at)
     page.keyboard.insert_text(text)
+
+
+def paste_over(page, start, end, text):
+    """Through the real clipboard."""
+    page.evaluate(
+        """text => addEventListener("copy", (event) => {
+            event.clipboardData.setData("text/plain", text);
+            event.preventDefault();
+        }, { once: true })""",
+        text,
+    )
+    put_caret(page, start, end)
+    page.keyboard.press("Control+c")
+    page.keyboard.press("Control+v")
+
+
+def download_by(page, button):
+    """Returns the file's bytes. Playwright is not told of Firefox's downloads."""
+    if not os.getenv("SOLOTRON_FIREFOX"):
+        with page.expect_download() as download:
+            page.click(button)
+        return download.value.path().read_bytes()
+    page.evaluate(
+        "() => { const make = URL.createObjectURL; URL.createObjectURL = (blob) => make((window.offered = blob)) }"
+    )
+    page.evaluate("() => { HTMLAnchorElement.prototype.click = () => {} }")
+    page.click(button)
+    return page.evaluate("offered.text()").encode()
 
 
 def set_text_setting(page, label, value):

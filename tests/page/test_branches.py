@@ -11,6 +11,7 @@ from tests.page.steps import (
     choose,
     expect,
     has_text,
+    paste_over,
     press,
     put_caret,
     ready,
@@ -79,8 +80,7 @@ def test_an_edited_continuation_is_one_of_the_continuations(page, word):
 
 def test_all_that_is_pasted_over_the_models_words_is_the_writers(page):
     write_story(page)
-    put_caret(page, STORY.index("рыжий"), len(STORY))
-    page.keyboard.insert_text("рыбак")
+    paste_over(page, STORY.index("рыжий"), len(STORY), "рыбак")
     assert marked(page) == [" жил "]
 
 

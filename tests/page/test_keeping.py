@@ -9,6 +9,7 @@ from tests import user_files
 from tests.page.steps import (
     STORY,
     choose,
+    download_by,
     expect,
     has_text,
     number,
@@ -211,9 +212,7 @@ def test_a_file_names_its_encoding_and_the_arrows_step_through_drafts(page, tmp_
         has_text(page, raw.decode(encoding).replace("\r", ""))
     notice.get_by_text("Dismiss").click()
     expect(notice).to_be_hidden()
-    with page.expect_download() as download:
-        page.click("#download")
-    assert download.value.path().read_bytes() == f"{PROMPT}\nжил кот".encode()
+    assert download_by(page, "#download") == f"{PROMPT}\nжил кот".encode()
 
     page.click("#new")
     write(page, "the third")

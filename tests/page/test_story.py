@@ -5,7 +5,7 @@ import json
 import pytest
 
 from app.ui.routes import writing
-from tests.page.steps import choose, expect, press, ready, saved
+from tests.page.steps import choose, download_by, expect, press, ready, saved
 from tests.support import PROMPT
 from tests.test_story import SILLYTAVERN
 
@@ -77,9 +77,7 @@ def test_a_sillytavern_file_comes_back_with_all_its_fields(page, tmp_path):
         page.set_input_files("#world-file", file)
         expect(status).to_contain_text(f"Entries added: {count}.")
     expect(status).to_contain_text("not used: sticky")
-    with page.expect_download() as download:
-        page.click("#world-export")
-    entries = json.loads(download.value.path().read_bytes())["entries"]
+    entries = json.loads(download_by(page, "#world-export"))["entries"]
     for uid, entry in SILLYTAVERN["entries"].items():
         assert {k: v for k, v in entry.items() if v is not None}.items() <= entries[uid].items()
     file.write_text("{", encoding="utf-8")

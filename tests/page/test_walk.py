@@ -20,6 +20,7 @@ from tests.page.steps import (
     choose,
     expect,
     has_text,
+    paste_over,
     press,
     put_caret,
     ready,
@@ -125,10 +126,11 @@ class Walk:
         text, _, marked = self.seen()
         assert (text, marked) == (self.now.text, self.now.marked.replace("\n", ""))
 
+    def in_utf16(self, *places):
+        return [len(self.now.text[:at].encode("utf-16-le")) // 2 for at in places]
+
     def select(self, start, end):
-        put_caret(
-            self.page, *(len(self.now.text[:at].encode("utf-16-le")) // 2 for at in (start, end))
-        )
+        put_caret(self.page, *self.in_utf16(start, end))
 
     def some_place(self):
         length = len(self.now.text)
@@ -152,8 +154,7 @@ class Walk:
         if end := self.some_place():
             start = max(0, end - self.random.randint(1, 9))
             words = self.now.text[start:end][:3] + self.random.choice(WORDS)
-            self.select(start, end)
-            self.page.keyboard.insert_text(words)
+            paste_over(self.page, *self.in_utf16(start, end), words)
             self.go(self.now.spliced(start, end, letters_of(words, False)), typed=True)
 
     def generate(self, stop=False):

@@ -1,10 +1,12 @@
 """The Write tab's text, its continuations and its settings."""
 
+import json
 import re
 
 import pytest
 
 from app.ui import controls
+from app.ui.routes import writing
 from app.ui.translations import RUSSIAN
 from app.worker import ModelChoice
 from tests.page.steps import (
@@ -189,10 +191,13 @@ def test_tokens_by_keyboard(page):
     expect(page.locator("#takes")).to_have_text("2 / 2")
 
 
-def test_a_long_text_is_shown_and_sent_in_part_and_kept_whole(page):
+def test_a_long_text_is_shown_and_sent_in_part_and_kept_whole(page, monkeypatch):
     sizes = []
-    page.on(
-        "request", lambda r: r.url.endswith(("write", "usage")) and sizes.append(len(r.post_data))
+    checked = writing.checked
+    monkeypatch.setattr(
+        writing,
+        "checked",
+        lambda form, body: sizes.append(len(json.dumps(body))) or checked(form, body),
     )
     long = "".join(f"Chapter {number}. {'Long words. ' * 50}\n" for number in range(3500))
     choose(page, max_new_tokens=3, temperature=0)

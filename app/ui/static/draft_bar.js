@@ -90,7 +90,9 @@ export function mountDraftBar(drafts, message) {
     bar.naming = true;
     drawDrafts(drafts);
   };
-  part("draft-name").onchange = confirmName;
+  part("draft-name").onkeydown = ({ key, isComposing }) => {
+    if (key === "Enter" && !isComposing) confirmName();
+  };
   part("draft-name").onblur = confirmName;
   addEventListener("pagehide", () => {
     confirmName();

@@ -106,7 +106,7 @@ export class History {
   get offered() {
     const { at, place } = this.gap;
     const stands = this.state.passages.some((passage) => passage.take && passage.at === at && passage.place === place);
-    return stands ? [] : this.takesAt(place);
+    return stands && this.state.compared !== place ? [] : this.takesAt(place);
   }
 
   /** The passage that Retry and the arrows act on, or null. */
