@@ -14,7 +14,8 @@ ARG PIP_NO_CACHE_DIR=1
 WORKDIR /opt/solotron
 COPY pyproject.toml constraints.txt start.py docker/dependencies.py ./
 COPY app/launcher app/launcher
-COPY model/machine/gpus.py model/machine/
+COPY model/machine/gpus.py model/machine/windows.py model/machine/
+COPY mpu_compat/messages.py mpu_compat/
 RUN python3 dependencies.py "${TORCH_VARIANT}"
 
 COPY README.md NOTICE ./

@@ -52,6 +52,7 @@ def main(text: str) -> None:
     tokens = model.load("openai-community/gpt2", device="cpu")
     ids = tokens.encode(text)
     entries = _entries(tokens.decode(ids[:3500]))
+    steady = [entry | {"keys": ["the"]} for entry in entries[:3]]  # always called up
 
     def at_the_top(prompt: str) -> dict:
         recent = tokens.decode(tokens.encode(prompt)[-512:])
@@ -60,8 +61,10 @@ def main(text: str) -> None:
 
     ways = {
         "Neither": lambda prompt: {},
-        "World info and a note": lambda prompt: {"world_info": entries, "authors_note": NOTE},
-        "The same, at the top as Memory": at_the_top,
+        "A note": lambda prompt: {"authors_note": NOTE},
+        "A note and 3 entries": lambda prompt: {"world_info": steady, "authors_note": NOTE},
+        "A note and 20 entries": lambda prompt: {"world_info": entries, "authors_note": NOTE},
+        "Those 20 at the top, as Memory": at_the_top,
     }
     heading("A growing story", "Story", "With", "Tokens, median", "Mean", "ms, median", "Mean")
     for stretch, lengths in STRETCHES.items():

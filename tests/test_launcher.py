@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -257,3 +258,14 @@ def test_the_help_names_the_command_as_a_user_of_the_launcher_types_it(monkeypat
 def test_the_training_help_begins_with_what_most_people_need():
     flags = re.findall(r"(?m)^  (--[\w-]+)", options.build_parser("finetune").format_help())
     assert flags[:4] == ["--json", "--model", "--data", "--output"]
+
+
+def test_the_images_first_layer_has_every_file_that_the_launcher_imports(tmp_path):
+    first_layer = (start.HOME / "Dockerfile").read_text(encoding="utf-8").partition("\nRUN")[0]
+    for line in re.findall(r"(?m)^COPY (.+)", first_layer):
+        *names, target = line.split()
+        (tmp_path / target).mkdir(parents=True, exist_ok=True)
+        for source in (start.HOME / name for name in names):
+            for file in source.glob("*.py") if source.is_dir() else [source]:
+                shutil.copy(file, tmp_path / target)
+    subprocess.run([sys.executable, "-ESc", "import dependencies"], cwd=tmp_path, check=True)

@@ -112,14 +112,14 @@ def test_an_entry_is_read_only_while_its_key_is_recent_and_within_the_budget(loa
         {"keys": ["Анна"], "content": "Off", "disable": True},
     ]
     text = "С Анной шёл Борис.\n"
-    assert seen(loaded, text, world_info=book, memory="Memory").startswith("Memory\n[Always.]\n")
+    assert seen(loaded, text, world_info=book, memory="Memory").startswith("Memory\nAlways.\n")
     assert [
-        seen(loaded, text, world_info=book).count(f"[{key}")
-        for key in ("Анна", "Борис", "Вера", "Off")
-    ] == [1, 1, 0, 0]
-    assert "[Анна" not in seen(loaded, text + "and so on " * 100, world_info=book)
+        seen(loaded, text, world_info=book).count(f"{key} x") for key in ("Анна", "Борис", "Вера")
+    ] == [1, 1, 0]
+    assert "Off" not in seen(loaded, text, world_info=book)
+    assert "Анна x" not in seen(loaded, text + "and so on " * 100, world_info=book)
     tight = seen(loaded, text, world_info={"entries": book, "token_budget": 100})
-    assert "[Борис" in tight and "[Анна" not in tight and "left out: Анна" in notices[-1]
+    assert "Борис x" in tight and "Анна x" not in tight and "left out: Анна" in notices[-1]
 
 
 def test_the_note_stands_a_few_lines_before_the_end_and_is_no_part_of_the_text(loaded):
@@ -128,11 +128,11 @@ def test_the_note_stands_a_few_lines_before_the_end_and_is_no_part_of_the_text(l
         [sample] = loaded.generate(
             text := "\n".join(lines[:count]), authors_note="Be dark", max_new_tokens=2
         )
-        before, _, after = loaded.decode(sample.prompt_ids).partition("[Be dark]\n")
+        before, _, after = loaded.decode(sample.prompt_ids).partition("Be dark\n")
         assert before + after == text == sample.prompt and before.endswith("\n")
         assert 0 < after.count("\n") + 1 < 8
-    assert ". [Be dark] " in seen(loaded, " ".join(lines[:40]), authors_note="Be dark")
-    assert seen(loaded, "", authors_note="Be dark") == "[Be dark]\n"
+    assert ". Be dark " in seen(loaded, " ".join(lines[:40]), authors_note="Be dark")
+    assert seen(loaded, "", authors_note="Be dark") == "Be dark\n"
     with pytest.raises(ModelError, match="The author's note has"):
         loaded.generate("a", authors_note="я" * 600)
 
@@ -141,7 +141,7 @@ def test_the_note_stands_a_few_lines_before_the_end_and_is_no_part_of_the_text(l
 @given(st.text("аб🦙. \n猫", max_size=400))
 def test_the_note_never_changes_or_cuts_the_text(loaded, text):
     whole = seen(loaded, text, authors_note="N")
-    assert whole.replace("[N]\n", "").replace(" [N]", "") == text.rstrip(" ")
+    assert whole.replace("N\n", "").replace(" N", "") == text.rstrip(" ")
 
 
 def test_a_growing_story_reuses_the_kv_cache(loaded, monkeypatch):
@@ -169,9 +169,7 @@ def test_in_a_chat_they_go_before_the_last_question(tmp_path):
     chat = model.load(chat_model(tmp_path, n_positions=512), device="cpu")
     messages = said("Кто Анна?", "Не знаю.", "А ты?")
     [reply] = chat.chat(messages, world_info=SILLYTAVERN, authors_note="Be brief", max_new_tokens=1)
-    assert (
-        "user\n[Анна — врач.]\n[Be brief]\nА ты?" in reply.prompt and reply.prompt.count("[") == 2
-    )
+    assert "user\nАнна — врач.\nBe brief\nА ты?" in reply.prompt and reply.prompt.count("врач") == 1
     assert messages[-1]["content"] == "А ты?"
 
 

@@ -50,7 +50,8 @@ def test_a_reload_keeps_the_name_and_the_settings_of_an_empty_draft_and_the_last
     page.reload()
     has_text(ready(page), "typed a moment before the reload")
     expect(page.locator("#draft-name")).to_have_value(name)
-    assert page.locator("#draft-name").evaluate("field => field.scrollWidth <= field.clientWidth")
+    needed, shown = page.locator("#draft-name").evaluate("f => [f.scrollWidth, f.clientWidth]")
+    assert needed <= shown
     write(page, "")
     rename(page, "Пусто")
     until(lambda: page.wait_for_timeout(50) or stored() == {"Пусто": ""})

@@ -4,6 +4,7 @@
 
 A change anywhere in a prompt invalidates the KV cache from there on. So all that changes as the
 story grows stands near the end, and is put in as tokens, which leaves the story's own as they are.
+Nothing marks these lines: when they stood in brackets, GPT-2 wrote brackets in 48 of 80 samples.
 """
 
 import re
@@ -90,7 +91,7 @@ class Story:
         recent = self._tokenizer.encode(text[-12 * self._scanned :])[-self._scanned :]
         chosen = self._choose(self._tokenizer.decode(recent))
         lines = [*(entry.content for entry in chosen.constant + chosen.called), self._note]
-        return "".join(self._bracketed(line) + self._break for line in lines if line)
+        return "".join(line.strip() + self._break for line in lines if line)
 
     @property
     def _scanned(self) -> int:
@@ -155,19 +156,13 @@ class Story:
     def _piece(self, token: int) -> str:
         return self._tokenizer.piece(token).decode(errors="replace")
 
-    def _bracketed(self, text: str) -> str:
-        """Brackets set it apart from the story, if the tokenizer has them."""
-        text, tokenizer = text.strip(), self._tokenizer
-        lacks = tokenizer.unknown_characters("[]") or tokenizer.unknown_id in tokenizer.encode("[]")
-        return text if lacks or text.startswith("[") else f"[{text}]"
-
     def _line(self, text: str, setting: str, on_own_line: bool = True) -> list[int]:
         try:
             inputs.as_text(text, lorebook.MAX_CHARACTERS)
             inputs.check_known(self._tokenizer.unknown_characters(text), self._tokenizer.size)
         except ModelError as error:
             raise SettingError(str(error), setting) from None
-        text = self._bracketed(text)
+        text = text.strip()
         return self._tokenizer.encode(text + self._break if on_own_line else f" {text}")[
             len(self._start) :
         ]
