@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from model.files.hub_cache import by_id, with_ids
+from model.hub_names import by_id, with_ids
 from mpu_compat.messages import Message
 
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from mpu_compat.messages import Message
 
-from .files.hub_cache import with_ids
+from .hub_names import with_ids
 
 
 class Notice(Message):

@@ -87,7 +87,7 @@ def test_a_save_that_is_cut_short_leaves_the_old_text_and_nothing_else(monkeypat
     assert texts() == {"Story": "old"} and not list(storage.home().rglob("*.new"))
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"{", "damaged"), (b'{"format": 3}', "newer")])
+@pytest.mark.parametrize(("content", "message"), [(b"{", "damaged"), (b'{"format": 4}', "newer")])
 def test_a_draft_that_cannot_be_read_is_listed_and_never_written_over(content, message):
     saved = drafts.save(Draft(name="Story", text="old", writer="tab"))
     (path := only_file()).write_bytes(content)

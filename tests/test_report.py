@@ -49,6 +49,7 @@ def good(source, tmp_path_factory):
         ("unmeasured", {"held_out": 0}, "2,000 words"),
     ],
 )
+@pytest.mark.slow
 def test_the_verdict(wanted, options, advice, seed, source, tmp_path):
     outcome = judged(source, tmp_path, seed=seed, max_steps=6, **options)
     assert outcome.verdict == outcome.report["learned"]["verdict"] == wanted
@@ -120,6 +121,7 @@ def planted():
 
 
 @pytest.mark.parametrize("line_by_line", [False, True])
+@pytest.mark.slow
 def test_memorised_sentences_are_flagged_and_a_light_run_is_not(line_by_line, source, tmp_path):
     options = {"lines": planted(), "held_out": 0, "line_by_line": line_by_line, "batch_size": 8}
     light = judged(source, tmp_path, "light", max_steps=10, **options).report
@@ -151,6 +153,7 @@ def test_memorised_short_lines_are_flagged(source, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.slow
 def test_a_base_that_has_changed_is_refused_and_one_that_has_moved_is_taken(method, tmp_path, cli):
     output = judged(tiny_gpt2(tmp_path / "base"), tmp_path, method=method, max_steps=2).output
     before = read_json(output / "report.json")
@@ -186,6 +189,7 @@ def test_a_well_learned_formula_is_no_copy(source, tmp_path):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("name", ["rwkv4", "lightconv", "rugpt2-fp16"])
+@pytest.mark.slow
 def test_every_kind_of_model_gets_a_whole_report(name, method, tmp_path):
     lines = sentences(40, RUSSIAN) if name.startswith("ru") else sentences(40)
     heads = {"num_attention_heads": 4} if name == "rugpt2-fp16" else {}
@@ -328,6 +332,7 @@ def compared(cli, *flags):
     return json.loads(done.out)
 
 
+@pytest.mark.slow
 def test_compare_finds_the_base_and_takes_any_two_models(good, source, tmp_path, cli):
     texts = ("--data", text_file(tmp_path, sentences(40, seed=5)))
     alone = compared(cli, "--model", good.output, *texts)
