@@ -1,6 +1,6 @@
 """Megatron's parallel layers, each holding the whole of its weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +17,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dtype == x.dtype:
         return F.linear(x, weight, bias)
     bands = weight.split(max(1, _CAST_AT_ONCE // weight.shape[1]))
-    parts = [F.linear(x, band.to(x.dtype)) for band in bands]
-    product = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+    parts = (F.linear(x, band.to(x.dtype)) for band in bands)
+    product = next(parts) if len(bands) == 1 else joined_bands(parts, x, len(weight))
     return product if bias is None else product + bias
+
+
+def joined_bands(parts: Iterable[Tensor], x: Tensor, width: int) -> Tensor:
+    """Joins the products of `x` with each band of a matrix's rows.
+
+    On the CPU, each is copied out and freed at once. Kept until the end, they would fragment the
+    heap between the bands' temporary weights, which then take as much as the whole matrix.
+    """
+    if x.device.type != "cpu" or x.requires_grad:
+        return torch.cat(list(parts), dim=-1)
+    product, done = x.new_empty(*x.shape[:-1], width), 0
+    for part in parts:
+        product[..., done : done + part.shape[-1]] = part
+        done += part.shape[-1]
+    return product
 
 
 def _parameter(rows: int, columns: int, init_method: Init) -> nn.Parameter:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mpu_compat.files.stored import zero_pages
+from mpu_compat.layers import joined_bands
 
 from .formats import INT4, INT8, WeightFormat
 
@@ -52,8 +53,8 @@ class QuantisedLinear(nn.Module):
         return (slice(first, first + rows) for first in range(0, self.output_size, rows))
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [F.linear(x, self.expanded(rows, x.dtype)) for rows in self.bands(x.device)]
-        product = torch.cat(parts, dim=-1)
+        parts = (F.linear(x, self.expanded(rows, x.dtype)) for rows in self.bands(x.device))
+        product = joined_bands(parts, x, self.output_size)
         return product if self.bias is None else product + self.bias.to(x.dtype)
 
 
