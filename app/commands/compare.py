@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from app import console
-from app.commands.options import READING
+from app.commands.flags import READING
 from model import ModelError
 from model.files.paths import as_path
 from model.files.whole_files import json_line

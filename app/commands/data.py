@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from app import console
-from app.commands.options import READING
+from app.commands.flags import READING
 from model import ModelError
 from model.files.faults import file_faults
 from model.files.whole_files import json_line, put_in_place, temporary_path
