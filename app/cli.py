@@ -190,7 +190,8 @@ def _doctor(args: argparse.Namespace) -> int:
 
 def _serve(args: argparse.Namespace) -> int:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    from app.server import serve
+    with _starting():
+        from app.server import serve
 
     return serve(args)
 

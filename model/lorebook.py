@@ -38,7 +38,7 @@ class Logic(IntEnum):
     ALL = 3
 
 
-class Entry(BaseModel, frozen=True):
+class Entry(BaseModel, frozen=True, defer_build=True):
     keys: tuple[str, ...] = Field((), alias="key")
     secondary_keys: tuple[str, ...] = Field((), alias="keysecondary")
     selective: bool = True  # whether the secondary keys count

@@ -65,7 +65,7 @@ def _option(default: Any, group: str, description: str, **limits: Any) -> Any:
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     # As for `load`.
     model: Name | None = None
