@@ -85,7 +85,7 @@ def update_pip() -> None:
     if pip_version() < LEAST_PIP:
         say("Updating pip")
         if not pip_install("--upgrade", "pip"):
-            say("Note: pip could not be updated. Going on with the old one.")
+            say("Note: pip could not be updated. Continuing with the old one.")
 
 
 def has_own_index() -> bool:
@@ -197,7 +197,7 @@ def main(arguments: "list[str]") -> int:
         say("Interrupted. Run this again to resume.")
         return 130
     except OSError as error:
-        say(f"The install did not finish: {error}. Mend that, and run this again to resume.")
+        say(f"The install did not finish: {error}. Fix that, and run this again to resume.")
         return 1
     module = ["pytest", *arguments[1:]] if testing else ["app", *arguments]
     if testing:

@@ -2,19 +2,21 @@
 
 import argparse
 import gc
-import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import astuple, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import model
 from app import console, facts
 from app.commands import doctor, generate, options
+from app.model_choice import ModelChoice
 from model import ModelError, report
 from model.files.hub_cache import cached_folder
+from model.files.whole_files import json_line
 from model.machine import vram, windows
 from mpu_compat.files import read_ahead
 
@@ -87,20 +89,7 @@ def _load(name: str, args: argparse.Namespace) -> "Model":
     with _head_start(name, args.precision):
         _need_torch()
         with _starting():
-            return model.load(
-                name,
-                args.tokenizer,
-                args.num_attention_heads,
-                args.device,
-                args.precision,
-                args.base,
-                args.backend,
-                args.adapter_strength,
-            )
-
-
-def _print_json(value: dict[str, Any]) -> None:
-    console.show(json.dumps(value, ensure_ascii=False) + "\n")
+            return model.load(*astuple(replace(ModelChoice.from_flags(args), model=name)))
 
 
 def _inspect(args: argparse.Namespace) -> int:
@@ -109,7 +98,7 @@ def _inspect(args: argparse.Namespace) -> int:
 
     found = inspect(args.model, args.tokenizer, args.num_attention_heads, args.base)
     if args.json:
-        _print_json(found)
+        console.show(json_line(found))
     else:
         console.show(facts.aligned(facts.table(found)))
     return 0
@@ -182,7 +171,7 @@ def _data(args: argparse.Namespace) -> int:
 def _doctor(args: argparse.Namespace) -> int:
     found = doctor.examine()
     if args.json:
-        _print_json(found)
+        console.show(json_line(found))
     else:
         console.show(facts.aligned(doctor.table(found)))
     return 0

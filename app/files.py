@@ -1,17 +1,12 @@
-"""Reads the user's text files, and puts results in the order of their prompts."""
+"""Reads the user's text files."""
 
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from model import ModelError
 from model.errors import reason_of
 from model.readers.encodings import decode
-from model.settings import MAX_PROMPT_CHARACTERS
 from mpu_compat.messages import Message
-
-if TYPE_CHECKING:
-    from model.generation.request import Update, UpdateOrWait
 
 MAX_FILE_BYTES = 32 << 20
 
@@ -20,7 +15,7 @@ def within_limit(stream: IO[bytes], name: str) -> bytes:
     raw = stream.read(MAX_FILE_BYTES + 1)
     if len(raw) > MAX_FILE_BYTES:
         raise ModelError(
-            Message("{} is past the limit of {} MiB. Split it.", name, MAX_FILE_BYTES >> 20)
+            Message("{} is over the limit of {} MiB. Split it.", name, MAX_FILE_BYTES >> 20)
         )
     return raw
 
@@ -58,41 +53,3 @@ def read_documents(path: Path, encoding: str | None, text_columns: list[str]) ->
         return read_texts(source, Choices(text_columns, encoding), MAX_FILE_BYTES)
     except OSError as error:
         raise _unreadable(path, error) from None
-
-
-def prompt_lines(text: str, name: str) -> list[str]:
-    lines = text.split("\n")
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_PROMPT_CHARACTERS:
-            where = Message("Line {} of {}", number, name)
-            raise ModelError(
-                Message("{} is past {:,} characters. Shorten it.", where, MAX_PROMPT_CHARACTERS)
-            )
-    prompts = [line for line in lines if line.strip()]
-    if not prompts:
-        raise ModelError(Message("{} holds no prompts. Write one on each line.", name))
-    return prompts
-
-
-def in_order(
-    updates: Iterable["UpdateOrWait"], on_finish: Callable[[], object] = lambda: None
-) -> Iterator["UpdateOrWait | Update"]:
-    """Yields the updates of sample 0, then those of sample 1, and so on. None is passed through."""
-    current = 0
-    waiting: dict[int, list[Update]] = {}
-    try:
-        for update in updates:
-            if update is None:
-                yield update
-                continue
-            waiting.setdefault(update.index, []).append(update)
-            if update.sample:
-                on_finish()
-            while ready := waiting.pop(current, None):
-                yield from ready
-                current += ready[-1].ends
-    except Exception:  # samples that finished behind a failed one are still worth having
-        for index in sorted(waiting):
-            if waiting[index][-1].sample:
-                yield from waiting[index]
-        raise

@@ -118,3 +118,16 @@ class Job:
                 raise self.error
         finally:
             self.cancelled.set()
+
+
+class Cancelled(BaseException):
+    """As a BaseException, it is not taken for a failure, after which another backend is tried."""
+
+
+class CancellableJob(Job):
+    """A job whose work does not yield. It is cancelled the next time that it reports progress."""
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if self.cancelled.is_set() and report.current() is self:  # not in a downloader's thread
+            raise Cancelled
+        super().progress(label, done, total)

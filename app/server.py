@@ -24,8 +24,9 @@ from app import api, console
 from app.access import Guard, is_loopback, origin_of
 from app.api import errors
 from app.job import Failed
+from app.model_choice import ModelChoice
 from app.ui import page, storage
-from app.worker import ModelChoice, Worker
+from app.worker import Worker
 from model import ModelError
 
 DEFAULT_PORT = 7860
@@ -95,18 +96,7 @@ def serve(args: argparse.Namespace) -> int:
         build(worker, key, origins), log_level="error", timeout_graceful_shutdown=2, ws="none"
     )
     logging.getLogger("uvicorn.error").addFilter(_is_a_fault)
-    worker.load(
-        ModelChoice(
-            args.model,
-            args.tokenizer,
-            args.num_attention_heads,
-            args.device,
-            args.precision,
-            args.base,
-            args.backend,
-            args.adapter_strength,
-        )
-    )
+    worker.load(ModelChoice.from_flags(args))
     console.tell(f"Solotron is at {url if args.api_key else link} (Ctrl-C stops it)")
     if key and not args.api_key:
         console.tell(f"Access key: {key}")

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 from app import console
 from app.commands import doctor
 from app.facts import headline
-from app.job import Job
+from app.job import CancellableJob, Cancelled, Job
+from app.model_choice import ModelChoice
 from model import ModelError, report
 from model.machine import vram, windows
 from mpu_compat.messages import Message
@@ -39,31 +40,12 @@ class NoModel(ModelError):
     pass
 
 
-@dataclass(frozen=True)
-class ModelChoice:
-    model: str
-    tokenizer: str | None = None
-    num_attention_heads: int | None = None
-    device: str = "auto"
-    precision: str = "auto"
-    base: str | None = None
-    backend: str = "auto"
-    adapter_strength: float = 1
+class _Exclusive(Job):
+    """A job that runs alone: it waits for the jobs before it, and later jobs wait for it."""
 
 
-class _Load(Job):
-    """An exclusive job: it waits for the jobs before it, and later jobs wait for it."""
-
-
-class _GivenUp(BaseException):
-    """Cancels a load. As a BaseException, it bypasses the handlers that try another backend."""
-
-
-class _Swap(_Load):
-    def progress(self, label: str, done: int, total: int) -> None:
-        if self.cancelled.is_set() and report.current() is self:  # not in a downloader's thread
-            raise _GivenUp
-        super().progress(label, done, total)
+class _Swap(_Exclusive, CancellableJob):
+    """A change of model."""
 
 
 class Worker:
@@ -120,7 +102,7 @@ class Worker:
     def train(self, work: Callable[[Callable[[], bool]], object]) -> Job:
         """Queues `work` to run with the model unloaded. It is passed a `should_stop` function."""
         self.refuse_if_training()
-        self.training = job = self._enqueue(_Load(lambda job: self._lend_device(work, job)))
+        self.training = job = self._enqueue(_Exclusive(lambda job: self._lend_device(work, job)))
         return job
 
     def run(self, job: Job) -> Job:
@@ -204,7 +186,7 @@ class Worker:
         return any(needed)
 
     def _may_start(self, job: Job) -> bool:
-        if job.cancelled.is_set() or not isinstance(job, _Load):
+        if job.cancelled.is_set() or not isinstance(job, _Exclusive):
             return True
         return all(
             other.done.is_set() or other.background or other.paused_seconds > _GIVEN_UP_SECONDS
@@ -224,7 +206,7 @@ class Worker:
             finish = self._open_aside(choice, job)
             self._drop()
             self.model, self.choice = finish(), choice
-        except _GivenUp:
+        except Cancelled:
             return ()
         except ModelError as error:
             console.tell(f"Error: {error}")
@@ -256,7 +238,7 @@ class Worker:
         while not job.cancelled.is_set():
             if wait([opened], _POLL_SECONDS).done:
                 return opened.result()
-        raise _GivenUp
+        raise Cancelled
 
     def _lend_device(self, work: Callable[[Callable[[], bool]], object], job: Job) -> Iterable[Any]:
         _need_torch()

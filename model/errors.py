@@ -1,7 +1,7 @@
 """The package's exceptions. Code tells them apart by type, never by their text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from mpu_compat.messages import Message, as_message
 
@@ -69,3 +69,19 @@ def reason_of(error: OSError) -> str:
 def cause_of(error: BaseException) -> str:
     """The first line of another library's error, to quote in a message of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def on_one_line(error: BaseException, limit: int) -> str:
+    """Returns another library's whole error on one line, for those whose first line says little."""
+    return " ".join(str(error).split())[:limit]
+
+
+def first_of(names: Sequence[str], most: int = 3) -> str:
+    """Lists the first few names for a message, and counts the rest."""
+    listed = ", ".join(name[:120] for name in names[:most])
+    return Message("{} and {} more", listed, len(names) - most) if names[most:] else listed
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    """Does the same as `first_of`, in alphabetical order."""
+    return first_of(sorted(names), most)

@@ -38,13 +38,13 @@ def as_text(text: object, limit: int) -> str:
         raise ModelError(Message("A prompt must be text, not {}.{}", type(text).__name__, step))
     if len(text) > limit:
         raise ModelError(
-            Message("The text is past the limit of {:,} characters. Give a part of it.", limit)
+            Message("The text is over the limit of {:,} characters. Give a part of it.", limit)
         )
     try:
         text.encode("utf-8")
     except UnicodeEncodeError:
         raise ModelError(
-            "The text holds bytes that are not characters. Give it in a file saved as UTF-8."
+            "The text contains bytes that are not characters. Give it in a file saved as UTF-8."
         ) from None
     return text
 

@@ -5,6 +5,7 @@ list of entries with `keys` and `content`. All of them become SillyTavern's own 
 """
 
 import json
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
@@ -26,6 +27,7 @@ _FROM_A_CARD = {
     "name": "comment",
     "text": "content",
 }
+_KEY = re.compile(r"\s*/.{1,1000}?/[a-z]*\s*(?=,|$)|[^,]+")  # a /regex/ may have commas in it
 _NOT_HONOURED = ("group", "sticky", "cooldown", "delay", "vectorized", "delayUntilRecursion")
 
 
@@ -54,7 +56,7 @@ class Entry(BaseModel, frozen=True, defer_build=True):
     @field_validator("keys", "secondary_keys", mode="before")
     @classmethod
     def _as_a_list(cls, keys: Any) -> Any:
-        return [key.strip() for key in keys.split(",")] if isinstance(keys, str) else keys
+        return [key.strip() for key in _KEY.findall(keys)] if isinstance(keys, str) else keys
 
     @property
     def name(self) -> str:

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,10 +17,6 @@ from .presets import PRESETS, STYLE
 from .readers.encodings import decode
 from .validation import reason_for
 
-DEFAULT_MODEL = "openai-community/gpt2"
-BACKENDS = ("auto", "kernels", "torch")
-PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
-MAX_ADAPTER_STRENGTH = 10
 MAX_PROMPT_CHARACTERS = 2_000_000
 TEXT_LISTS = ("stop", "ban", "dry_sequence_breakers")
 CONSTRAINTS = ("json_schema", "regex", "grammar")
@@ -320,17 +315,10 @@ class Settings(BaseModel):
         """How many samples of a prompt are generated together: all in a beam search, else 1."""
         return self.num_samples if self.num_beams > 1 else 1
 
-
-def check_adapter_strength(strength: object) -> None:
-    if not isinstance(strength, Real) or not 0 <= float(strength) <= MAX_ADAPTER_STRENGTH:
-        raise SettingError(
-            Message(
-                "--adapter-strength must be a number from 0 to {}: 0 is the base, and 1 is the "
-                "adapter as it was trained.",
-                MAX_ADAPTER_STRENGTH,
-            ),
-            "adapter_strength",
-        )
+    def group_of(self, number: int) -> range:
+        """Returns the numbers of the samples that are generated together with this one."""
+        first = number - number % self.samples_together
+        return range(first, first + self.samples_together)
 
 
 def parse_settings(values: dict[str, Any], defaults: Mapping[str, Any] = {}) -> Settings:

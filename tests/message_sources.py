@@ -5,8 +5,8 @@ import re
 
 from tests.support import ROOT
 
-SOURCES = """app/batches/prompts.py app/commands/doctor.py app/facts.py app/files.py app/job.py
-    app/worker.py app/ui model mpu_compat/files mpu_compat/gpu.py mpu_compat/yttm_file.py"""
+SOURCES = """app/batches/excel.py app/batches/prompts.py app/commands/doctor.py app/facts.py
+    app/files.py app/job.py app/worker.py app/ui model mpu_compat/files mpu_compat/gpu.py mpu_compat/yttm_file.py"""
 WITH_ARGUMENTS = {"Message", "ReadAs", "WindowSlid"}
 # These make a template of a literal that is their first argument.
 WITHOUT_ARGUMENTS = {

@@ -12,7 +12,8 @@ import httpx
 import uvicorn
 
 from app import server
-from app.worker import ModelChoice, Worker
+from app.model_choice import ModelChoice
+from app.worker import Worker
 from tests.support import DATA, environment
 
 TINY = ModelChoice(str(DATA / "rugpt2-fp16"), None, 4, "cpu")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from app.access import MAX_BODY_BYTES, origin_of
-from app.worker import ModelChoice
+from app.model_choice import ModelChoice
 from tests.serving import client, in_process, in_thread
 from tests.support import CONTINUATION, PROMPT, ROOT, RUGPT2
 

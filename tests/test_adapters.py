@@ -218,7 +218,7 @@ FIRST = "base_model.model.transformer.h.0.attn.c_attn"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (dict.clear, "holds no weights"),
+        (dict.clear, "contains no weights"),
         (lambda w: w.pop(f"{FIRST}.lora_B.weight"), "lacks.*lora_B"),
         (lambda w: w.update({f"{FIRST}.lora_E": torch.ones(2)}), "unknown kind"),
         (lambda w: w.update({f"{FIRST}.lora_C.weight": torch.ones(2)}), "lora_C"),
@@ -232,3 +232,10 @@ def test_every_weight_of_an_adapter_is_accounted_for(change, message, tmp_path):
     save_file(weights, file)
     with pytest.raises(ModelError, match=message):
         model.load(file.parent)
+
+
+def test_a_zip_that_holds_the_base_too_opens_at_a_strength_of_0(tmp_path):
+    archive = shutil.make_archive(tmp_path / "both", "zip", SAVED, "lora-adapter")
+    loaded = model.load(archive, device="cpu", adapter_strength=0)
+    base = model.load(SAVED / "lora-adapter/base", device="cpu")
+    assert_close(loaded.logits(IDS), base.logits(IDS))

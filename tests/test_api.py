@@ -13,7 +13,7 @@ import torch
 from app import worker
 from app.api import completions, transport
 from app.job import Job
-from app.worker import ModelChoice
+from app.model_choice import ModelChoice
 from tests.serving import TINY, held, in_thread, until
 from tests.support import CONTINUATION, DATA, PROMPT, assert_close, expected
 

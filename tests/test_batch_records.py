@@ -5,10 +5,11 @@ import json
 import pytest
 
 from app.batches.prompts import Prompts
+from app.model_choice import ModelChoice
 from app.ui import storage
 from app.ui.batch_records import Batch
 from app.ui.batches import Batches
-from app.worker import ModelChoice, Worker
+from app.worker import Worker
 from model import ModelError, Settings
 from tests.serving import TINY, until
 from tests.support import edit_json

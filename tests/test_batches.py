@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app.batches import excel
 from app.batches.prompts import read_prompt_file
 from model import ModelError
 from model.readers.tables import delimited, workbook
@@ -79,7 +80,7 @@ def test_any_table_is_read_back(rows, separator):
 
 @given(st.text("=a_x0D\r\x01 я😀<&", min_size=1).filter(str.strip) | st.just("_x000D_"))
 def test_any_text_survives_a_workbook(text):
-    assert workbook.sheets(workbook.write([[text, 2**60]]), "a")["Results"] == [[text, str(2**60)]]
+    assert workbook.sheets(excel.write([[text, 2**60]]), "a")["Results"] == [[text, str(2**60)]]
 
 
 def test_a_workbooks_values_are_read_as_they_look(tmp_path):

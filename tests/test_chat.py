@@ -7,9 +7,9 @@ import openai
 import pytest
 
 import model
+from app.model_choice import ModelChoice
 from app.ui import chats
 from app.ui.storage import home
-from app.worker import ModelChoice
 from model import ModelError
 from tests.chatting import chat_model, said, scripted, their_tokenizer
 from tests.serving import in_thread

@@ -40,7 +40,7 @@ def formats(tmp_path_factory):
 
 def examples_of(chat, turns, most=1000):
     maker = Examples(chat, chat.layout, most)
-    return list(maker.of(turns)), +maker.losses
+    return list(maker.of(turns)), +maker.dropped
 
 
 def learned(chat, found):
@@ -50,8 +50,8 @@ def learned(chat, found):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_only_answers_count_and_each_follows_the_prompt_that_would_ask_for_it(name, formats):
     chat = formats[name]
-    found, losses = examples_of(chat, TALK)
-    assert (learned(chat, found), len(found)) == LEARNED[name] and not losses
+    found, dropped = examples_of(chat, TALK)
+    assert (learned(chat, found), len(found)) == LEARNED[name] and not dropped
     before = [one.ids[:start] for one in found for start, _ in one.answers]
     assert before == [prompt_for(chat, TALK[:n], 1000, Asking(9)).ids for n in (2, 4, 6)]
     if name != "strict":  # which refuses a system message
@@ -89,10 +89,10 @@ def test_an_answer_of_weight_0_is_only_context_and_an_answer_may_quote_the_end_t
 def test_every_answers_reasoning_is_learned_or_counted_as_lost(formats):
     turns = said("why", "the fog", "and", "a boy")
     turns[1]["reasoning_content"], turns[3]["reasoning_content"] = "one", "two"
-    found, losses = examples_of(chat := formats["last answer thinks"], turns)
+    found, dropped = examples_of(chat := formats["last answer thinks"], turns)
     assert (
         learned(chat, found) == [f"<think>one</think>the fog{END}", f"<think>two</think>a boy{END}"]
-        and not losses
+        and not dropped
     )
     assert examples_of(formats["plain"], turns)[1] == {examples.NO_REASONING: 2}
 
@@ -149,8 +149,8 @@ def test_a_long_conversation_is_cut_between_turns_and_keeps_its_system_message(
 ):
     chat = formats["plain"]
     contents = [f"{n}" + " a" * size for n, pair in enumerate(sizes) for size in pair]
-    found, losses = examples_of(chat, said(*contents, system="rules"), most)
-    assert learned(chat, found) == [answer + END for answer in contents[1::2]] and not losses
+    found, dropped = examples_of(chat, said(*contents, system="rules"), most)
+    assert learned(chat, found) == [answer + END for answer in contents[1::2]] and not dropped
     for example in found:
         assert chat.tokenizer.decode(example.ids).startswith(
             f"<turn>system\nrules{END}\n<turn>user"
@@ -160,10 +160,10 @@ def test_a_long_conversation_is_cut_between_turns_and_keeps_its_system_message(
 
 def test_one_overlong_turn_is_counted_and_teaches_no_early_end(formats):
     chat = formats["plain"]
-    found, losses = examples_of(chat, said("a", "b " * 99, "c " * 99, "d", "e", "f"), 60)
+    found, dropped = examples_of(chat, said("a", "b " * 99, "c " * 99, "d", "e", "f"), 60)
     cut, whole = learned(chat, found)
     assert END not in cut and whole == f"f{END}"
-    assert losses == {examples.CUT_SHORT: 1, examples.TOO_LONG: 1}
+    assert dropped == {examples.CUT_SHORT: 1, examples.TOO_LONG: 1}
 
 
 @given(st.text("ab кот\n", max_size=20), st.text("ab кот\n", max_size=20))

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app.batches import excel
 from model import ModelError
 from model.readers.chats.telegram_json import _with_valid_escapes
 from model.readers.json_stream import JsonStream
-from model.readers.tables import workbook
 from tests.user_files import (
     CONVERSATIONS,
     SAMPLES,
@@ -87,7 +87,7 @@ def test_a_whole_account_teaches_its_owner_and_no_login_codes(tmp_path):
         "left_chats": {"list": [telegram_chat()]},
     }
     found, said = read_and_report(saved(tmp_path, "result.json", as_json(account)))
-    assert found == CONVERSATIONS and "learns to be Анна К" in said
+    assert found == CONVERSATIONS and "will learn to write like Анна К" in said
 
 
 def test_telegrams_rich_messages_deleted_accounts_and_invalid_escapes(tmp_path):
@@ -184,6 +184,7 @@ ROWS = {
     "completion": SYSTEM | {"prompt": "Где кот?\nСейчас", "completion": "На маяке."},
     "lists": {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]},
     "preferences": {"prompt": MESSAGES[:2], "chosen": MESSAGES, "rejected": MESSAGES[:1]},
+    "preferences beside messages": {"messages": MESSAGES, "chosen": MESSAGES},
     "Russian": SYSTEM | {"Вопрос": "Где кот?\nСейчас", "Ответ": "На маяке."},
 }
 
@@ -212,7 +213,7 @@ CONTAINERS = {
     "a.jsonl": json.dumps,
     "renamed.txt": json.dumps,
     "a.csv": as_csv,
-    "a.xlsx": lambda row: workbook.write(as_table(row)),
+    "a.xlsx": lambda row: excel.write(as_table(row)),
     "a.parquet": as_parquet,
 }
 

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import model
-from app.worker import ModelChoice
+from app.model_choice import ModelChoice
 from model.loading.export import convert
 from tests.serving import in_thread
 from tests.support import CONTINUATION, PROMPT, assert_close, edit_json

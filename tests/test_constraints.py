@@ -34,7 +34,7 @@ def test_every_sample_fits_its_schema_unless_it_is_marked_as_cut_off(own, loaded
     schema = {"type": "object", "required": list(own["properties"])} | own
     samples = loaded.generate("a", json_schema=schema, num_samples=16, max_new_tokens=150, **HOT)
     assert [s.cut_off for s in samples] == [s.finish_reason == "length" for s in samples]
-    assert any("cut a sample off" in notice for notice in notices) == any(
+    assert any("reached the length limit" in notice for notice in notices) == any(
         s.cut_off for s in samples
     )
     whole = [json.loads(sample.text) for sample in samples if not sample.cut_off]

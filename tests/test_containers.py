@@ -159,3 +159,9 @@ def test_the_head_start_changes_neither_a_text_nor_an_error(cli, cut, tmp_path, 
     monkeypatch.setattr(read_ahead, "_MAX_BYTES", 0)
     plain = cli(*command)
     assert (plain.out, plain.err.splitlines()[0]) == (early.out, early.err.splitlines()[0])
+
+
+def test_a_safetensors_file_whose_first_bytes_spell_pk_is_no_zip(tmp_path):
+    header = b'{"a": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}}'.ljust(0x4B50)
+    (path := tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header + b"\1\2")
+    assert open_container(Region.whole(path)).value["a"].read().tolist() == [1, 2]

@@ -122,7 +122,7 @@ def test_nothing_is_overwritten_and_the_source_is_untouched(tmp_path, cli):
 
 
 def test_a_killed_run_leaves_no_output_and_the_next_one_cleans_up(tmp_path, cli):
-    killed = "import os, model.loading.export as e, app.__main__ as m; e.save_file = lambda *a, **k: os._exit(9); m.main()"
+    killed = "import os, model.loading.export as e, app.__main__ as m; e.write_safetensors = lambda *a, **k: os._exit(9); m.main()"
     assert python("-c", killed, "convert", *RUGPT2, "--output", tmp_path / "out").returncode == 9
     assert not (tmp_path / "out").exists()
     assert cli("convert", *RUGPT2, "--output", tmp_path / "out").code == 0

@@ -159,7 +159,7 @@ def test_a_run_of_1f76f71_resumes_with_its_folder_named_again(source, tmp_path):
     write_files(tmp_path, {"d/README.md": "About", "d/train.json": rows(*sentences(20))})
     output = tune(source, tmp_path, data=tmp_path / "d", save_every=1).output
     then = digests._digest([tmp_path / "d/README.md"])
-    assert digests.as_1f76f71_took_it(Options(data=tmp_path / "d"), output) == then
+    assert digests.matches(then, Options(data=tmp_path / "d"), output)
     edit_json(output / "finetune.json", data_digest=then)
     assert model.finetune(data=tmp_path / "d", output=output, resume=True, max_steps=4).steps == 4
 
@@ -173,3 +173,11 @@ def test_perplexity_scores_texts_and_takes_a_plain_file_as_it_is(cli, tmp_path):
     scored = [json.loads(line)["tokens"] for line in done.out.splitlines()[:-1]]
     wanted = [texts, [files["a.txt"]], [files["a.csv"]], [BOOK]]
     assert scored == [sum(score.tokens for score in loaded.score(each)) for each in wanted]
+
+
+def test_an_empty_folder_is_not_blamed_on_another_folders_files(tmp_path):
+    write_files(tmp_path, {"books/a.txt": "text", "books/code.py": "x = 1"})
+    saved(tmp_path / "books", "old.doc", REFUSED["old.doc"][0])
+    (tmp_path / "nothing").mkdir()
+    with pytest.raises(model.ModelError, match=r"nothing contains no texts.* or chats\. To"):
+        read(tmp_path / "books", tmp_path / "nothing")

@@ -102,6 +102,13 @@ def test_a_torch_that_lacks_a_dll_names_the_runtime(tmp_path, command, code):
     assert "Traceback" not in done.err
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there the runtime is the usual cause")
+def test_a_missing_linux_library_gets_no_advice_for_windows(tmp_path):
+    files = {"torch/__init__.py": "raise OSError('libcudnn.so.9: cannot open shared object file')"}
+    done = python("-m", "app", "doctor", env=environment(write_files(tmp_path, files)))
+    assert "libcudnn" in done.out and "Visual C++" not in done.out
+
+
 def test_a_hidden_gpu_is_not_blamed_on_torch(examine, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     monkeypatch.setattr(gpus, "installed_gpus", lambda: [GTX_1080])

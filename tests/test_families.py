@@ -14,12 +14,12 @@ from model.backends import Limits
 from model.checkpoints.families.keys import NotOurs
 from model.checkpoints.families.table import BY_MODEL_TYPE
 from model.checkpoints.record import HEAD
+from model.checkpoints.writing import write_safetensors
 from model.loading import export
 from model.loading.assemble import open_model
 from model.loading.building import build_network
 from model.loading.placement import CPU, Plan
 from model.networks.formats import FP32
-from model.training.learners.results import write_safetensors
 from tests.hugging_face import ATTENDING, SMALL, VISION, save_model
 from tests.support import assert_close, edit_json, read_json
 

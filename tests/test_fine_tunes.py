@@ -390,3 +390,9 @@ def test_aitextgen_starts_each_line_in_any_family_and_only_once(kind, tmp_path):
     for name in ("trained_model", "out"):
         loaded = model.load(tmp_path / name, device="cpu")
         assert loaded.encode("the") == [0, *open_tokenizer(plain, 320).encode("the")]
+
+
+def test_a_folder_of_logs_does_not_hide_a_zip_beside_it(source, tmp_path):
+    (tmp_path / "run/logs").mkdir(parents=True)
+    zipped(tmp_path / "run/model.zip", source)
+    assert model.load(tmp_path / "run", device="cpu").vocab == 320

@@ -63,7 +63,7 @@ def test_a_tokenizer_is_carried_over_or_the_difference_is_named(kind, tmp_path, 
     for text in TEXTS[:2]:
         assert theirs.encode(text) == ours.encode(text)
     assert theirs.end_ids[: len(ours.end_ids)] == ours.end_ids
-    warned = [notice for notice in notices if "cuts some text" in notice]
+    warned = [notice for notice in notices if "splits some text" in notice]
     assert bool(warned) == (kind == "bpe without bytes")
     assert all("no token for" in notice and "ordinary" not in notice for notice in warned)
 
@@ -122,7 +122,7 @@ def test_nothing_is_replaced_and_a_stop_leaves_nothing(cli, tmp_path):
     assert done.out.startswith("ollama create kot -f ") and "Modelfile" in done.out
     first = (folder / "Modelfile").read_text(encoding="utf-8")
     assert first.startswith('FROM "./Кот.gguf"\nTEMPLATE """{{ .Prompt }}"""\n')
-    assert "never overwritten" in cli("convert", "--model", LLAMA, "--output", file).err
+    assert "not be overwritten" in cli("convert", "--model", LLAMA, "--output", file).err
     assert convert(LLAMA, folder / "b.gguf").modelfile.name == "b.Modelfile"
     file.unlink()
     assert convert(GPT2, file).modelfile.read_text(encoding="utf-8") == first

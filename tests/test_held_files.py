@@ -87,7 +87,7 @@ def tune(tmp_path):
 
 
 def about_holding(notices):
-    return [notice for notice in notices if "holds" in notice]
+    return [notice for notice in notices if "lock" in notice]
 
 
 def during(scanner, steps, path):
@@ -187,11 +187,12 @@ def test_convert_waits_for_a_held_file_and_never_deletes_its_work(
     if exists:
         output.mkdir()
 
-    def scanned(folder):
-        kept.append(folder)
-        scanner.hold(folder / "model.safetensors")
+    def scanned(file, weights, write=export.write_safetensors):
+        write(file, weights)
+        kept.append(file.parent)
+        scanner.hold(file)
 
-    monkeypatch.setattr(export, "give_usual_mode", scanned)
+    monkeypatch.setattr(export, "write_safetensors", scanned)
     if not for_long:
         monkeypatch.setattr("time.sleep", lambda seconds: scanner.release())
     done = cli("convert", *RUGPT2, "--output", output)

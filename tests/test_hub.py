@@ -11,6 +11,7 @@ from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressRep
 import model
 from model import ModelError, report
 from model.checkpoints import hub as ours
+from model.loading import export
 from tests import fake_hub
 from tests.support import DATA, SAVED, assert_matches_saved, saved_path
 
@@ -202,3 +203,11 @@ def test_notices_name_a_model_by_its_id_and_not_by_its_place_in_the_cache(hub, c
     said = cli("generate", "--model", NAME, "--prompt", "A", "--max-new-tokens", "1").err
     assert f"Merging the LoRA adapter in {NAME} into a/base." in said
     assert f"Tokenizer: {NAME}/tokenizer.json" in said and "models--" not in said
+
+
+def test_a_converted_model_keeps_its_licence(hub, source, tmp_path):
+    others = {"LICENSE": b"Terms", "docs/NOTICE": b"", "README.md": b""}
+    hub.repositories[NAME] = {"main": files_of(source) | others}
+    export.convert(NAME, tmp_path / "out")
+    assert (tmp_path / "out/LICENSE").read_bytes() == b"Terms"
+    assert not [*(tmp_path / "cache").rglob("NOTICE"), *(tmp_path / "cache").rglob("README.md")]

@@ -1,5 +1,7 @@
 """`convert` and `finetune` keep what other tools read in a model's folder."""
 
+import shutil
+
 import pytest
 import sentencepiece
 import transformers as hf
@@ -68,3 +70,9 @@ def test_gpt2_keeps_n_ctx_and_the_settings_of_an_old_config(tmp_path):
         config = read_json(output / "config.json")
         assert (config["n_ctx"], config["pad_token_id"]) == (48, 3)
         assert read_json(output / "generation_config.json").items() >= SAMPLING.items()
+
+
+def test_a_zips_licence_stays(llama, tmp_path):
+    archive = shutil.make_archive(tmp_path / "packed", "zip", llama.parent, llama.name)
+    convert(archive, tmp_path / "out")
+    assert (tmp_path / "out/LICENSE.txt").read_text(encoding="utf-8") == "Terms"

@@ -20,7 +20,7 @@ from mpu_compat.messages import Message, with_template
 from tests import message_sources as sources
 
 TEMPLATES = {template: count for template, _, count in sources.templates()}
-WITHOUT_THEIR_FLAG = {"The files given as {} hold no text. Give others."}
+WITHOUT_THEIR_FLAG = {"The files given as {} contain no text. Give others."}
 OF_THE_SYSTEM = {
     "No space left on device",
     "Permission denied",
@@ -107,8 +107,8 @@ def test_any_fault_in_a_setting_is_in_russian_and_names_its_field(value):
 )
 def test_names_stay_as_they_are_and_parts_are_translated(name):
     where = Message("Line {} of {}", 3, name)
-    error = ModelError(Message("{} is past {:,} characters. Shorten it.", where, 100_000))
-    assert str(error) == f"Line 3 of {name} is past 100,000 characters. Shorten it."
+    error = ModelError(Message("{} is longer than {:,} characters. Shorten it.", where, 100_000))
+    assert str(error) == f"Line 3 of {name} is longer than 100,000 characters. Shorten it."
     said = f"Строка 3 файла {name}: больше 100\xa0000 символов. Сократите текст."
     assert Words("ru").message(str(error)) == said
     assert Words("ru").message(str(pickle.loads(pickle.dumps(error)))) == said

@@ -1,3 +1,4 @@
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -6,9 +7,9 @@ import torch
 from model import ModelError
 from model.checkpoints.record import Checkpoint, Weight
 from model.loading import placement
-from model.machine import gpus
+from model.machine import gpus, memory
 from model.networks.config import GPTConfig
-from tests.support import load_fixture
+from tests.support import load_fixture, write_files
 
 GIB = 2**30
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -35,7 +36,7 @@ def plan(stored, capability, free, precision="auto", config=RUGPT2):
         (F32, (7, 0), 8, ("cuda", "fp16", F16), None),
         (BF16, (7, 5), 8, ("cuda", "fp16", F16), None),
         (BF16, (8, 6), 8, ("cuda", "bf16", BF16), None),
-        (F16, (8, 6), 1.5, ("cuda", "fp16", F16), "at a time"),
+        (F16, (8, 6), 1.5, ("cuda", "fp16", F16), "at once"),
         (F16, (8, 6), 1.1, ("cuda", "int8", F16), "int8"),
         (F16, (8, 6), 0.95, ("cuda", "int4", F16), "int4"),
         (F16, (8, 6), 0.5, ("cpu", "fp16", F32), "Running on the CPU"),
@@ -62,9 +63,9 @@ def test_13b_fits_a_12_gb_gpu_with_the_cache_that_there_is_room_for(free, window
 
 
 def test_a_model_that_fits_nowhere_is_refused_before_loading(monkeypatch):
-    monkeypatch.setattr(placement, "free_memory", lambda: GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=GIB))
     monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=0))
-    with pytest.raises(ModelError, match=r"needs 1\.5 GiB.*int8"):
+    with pytest.raises(ModelError, match=r"needs 1\.6 GiB.*int8"):
         plan(F32, None, 0, "fp32")
 
 
@@ -85,3 +86,21 @@ def test_a_gpu_that_torch_cannot_use_gives_the_cpu_and_the_fix(monkeypatch, noti
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     with pytest.raises(ModelError, match="CUDA_VISIBLE_DEVICES hides"):
         load_fixture("rugpt2-fp16", device="cuda")
+
+
+@pytest.mark.parametrize("free", [0.3, 0.6, 1.0, 1.4, 1.55])
+def test_a_refused_model_is_never_said_to_need_less_than_is_free(free, monkeypatch):
+    for name in ("free_memory", "free_with_swap"):
+        monkeypatch.setattr(placement, name, lambda: int(free * GIB))
+    with pytest.raises(ModelError) as refusal:
+        plan(F32, None, 0, "fp32")
+    assert float(re.search(r"needs (\S+) GiB", str(refusal.value))[1]) >= free
+
+
+@pytest.mark.parametrize(("limit", "free"), [(4 * GIB, 3 * GIB), ("max", 9 * GIB)])
+def test_what_a_container_already_uses_is_not_free(limit, free, tmp_path, monkeypatch):
+    write_files(tmp_path, {"memory.max": f"{limit}\n", "memory.stat": f"anon {GIB}\nfile {GIB}\n"})
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(memory.windows, "free_commit", lambda: None)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=9 * GIB))
+    assert memory.free_memory() == free

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app import files
+from app.batches.prompts import prompt_lines
 from model import ModelError
 from model.readers.encodings import CODE_PAGES, decode, decode_blocks
 
@@ -24,7 +25,7 @@ LAYOUTS = {
 )
 def test_a_file_as_people_save_it_gives_the_same_prompts(encoding, layout):
     raw = LAYOUTS[layout](RUSSIAN).encode(encoding)
-    assert files.prompt_lines(decode(raw, "file"), "file") == RUSSIAN
+    assert prompt_lines(decode(raw, "file"), "file") == RUSSIAN
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_the_whole_file_decides_and_a_part_may_end_inside_a_character(notices):
         (b"ab\x00\x01\x02cd", None, "not look like text"),
         ("первая строка\nвторая ".encode() * 9 + b"\xff.", None, "not UTF-8 throughout"),
         ("первая строка\nвторая ".encode() + b"\xff", "utf-8", "Line 2"),
-        pytest.param(b"a\n\n" + b"b" * 2_000_001, None, "Line 3 of file is past", id="long"),
+        pytest.param(b"a\n\n" + b"b" * 2_000_001, None, "Line 3 of file is longer", id="long"),
         (b"a", "latin-99", "no encoding"),
         (b"a", "rot13", "no encoding"),
         (b" \n\n", None, "no prompts"),
@@ -111,7 +112,7 @@ def test_the_whole_file_decides_and_a_part_may_end_inside_a_character(notices):
 )
 def test_what_cannot_be_read_for_sure_is_refused(raw, encoding, message):
     with pytest.raises(ModelError, match=message):
-        files.prompt_lines(files.read_stream(io.BytesIO(raw), "file", encoding), "file")
+        prompt_lines(files.read_stream(io.BytesIO(raw), "file", encoding), "file")
 
 
 @given(st.text(st.characters(exclude_categories=["Cc", "Cs"], exclude_characters="\ufeff")))

@@ -133,7 +133,7 @@ def test_logit_bias_forces_and_bans(rugpt2):
     assert set(rugpt2.generate(PROMPT, greedy=True, logit_bias={"77": 100})[0].ids) == {77}
     with pytest.raises(ModelError, match="below 384"):
         rugpt2.generate(PROMPT, logit_bias={384: 1})
-    with pytest.raises(ModelError, match="leave no token"):
+    with pytest.raises(ModelError, match="Every token is banned"):
         rugpt2.generate(PROMPT, logit_bias=dict.fromkeys(range(384), -100))
 
 
@@ -187,5 +187,5 @@ def test_the_memory_stays_at_the_start_of_the_window(rugpt2, beams):
 
 
 def test_a_memory_may_take_half_of_the_context(rugpt2):
-    with pytest.raises(ModelError, match="may take 32"):
+    with pytest.raises(ModelError, match="the limit is 32"):
         rugpt2.generate(PROMPT, memory="кот " * 40)

@@ -7,8 +7,8 @@ import pytest
 
 import model
 import start
+from app.model_choice import ModelChoice
 from app.ui import drafts, storage
-from app.worker import ModelChoice
 from tests.support import DATA, RUGPT2, assert_matches_upstream, read_json
 from tests.test_cli import records
 from tests.test_launcher import pip  # noqa: F401
@@ -32,9 +32,9 @@ def test_every_released_line_of_the_public_surface_is_still_true():
 @pytest.mark.windows
 def test_drafts_open_whole_come_back_and_can_be_written_on():
     shutil.copytree(RELEASE / "home", storage.home())
-    [deleted] = drafts.deleted()
-    drafts.restore(deleted.id, deleted.revision)
-    opened = [drafts.load(entry.id) for entry in drafts.listed()]
+    [deleted] = drafts.shelf.deleted()
+    drafts.shelf.restore(deleted.id, deleted.revision)
+    opened = [drafts.shelf.load(entry.id) for entry in drafts.shelf.listed()]
     assert {draft.name: draft.text for draft in opened} == TEXTS
     for draft in opened:
         assert draft.settings == {
@@ -43,9 +43,9 @@ def test_drafts_open_whole_come_back_and_can_be_written_on():
             "top_k": 40,
             "top_p": 0.9,
         }
-        drafts.save(draft.model_copy(update={"text": f"{draft.text}!", "writer": "new"}))
-        assert drafts.load(draft.id).text == f"{draft.text}!"
-    assert len(drafts.listed()) == len(TEXTS)
+        drafts.shelf.save(draft.model_copy(update={"text": f"{draft.text}!", "writer": "new"}))
+        assert drafts.shelf.load(draft.id).text == f"{draft.text}!"
+    assert len(drafts.shelf.listed()) == len(TEXTS)
 
 
 def test_recent_models_stay_beside_a_new_one():

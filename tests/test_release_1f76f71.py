@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import model
+from app.model_choice import ModelChoice
 from app.ui import drafts, storage
 from app.ui.batch_records import Batch
 from app.ui.batches import Batches
-from app.worker import ModelChoice, Worker
+from app.worker import Worker
 from tests.serving import until
 from tests.support import DATA, SAVED, assert_close, read_json
 from tests.test_hub import NAME, assert_opens, files_of, hub  # noqa: F401
@@ -41,16 +42,16 @@ def test_every_released_line_of_the_public_surface_is_still_true():
 @pytest.mark.windows
 def test_a_draft_opens_whole_and_takes_the_change_that_a_browser_kept():
     [file] = unpack("home", storage.home(), DATA).glob("drafts/*.json")
-    stored, draft = read_json(file), drafts.load(file.stem)
+    stored, draft = read_json(file), drafts.shelf.load(file.stem)
     assert draft.text == EXPECTED["draft_text"] and draft.settings["memory"] == "рыжий кот"
     for part in ("name", "caret", "passages", "places"):
         assert stored[part] and getattr(draft, part) == stored[part]
     assert stored["settings"].items() <= draft.settings.items()
 
     [unsent] = read_json(RELEASE / "unsent.json").values()
-    drafts.save(drafts.Draft(**json.loads(unsent)))
-    [entry] = drafts.listed()
-    assert drafts.load(entry.id).text == f"Не отправлено. {EXPECTED['draft_text']}"
+    drafts.shelf.save(drafts.Draft(**json.loads(unsent)))
+    [entry] = drafts.shelf.listed()
+    assert drafts.shelf.load(entry.id).text == f"Не отправлено. {EXPECTED['draft_text']}"
 
 
 def test_a_stopped_batch_loads_its_model_and_goes_on_to_the_same_results():

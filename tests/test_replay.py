@@ -1,5 +1,6 @@
 """Replay of the base's own texts, and the defaults that keep a LoRA from forgetting."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,7 +51,7 @@ def test_a_run_with_replay_resumes_exactly_and_ignores_the_micro_batch(source, t
     half = tune(
         source, tmp_path, on_log=heard.append, should_stop=lambda: len(heard) > 2, **options
     )
-    with pytest.raises(ModelError, match=r"--replay .*, which cannot change"):
+    with pytest.raises(ModelError, match=r"--replay cannot be changed"):
         model.finetune(output=half.output, resume=True, replay=0)
     model.finetune(output=half.output, resume=True)
     assert_same_state(half.output, whole.output)
@@ -90,7 +91,7 @@ def test_only_replay_that_was_asked_for_can_end_a_run(source, tmp_path, monkeypa
     monkeypatch.setattr(placement, "_SMALL_MODEL", 0)
     monkeypatch.setattr("model.training.preparation.load_opened", refuse)
     assert events(tune(source, tmp_path, method="lora").output, "start")[0]["replay"] == 0
-    assert "Training goes on without replay: It does not fit." in notices
+    assert "Training continues without replay: It does not fit." in notices
     with pytest.raises(ModelError, match="does not fit"):
         tune(source, tmp_path, "asked", replay=1)
 
@@ -98,3 +99,9 @@ def test_only_replay_that_was_asked_for_can_end_a_run(source, tmp_path, monkeypa
 def test_a_new_model_has_nothing_to_replay(tmp_path):
     with pytest.raises(ModelError, match="Leave out --replay"):
         tune(None, tmp_path, from_scratch="gpt", layers=1, width=32, vocab_size=0, replay=1)
+
+
+def test_replay_from_a_newer_release_is_refused(tmp_path):
+    np.savez(tmp_path / "replay.npz", format=2, inputs=[[1]], targets=[[[1]]])
+    with pytest.raises(model.ModelError, match="newer Solotron"):
+        Replay.open(tmp_path)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import model
 from app.api.fields import settings_of
+from app.ui import continuing
 from model import ModelError, lorebook
 from model.generation.story.keys import Haystack
 from model.settings import parse_settings
@@ -55,6 +56,7 @@ def is_called(text, key, **fields):
         ("ship", "ships Ship's", "friendship shipment"),
         ("ведьм*", "ведьмак ведьмой", "ведь"),
         ("東京", "私は東京に", "京東"),
+        ("ភ្នំ", "នៅលើភ្នំនេះ", "ទន្លេ"),
         ("/к[оа]т/i", "КОТЛЕТА", "кит"),
     ],
 )
@@ -194,3 +196,13 @@ def test_the_command_and_the_api_take_both(cli, tmp_path, rugpt2):
     chosen, ignored = settings_of({"world_info": book, "authors_note": "ночью"}, 1)
     [request] = rugpt2.requests([PROMPT], chosen)
     assert request.ids == rugpt2.encode(f"рыжий кот ночью {PROMPT}") and not ignored
+
+
+def test_an_empty_drafts_note_follows_the_start_token(loaded):
+    [request], _ = continuing.requests(loaded, "", [], None, model.Settings(authors_note="fog"))
+    assert request.ids == [loaded.tokenizer.start_id, *loaded.encode("fog\n")]
+
+
+def test_a_comma_in_a_regular_expression_does_not_split_keys():
+    [entry] = lorebook.parse(json.dumps([{"keys": "кот, /a{1,3}/i , b", "content": "x"}])).entries
+    assert entry.keys == ("кот", "/a{1,3}/i", "b")

@@ -38,7 +38,7 @@ def test_imports_flow_one_way(package, barred):
 
 
 def test_no_part_of_model_imports_a_later_one_or_the_packages_own_name():
-    order = "names errors quiet hub_names report files readers inputs window presets validation lorebook settings machine networks checkpoints tokenization chat backends generation engine loading training __init__".split()  # noqa: SIM905
+    order = "names perplexity errors load_options quiet hub_names report files readers inputs window presets validation lorebook settings machine networks checkpoints tokenization chat backends generation engine loading training __init__".split()  # noqa: SIM905
     for path in (ROOT / "model").rglob("*.py"):
         parts = path.relative_to(ROOT / "model").with_suffix("").parts
         assert not re.search(

@@ -11,10 +11,12 @@ import tokenizers
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import model
 from model import ModelError
 from model.tokenization.continuation import Continuation
+from model.tokenization.sentencepiece_export import as_core
 from tests.support import (
     DATA,
     ROOT,
@@ -252,7 +254,10 @@ def test_another_models_vocabulary_above_the_weights_is_named(tmp_path, cli):
         (folder / name).unlink()
         shutil.copy(DATA / "lightning" / name, folder.parents[1])
     said = cli(*flags).err
-    assert said.count(str(folder.parents[1] / "vocab.json")) == 2 and "do not explain" in said
+    assert (
+        said.count(str(folder.parents[1] / "vocab.json")) == 2
+        and "where the model's embedding has" in said
+    )
 
 
 @pytest.mark.parametrize("name", ["rugpt2-mp2", "rugpt3", "megatron-v2-tp2"])
@@ -301,3 +306,22 @@ def test_a_character_model_sees_the_space_that_ends_a_prompt():
     for sample in loaded.generate("the ", seed=0, num_samples=40, max_new_tokens=2, top_k=0):
         assert sample.prompt_ids == loaded.encode("the ") and len(sample.prompt_ids) == 4
         assert sample.text == loaded.decode(sample.ids)
+
+
+def test_runs_of_spaces_with_equal_scores_are_converted_as_sentencepiece_splits_them():
+    """Llama's vocabulary has such pieces."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(LINES),
+        model_writer=(file := io.BytesIO()),
+        vocab_size=120,
+        model_type="bpe",
+        minloglevel=2,
+        remove_extra_whitespaces=False,
+    )
+    proto = ModelProto.FromString(file.getvalue())
+    for length in (2, 4, 8, 5, 3, 6, 7):
+        proto.pieces.add(piece="\u2581" * length, score=-1e9)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+    ours = as_core(proto.SerializeToString())
+    for text in (f"the{' ' * spaces}light" for spaces in range(1, 20)):
+        assert ours.encode(text).ids == theirs.encode(text)

@@ -77,7 +77,8 @@ def test_the_loss_in_chunks_has_the_whole_ones_gradients(tokens, chunk, smoothin
     whole = F.cross_entropy(head(hidden), targets, reduction="sum", label_smoothing=smoothing)
     wanted = torch.autograd.grad(whole * 0.01, leaves)
     loss = Loss(head if by_hand else torch.nn.Sequential(head), chunk, torch.float32, smoothing)
-    assert loss(hidden, targets, 0.01).item() == pytest.approx(whole.item(), rel=1e-5, abs=1e-5)
+    total = loss.of_each(hidden, targets, 0.01).sum()
+    assert total.item() == pytest.approx(whole.item(), rel=1e-5, abs=1e-5)
     for leaf, gradient in zip(leaves, wanted):
         assert_close(leaf.grad, gradient, 1e-5)
 

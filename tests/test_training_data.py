@@ -68,13 +68,13 @@ def test_columns_can_be_named_and_joined(tmp_path):
         ("a.csv", ",kind,body\n1,image,a\n2,text,b\n3,video,c\n", "no column 'text'"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', "stray quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 of a.jsonl is not a JSON object"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "broken Unicode"),
         ("a.jsonl", '{"messages": [{"content": "a"}]}', "not a conversation in a known form"),
         ("a.jsonl", '{"id": 1}\n{"text": "a"}', "Line 1 of a.jsonl has no column 'text'"),
         ("a.docx", "PK\x03\x04", "a.docx is cut short or damaged"),
-        ("a.txt", " \n\n", "hold no text"),
+        ("a.txt", " \n\n", "contain no text"),
         ("a.npy", "no ids", "token ids"),
-        ("books/a.xml", "<book/>", r"holds no texts.*a\.xml"),
+        ("books/a.xml", "<book/>", r"contains no texts.*a\.xml"),
     ],
 )
 def test_bad_data_is_named_and_leaves_nothing_behind(name, content, message, tmp_path):

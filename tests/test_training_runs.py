@@ -15,7 +15,6 @@ import torch
 import model
 from app.commands import options as flags
 from model import ModelError
-from model.training.checkpointing import saving
 from model.training.learners import results
 from model.training.learners.own_learner import OwnLearner
 from model.training.options import Options, parse_options
@@ -179,9 +178,27 @@ def test_a_full_disk_leaves_the_last_good_save(name, source, tmp_path, monkeypat
 
 
 def test_too_small_a_disk_is_refused_before_training(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(ModelError, match="saves need about"):
         tune(source, tmp_path)
+
+
+def test_the_disk_must_have_room_for_a_loras_copy_of_its_base(source, tmp_path, monkeypatch):
+    archive = shutil.make_archive(tmp_path / "base", "zip", source)  # peft cannot name a zip
+    room = (source / "model.safetensors").stat().st_size
+    monkeypatch.setattr(
+        "model.training.checkpointing.disk.shutil",
+        SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=room)),
+    )
+    small = {"method": "lora", "lora_rank": 1, "keep_checkpoints": 1}
+    assert tune(source, tmp_path, "named", **small).steps == 3
+    with pytest.raises(ModelError, match="saves need about"):
+        tune(archive, tmp_path, "copied", **small)
+
+
+def test_a_rate_of_0_can_decay_exponentially(source, tmp_path):
+    options = {"learning_rate": 0, "schedule": "exponential", "final_learning_rate": 1e-5}
+    assert tune(source, tmp_path, warmup_steps=0, **options).steps == 3
 
 
 def test_when_memory_runs_out_the_run_goes_on_in_smaller_pieces(source, tmp_path, monkeypatch):
@@ -203,10 +220,10 @@ def test_an_earlier_run_or_other_files_are_never_lost_by_accident(source, tmp_pa
     other_text = text_file(tmp_path, sentences(60, RUSSIAN), "other.txt")
     for options, message in [
         ({}, "--resume.*--overwrite"),
-        ({"name": source, "overwrite": True}, "never overwritten"),
+        ({"name": source, "overwrite": True}, "not be overwritten"),
         ({"overwrite": True, "data": tmp_path / "missing"}, "no file or folder"),
         ({"overwrite": True, "source": output}, "lies in"),
-        ({"resume": True, "batch_size": 9}, "began with --batch-size"),
+        ({"resume": True, "batch_size": 9}, "--batch-size cannot be changed"),
         ({"resume": True, "data": other_text}, "not the texts"),
         (
             {"resume": True, "source": tiny_gpt2(tmp_path / "other", initializer_range=1.0)},

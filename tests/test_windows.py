@@ -19,7 +19,6 @@ from app.launcher import location
 from app.ui import drafts, storage
 from app.ui.training.trainer import Trainer
 from model.generation.scheduler import Scheduler
-from model.loading import placement
 from model.machine import windows
 from tests.contract import PLAIN
 from tests.serving import in_thread, until
@@ -201,7 +200,7 @@ def test_a_low_commit_limit_gives_the_usual_refusal(kernel32, monkeypatch):
     with pytest.raises(model.ModelError, match=r"The model needs .* 0\.0 GiB free"):
         load_fixture("rugpt2-fp16")
     kernel32.GlobalMemoryStatusEx = lambda status: 0  # the call fails
-    monkeypatch.setattr(placement, "free_memory", lambda: 1 << 20)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1 << 20))
     with pytest.raises(model.ModelError, match="The model needs"):
         load_fixture("rugpt2-fp16")
 
@@ -214,5 +213,5 @@ def test_the_data_folder_is_shown_where_the_stores_python_really_keeps_it(kernel
     assert Trainer(None).status("")["run"]["folder"] == str(real / "training/run")
     assert str(real / "recent.json") in str(storage.damaged(home / "recent.json"))
     with pytest.raises(model.ModelError) as raised:
-        drafts.listed()
+        drafts.shelf.listed()
     assert str(real / "drafts") in str(raised.value)

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 import model
 from model.checkpoints import own_form
-from model.tokenization.base import write_json
+from model.checkpoints.writing import write_safetensors
+from model.files.whole_files import write_json
 from model.training.data.corpus import Corpus
 from model.training.data.samples import Samples
-from model.training.learners.results import write_safetensors
 from model.training.storage import journal
 from model.training.storage.run_folder import RunFolder
 from tests.hugging_face import random_model

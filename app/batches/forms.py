@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 RESULT_FORMAT = 1
 SEPARATOR = "\n-----\n\n"
-CUT_OFF = " [interrupted]"  # marks an interrupted sample in a text file
-UNFINISHED = " [cut off]"  # and one that ended before it fitted its schema, regex or grammar
+INTERRUPTED = " [interrupted]"  # marks an interrupted sample in a text file
+CUT_OFF = " [cut off]"  # and one that ended before it fitted its schema, regex or grammar
 Record = dict[str, Any]
 _OWN_COLUMNS = ("prompt", "text", "finish_reason", "seed")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
@@ -65,14 +65,14 @@ class Text:
     def opening(self, prompt: str, first: bool) -> str:
         return prompt if first else SEPARATOR + prompt
 
-    def closing(self, interrupted: bool, unfinished: bool = False) -> str:
-        return (CUT_OFF if interrupted else UNFINISHED * unfinished) + "\n"
+    def closing(self, interrupted: bool, cut_off: bool = False) -> str:
+        return (INTERRUPTED if interrupted else CUT_OFF * cut_off) + "\n"
 
     @staticmethod
     def first_text(content: str, prompt: str) -> str:
         """Returns the continuation of the first sample in `content`, which may be truncated."""
         text = content.removeprefix(SEPARATOR)[len(prompt) :]
-        return text.partition("\n" + SEPARATOR)[0].removesuffix(CUT_OFF + "\n")
+        return text.partition("\n" + SEPARATOR)[0].removesuffix(INTERRUPTED + "\n")
 
     def stored(self, content: str) -> Iterator[Stored]:
         """Yields the complete samples. A sample counts as complete only if the next has begun."""
@@ -87,9 +87,9 @@ class Text:
                 if parted and not following.startswith(last):
                     raise Foreign
                 return
-            if (text := content[start + len(prompt) : end]).endswith(CUT_OFF):
+            if (text := content[start + len(prompt) : end]).endswith(INTERRUPTED):
                 return
-            yield Stored({"prompt": prompt, "text": text.removesuffix(UNFINISHED)}, end + 1)
+            yield Stored({"prompt": prompt, "text": text.removesuffix(CUT_OFF)}, end + 1)
             prompt, start = following, end + 1 + len(SEPARATOR)
         if "\n" + SEPARATOR in content[start + len(prompt) :]:
             raise Foreign
@@ -143,9 +143,9 @@ class Columns:
         return own | {"row": int(record["row"]), "columns": dict(zip(self._carried, cells[1:]))}
 
     def workbook(self, records: Iterable[Record]) -> bytes:
-        from model.readers.tables import workbook
+        from app.batches import excel  # openpyxl is slow to import
 
-        return workbook.write([self.names, *map(self.cells, records)])
+        return excel.write([self.names, *map(self.cells, records)])
 
 
 def as_cell(value: object) -> str:

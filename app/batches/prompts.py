@@ -58,7 +58,23 @@ def parse_prompts(raw: bytes, name: str, column: str | None, encoding: str | Non
         return _from_rows(json_lines.read(lines, name, wanted), name)
     if kind in (".csv", ".tsv") or column or delimited.looks_like_one(lines, wanted):
         return _from_rows(delimited.read(lines, name, wanted), name)
-    return Prompts(files.prompt_lines(text, name))
+    return Prompts(prompt_lines(text, name))
+
+
+def prompt_lines(text: str, name: str) -> list[str]:
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_PROMPT_CHARACTERS:
+            raise _too_long(Message("Line {} of {}", number, name))
+    if not (prompts := [line for line in lines if line.strip()]):
+        raise ModelError(Message("{} contains no prompts. Write one on each line.", name))
+    return prompts
+
+
+def _too_long(where: str) -> ModelError:
+    return ModelError(
+        Message("{} is longer than {:,} characters. Shorten it.", where, MAX_PROMPT_CHARACTERS)
+    )
 
 
 def _from_rows(rows: Iterable[Row], name: str, *no_values: str) -> Prompts:
@@ -68,15 +84,13 @@ def _from_rows(rows: Iterable[Row], name: str, *no_values: str) -> Prompts:
             raise ModelError(
                 Message(
                     "{} has {} for its prompt: a formula without a result. Open the table in "
-                    "Excel, mend the cell if need be, and save it.",
+                    "Excel, fix the cell if necessary, and save it.",
                     where,
                     text,
                 )
             )
         if len(text) > MAX_PROMPT_CHARACTERS:
-            raise ModelError(
-                Message("{} is past {:,} characters. Shorten it.", where, MAX_PROMPT_CHARACTERS)
-            )
+            raise _too_long(where)
         if text:
             prompts.texts.append(text)
             prompts.rows.append({"row": number, "columns": others})
@@ -84,7 +98,7 @@ def _from_rows(rows: Iterable[Row], name: str, *no_values: str) -> Prompts:
             empty.append(where)
     if not prompts.texts:
         raise ModelError(
-            Message("{} holds no prompts. Write one in each row, under the header.", name)
+            Message("{} contains no prompts. Write one in each row, under the header.", name)
         )
     if empty:
         more = Message(", as are {} more", len(empty) - 1) if empty[1:] else ""

@@ -37,7 +37,7 @@ class ResultFile:
         self._growing = path.with_name(f"{path.name}.jsonl") if self._workbook else path
         self._file: IO[bytes] | None = None
         if self._workbook:
-            from model.readers.tables.workbook import MAX_ROWS
+            from app.batches.excel import MAX_ROWS
 
             if len(prompts.texts) * samples_each >= MAX_ROWS:
                 raise ModelError(f"A sheet holds {MAX_ROWS - 1:,} results. Write a .csv file.")
@@ -50,7 +50,7 @@ class ResultFile:
                 raise ModelError(f"{path} holds the prompts. Give another --output-file.")
             if not may_replace and path.is_file() and path.stat().st_size:
                 raise ModelError(
-                    f"{path} exists already. Give another --output-file, or add --overwrite, or "
+                    f"{path} already exists. Give another --output-file, or add --overwrite, or "
                     "--resume to finish it."
                 )
         if self._workbook and self._growing.is_file():
@@ -75,7 +75,7 @@ class ResultFile:
     def _in_a_cell(self, text: str) -> str:
         if not self._workbook:
             return text
-        from model.readers.tables.workbook import as_in_a_cell
+        from app.batches.excel import as_in_a_cell
 
         return as_in_a_cell(text)
 

@@ -44,22 +44,16 @@ def find(results: ResultFile, loaded: "Model", prompts: Prompts, settings: Setti
             records[place], parts[place] = sample.record, content[start : sample.end]
     if records and (settings.seed is not None or settings.takes_likeliest):
         _check_model(results, loaded, prompts, settings, records)
-    kept = [place for place in parts if all(p in parts for p in _group(place, settings))]
+    kept = [place for place in parts if all(p in parts for p in settings.group_of(place))]
     parts = {place: parts[place] for place in kept}
     return Resumed(settings, tuple(parts.get(p, "") for p in range(max(kept, default=-1) + 1)))
-
-
-def _group(place: int, settings: Settings) -> range:
-    """The samples that are written together with the one at `place`."""
-    first = place - place % settings.samples_together
-    return range(first, first + settings.samples_together)
 
 
 def write_again(
     loaded: "Model", texts: list[str], settings: Settings, places: Collection[int]
 ) -> dict[int, "Update"]:
     """Returns the last update of each of these samples of the whole run."""
-    wanted = sorted({other for place in places for other in _group(place, settings)})
+    wanted = sorted({other for place in places for other in settings.group_of(place)})
     is_wanted, numbered = set(wanted), enumerate(loaded.requests(texts, settings))
     requests = (request for place, request in numbered if place in is_wanted)
     return {wanted[update.index]: update for update in loaded.run(requests) if update.ends}

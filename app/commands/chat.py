@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 _HELP = """\
 /retry         write the last reply again
-/continue      go on with the last reply
+/continue      add to the last reply
 /history       show the chat, with the messages' numbers
 /edit N TEXT   replace message N; after one of yours, the model replies anew
 /system TEXT   set the system message, or with no text remove it
 /new           begin another chat
 /quit          or Ctrl-C; during a reply, Ctrl-C only stops it
-End a line with \\ to go on in the next. Begin with // to send a message that begins with /."""
+End a line with \\ to add another line. Begin with // to send a message that begins with /."""
 
 
 def run(args: argparse.Namespace, load: Callable[[], "Model"]) -> int:
@@ -180,7 +180,7 @@ class _Talk:
                 elif update.sample:
                     console.show(json_line(record_of(update.sample, {})))
                 if update.sample and update.sample.finish_reason == "length":
-                    console.tell("[The length limit ended the reply; /continue goes on]")
+                    console.tell("[The length limit ended the reply; /continue adds to it]")
         if reasoning:
             reply["reasoning_content"] = reply.get("reasoning_content", "") + reasoning
         if reply["content"] or reasoning:

@@ -57,7 +57,9 @@ def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
         report = comparing.compare(comparing.exam_of(options), names, base, tuned)
     elif len(args.models) == 1 and args.adapter_strength == 1:
         folder = Path(os.path.abspath(as_path(args.model)))
-        report = comparing.of_a_saved_run(folder, args.device, args.precision, args.base)
+        report = comparing.of_a_saved_run(
+            folder, args.device, args.precision, args.base, backend=args.backend
+        )
     else:
         raise ModelError("Give --data, the texts to compare on.")
     if args.json:

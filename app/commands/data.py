@@ -32,7 +32,7 @@ def _writing(path: Path | None, overwrite: bool) -> Iterator[TextIO | None]:
     if path.suffix.lower() != ".jsonl":
         raise ModelError(f"--output is written as JSON lines. Name it {path.stem}.jsonl.")
     if path.exists() and not overwrite:
-        raise ModelError(f"{path} exists already. Give another --output, or add --overwrite.")
+        raise ModelError(f"{path} already exists. Give another --output, or add --overwrite.")
     path.parent.mkdir(parents=True, exist_ok=True)
     fresh = temporary_path(path)
     try:
@@ -76,9 +76,9 @@ def _in_all(selection: Selection) -> str:
     if speakers.totals:
         lines.append(f"Speakers, with their numbers of messages: {speakers.listed(50)}")
         if speaker := selection.reader.speaker:
-            lines.append(f"The model learns to be {speaker}.")
+            lines.append(f"The model will learn to write like {speaker}.")
         else:
-            lines.append("To train, say with --speaker whom the model should learn to be.")
+            lines.append("To train, say with --speaker whom the model should learn to write like.")
     lines.append(f"In all: {summary.amount(selection.accounts)}")
     return "\n".join(lines) + "\n"
 
@@ -124,7 +124,7 @@ def run(args: argparse.Namespace) -> int:
             console.show(_describe(account, about["samples"], about["held_out"]))
         console.show(_in_all(selection))
     if not any(account.characters for account in selection.accounts):
-        raise ModelError("These files hold no text to train on. Give others.")
+        raise ModelError("These files contain no text to train on. Give others.")
     if output:
         console.tell(f"Wrote {args.output}.")
         if rows := sum(one["texts"] + one["conversations"] for one in files if one["held_out"]):

@@ -9,11 +9,10 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import psutil
-
 from app.facts import size
 from model.errors import UnsuitableProcessor
 from model.machine import gpus
+from model.machine.memory import free_memory
 from mpu_compat.apex_kind import apex_kind
 from mpu_compat.messages import Message
 from mpu_compat.yttm import real_package
@@ -51,13 +50,11 @@ def torch_import_fault() -> Fault | None:
         cause = Message(
             "torch does not load ({}: {}).", type(error).__name__, str(error).strip()[:300]
         )
-        if isinstance(error, OSError) or "DLL" in str(error):
+        if "dll" in str(error).lower() or (sys.platform == "win32" and isinstance(error, OSError)):
             problem = Message(
                 "{} On Windows this means that the Visual C++ runtime is missing.", cause
             )
-            if sys.platform == "win32" or "dll" in str(error).lower():
-                return Fault(problem, "winget install Microsoft.VCRedist.2015+.x64")
-            cause = problem
+            return Fault(problem, "winget install Microsoft.VCRedist.2015+.x64")
         return Fault(cause, _install_torch("--force-reinstall"))
     return None
 
@@ -166,7 +163,7 @@ def examine() -> dict[str, Any]:
         "system": platform.platform(),
         "torch": torch,
         "card": gpu and asdict(gpu),
-        "free_memory": psutil.virtual_memory().available,
+        "free_memory": free_memory(),
         "apex": apex,
         "youtokentome": real,
         "will_use": torch

@@ -1,7 +1,6 @@
 """The `finetune` command."""
 
 import argparse
-import math
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from app import console
 from app.commands import compare, program
 from model import ModelError
 from model.files.whole_files import json_line
+from model.perplexity import perplexity_of
 from model.training.judging.findings import Report
 from model.training.options import Options, parse_options
 
@@ -33,15 +33,16 @@ def run(args: argparse.Namespace, import_torch: Callable[[], None]) -> int:
 
     outcome = finetune(options, args.output, args.resume, args.overwrite, listen)
     if outcome.verdict in ("same", "worse") and (args.json or not outcome.report):
+        rate = "lower" if outcome.verdict == "worse" else "higher"
         console.tell(
             "Note: On the held-out text the result is no better than the model was at the start. "
-            "Try a lower --learning-rate, or more text."
+            f"Try a {rate} --learning-rate, or more text."
         )
     return 0
 
 
 def _perplexity(loss: float) -> str:
-    return f"perplexity {math.exp(min(loss, 700)):.5g}"
+    return f"perplexity {perplexity_of(loss):.5g}"
 
 
 def _describe(event: dict[str, Any], output: Path, chats: bool) -> str | None:

@@ -8,14 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from app.commands import old_flags, old_training_flags
 from model.files.paths import as_path
-from model.settings import (
-    BACKENDS,
-    CHAT_DEFAULTS,
-    DEFAULT_MODEL,
-    PRECISIONS,
-    TEXT_LISTS,
-    Settings,
-)
+from model.load_options import BACKENDS, DEFAULT_MODEL, PRECISIONS
+from model.settings import CHAT_DEFAULTS, TEXT_LISTS, Settings
 from model.training.options import Options, flag
 
 SAMPLING = [name for name in Settings.model_fields if name != "logit_bias"]  # that takes token ids

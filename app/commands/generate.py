@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from app import console, files
 from app.batches import forms, resume
+from app.batches.ordering import in_order
 from app.batches.prompts import Prompts, read_prompt_file
 from app.batches.results import ResultFile, form_for
 from app.commands import program
@@ -152,7 +153,7 @@ class _Run:
         ended_at_once = False
         with gentle_interrupt() as interrupted, windows.staying_awake():
             requests = islice(loaded.requests(self._prompts.texts, settings), first, None)
-            for update in files.in_order(loaded.run(requests, interrupted.is_set), self._count):
+            for update in in_order(loaded.run(requests, interrupted.is_set), self._count):
                 index = first + update.index
                 if update.error:
                     failures[index + 1] = update.error
@@ -166,7 +167,9 @@ class _Run:
                 f"`{program()} chat`, with --prompt for one question."
             )
         if self._results:
-            more = " Add --resume to go on." * (interrupted.is_set() and self._whole < self._total)
+            more = " Add --resume to continue." * (
+                interrupted.is_set() and self._whole < self._total
+            )
             console.tell(
                 f"Wrote {self._whole} of {self._total} samples to {self._results.path}.{more}"
             )
@@ -185,13 +188,15 @@ class _Run:
     def _take(self, index: int, update: "Update") -> None:
         form, sample, number = self._form, update.sample, index // self._each
         carried = self._prompts.carried(number)
-        cut_off = not sample or sample.finish_reason == "cancelled"
-        self._whole += not cut_off
+        interrupted = not sample or sample.finish_reason == "cancelled"
+        self._whole += not interrupted
         if isinstance(form, forms.Text):  # plain text is streamed token by token
             if index != self._begun:
                 self._emit(form.opening(self._prompts.texts[number], first=self._begun < 0))
                 self._begun = index
-            marks = (cut_off, bool(sample and sample.cut_off)) if self._results else (False, False)
+            marks = (
+                (interrupted, bool(sample and sample.cut_off)) if self._results else (False, False)
+            )
             self._emit(update.text + (form.closing(*marks) if update.ends else ""))
             if sample:
                 console.tell(_summary(sample, carried.get("row")))

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from model import ModelError
 
@@ -43,13 +44,18 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, dest=flag, action="store_true", help=argparse.SUPPRESS)
 
 
+def rename(values: dict[str, Any], flag: str, name: str) -> None:
+    """Moves the value of an old flag to its new name."""
+    if values[name] not in (None, values[flag]):
+        raise ModelError(f"{flag} is the old name of --{name.replace('_', '-')}. Give one.")
+    values[name] = values[flag]
+
+
 def translate(args: argparse.Namespace) -> None:
     values = vars(args)
     for flag, name in _RENAMED.items():
         if values[flag] is not None:
-            if values[name] not in (None, values[flag]):
-                raise ModelError(f"{flag} is the old name of --{name.replace('_', '-')}. Give one.")
-            values[name] = values[flag]
+            rename(values, flag, name)
     args.defaults = next((old for flag, old in _OLD_DEFAULTS.items() if values[flag]), {})
     if values["--fp16"] and args.precision == "auto":
         args.precision = "fp16"

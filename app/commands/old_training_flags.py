@@ -5,6 +5,7 @@ import argparse
 from typing import Any
 
 from app.commands import program
+from app.commands.old_flags import rename
 from model import ModelError, report
 from model.files.paths import as_path
 
@@ -93,9 +94,8 @@ def translate(args: argparse.Namespace) -> None:
     values = vars(args)
     for flag, name in (_RU_GPTS | _RWKV).items():
         if values[flag] not in (None, ""):
-            if values[name] not in (None, values[flag]):
-                raise ModelError(f"{flag} is the old name of --{name.replace('_', '-')}. Give one.")
-            values[name] = as_path(values[flag]) if name == "output" else values[flag]
+            rename(values, flag, name)
+    values["output"] = values["output"] and as_path(values["output"])
     from_rwkv = any(values[flag] is not None for flag in ("--load_model", "--data_file"))
     from_ru_gpts = any(values[flag] for flag in ("--train_data_file", "--train_file"))
     if from_rwkv or from_ru_gpts:
@@ -160,7 +160,7 @@ def _rwkv(values: Values) -> None:
         if values["--dim_att"] and str(values["--dim_att"]) != str(values["width"]):
             raise ModelError("A new RWKV's attention is as wide as the rest. Leave out --dim_att.")
     if values["--epoch_begin"]:
-        report.notice("--epoch_begin is not used. To go on with a run, give --resume.")
+        report.notice("--epoch_begin is not used. To continue a run, give --resume.")
     steps = values["--epoch_steps"] or 1000
     if not values["epochs"]:
         _set_defaults(values, {"max_steps": steps * (values["--epoch_count"] or 500)})

@@ -9,12 +9,8 @@ from app.commands import flags, old_flags, old_training_flags, program
 from model import ModelError, lorebook, report
 from model.errors import SettingError
 from model.files.paths import as_path
-from model.settings import (
-    DEFAULT_MODEL,
-    TEXT_LISTS,
-    Settings,
-    parse_settings,
-)
+from model.load_options import DEFAULT_MODEL
+from model.settings import TEXT_LISTS, Settings, parse_settings
 from model.training.options import flag
 
 COMMANDS = {

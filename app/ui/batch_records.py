@@ -22,9 +22,9 @@ from pydantic import (
 from app.batches.forms import SEPARATOR, Columns, Record
 from app.batches.prompts import Prompts
 from app.batches.results import form_for
+from app.model_choice import ModelChoice
 from app.ui.controls import steering_of
 from app.ui.storage import damaged, home, read_stored
-from app.worker import ModelChoice
 from model import ModelError
 from model.files.faults import file_faults
 from model.files.whole_files import save_json

@@ -13,9 +13,10 @@ from filelock import Timeout
 from app.batches.forms import record_of
 from app.batches.prompts import Prompts
 from app.job import Job
+from app.model_choice import ModelChoice
 from app.ui.batch_records import About, Batch
 from app.ui.storage import absolute
-from app.worker import ModelChanged, ModelChoice, NoModel, Worker
+from app.worker import ModelChanged, NoModel, Worker
 from model import ModelError
 from model.errors import SettingError
 from model.files.faults import file_faults
@@ -82,10 +83,8 @@ class Run:
 
     def _missing(self, loaded: "Model") -> Iterator["Request"]:
         settings, done = self._settings, set(self.done)
-        together = settings.samples_together
         for number, request in enumerate(loaded.requests(self._prompts.texts, settings)):
-            first = number - number % together
-            if not done.issuperset(range(first, first + together)):
+            if not done.issuperset(settings.group_of(number)):
                 self._numbers.append(number)
                 yield request
 
@@ -115,11 +114,10 @@ class Run:
 
         if not (stored := self.batch.longest()) or not loaded.scheduler.backend.repeats_exactly:
             return
-        together = self._settings.samples_together
-        place = stored["number"] % together
-        first = stored["number"] - place
+        group = self._settings.group_of(stored["number"])
+        place = group.index(stored["number"])
         requests = islice(
-            loaded.requests(self._prompts.texts, self._settings), first, first + together
+            loaded.requests(self._prompts.texts, self._settings), group.start, group.stop
         )
         differs = False
         for update in loaded.follow(requests, job.cancelled.is_set, Priority.BACKGROUND):
@@ -211,7 +209,13 @@ class Batches:
             self._refuse_if_busy()
             about = (batch := Batch.named(name)).about()
             if about.model is None:
-                raise ModelError(about.error or Message("That batch has no record to go on from."))
+                raise ModelError(
+                    about.error
+                    or Message(
+                        "This batch cannot be resumed, because its settings were not saved. Run "
+                        "a new one."
+                    )
+                )
             if self._is_loaded_elsewhere(about) and self._worker.choice:
                 about.model = absolute(self._worker.choice)
             elif not _same_model(self._next_model(), about.model):

@@ -29,7 +29,7 @@ class Chat(Item):
     def check_length(self) -> None:
         if sum(len(str(message.get("content"))) for message in self.messages) > MAX_CHARACTERS:
             raise ModelError(
-                Message("A chat holds {:,} characters at most. Begin a new one.", MAX_CHARACTERS)
+                Message("A chat can have {:,} characters at most. Begin a new one.", MAX_CHARACTERS)
             )
 
 

@@ -15,7 +15,7 @@ MAX_CHARACTERS = 5_000_000
 def check_length(text: str) -> None:
     if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
         raise ModelError(
-            Message("A draft holds {:,} characters at most. Split the text.", MAX_CHARACTERS)
+            Message("A draft can have {:,} characters at most. Split the text.", MAX_CHARACTERS)
         )
 
 
@@ -50,5 +50,3 @@ shelf = Shelf(
         Message("There is a draft called {} already. Choose another name.", ""),
     ),
 )
-listed, deleted, load, save = shelf.listed, shelf.deleted, shelf.load, shelf.save
-rename, delete, restore = shelf.rename, shelf.delete, shelf.restore

@@ -5,38 +5,27 @@ import re
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from app.job import Job
+from app.job import CancellableJob, Cancelled, Job
+from app.model_choice import ModelChoice
 from app.ui.storage import home
-from app.worker import ModelChoice, Worker
+from app.worker import Worker
 from model import ModelError
+from model.files.paths import DEVICE_NAME, free_name
 from model.machine.windows import as_in_explorer
 
 _LONGEST_NAME = 60
 
 
-class _Cancelled(BaseException):
-    """As a BaseException, it is not mistaken for a failure of the export."""
-
-
-class _Export(Job):
-    def progress(self, label: str, done: int, total: int) -> None:
-        if self.cancelled.is_set():
-            raise _Cancelled
-        super().progress(label, done, total)
-
-
 def _new_folder(title: str) -> Path:
     """Returns a path that is not taken, with a name that Windows allows."""
     stem = "-".join(re.findall(r"\w+", title))[:_LONGEST_NAME]
-    if re.fullmatch(r"|con|prn|aux|nul|(com|lpt)\d", stem, re.IGNORECASE):
+    if not stem or re.fullmatch(DEVICE_NAME, stem, re.IGNORECASE):
         stem = f"model-{stem}".strip("-")
-    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-    folders = (home() / "exports" / name for name in names)
-    return next(folder for folder in folders if not os.path.lexists(folder))
+    exports = home() / "exports"
+    return exports / free_name(stem, lambda name: os.path.lexists(exports / name), "{}-{}")
 
 
 def _export(choice: ModelChoice, title: str, as_gguf: bool, precision: str) -> Iterable[Any]:
@@ -54,7 +43,7 @@ def _export(choice: ModelChoice, title: str, as_gguf: bool, precision: str) -> I
         else:
             export.convert(choice.model, folder, *source, choice.adapter_strength)
             yield str(as_in_explorer(folder)), ""
-    except _Cancelled:
+    except Cancelled:
         return
     finally:
         with suppress(OSError):
@@ -70,7 +59,7 @@ class Exporter:
         with self._lock:
             if self._job and not self._job.done.is_set():
                 raise ModelError("Another export is running. Wait for it, or cancel it.")
-            job = _Export(lambda _: _export(choice, title, as_gguf, precision))
+            job = CancellableJob(lambda _: _export(choice, title, as_gguf, precision))
             self._job = self._worker.run(job)
 
     def cancel(self) -> None:

@@ -11,7 +11,7 @@ from app.ui.early_script import EarlyScript
 from app.ui.parts import ASSETS, pane
 from app.ui.translations import EXAMPLES, Words, preferred
 from app.worker import Worker
-from model.settings import BACKENDS, PRECISIONS
+from model.load_options import BACKENDS, PRECISIONS
 
 
 def mount(application: FastAPI, worker: Worker) -> None:

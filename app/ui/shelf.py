@@ -7,11 +7,10 @@ import hashlib
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -21,6 +20,7 @@ from pydantic import BaseModel, Field
 from app.ui.storage import damaged, home, read_stored
 from model import ModelError
 from model.errors import reason_of
+from model.files.paths import free_name
 from model.files.whole_files import put_in_place, save_json
 from model.machine.windows import as_in_explorer
 from mpu_compat.messages import Message
@@ -70,6 +70,11 @@ class Refusals(NamedTuple):
     gone: Message
     behind: Message
     name_taken: Message  # it is given the name as its argument
+
+
+def free_title(wanted: str, taken: Container[str]) -> str:
+    """Numbers a name that is taken, and shortens it so that the number fits."""
+    return free_name(wanted, taken.__contains__, f"{{:.{MAX_NAME - 10}}} ({{}})")
 
 
 Kind = TypeVar("Kind", bound=Item)
@@ -144,9 +149,7 @@ class Shelf(Generic[Kind]):
         ]
 
     def _free_name(self, folder: Path, name: str) -> str:
-        taken = {entry.name for entry in self._entries(folder)}
-        numbered = (f"{name[: MAX_NAME - 10]} ({number})" for number in count(2))
-        return next(other for other in numbered if other not in taken) if name in taken else name
+        return free_title(name, {entry.name for entry in self._entries(folder)})
 
     def listed(self) -> list[Entry]:
         """Returns the items, most recently changed first."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import platformdirs
 
-from app.worker import ModelChoice
+from app.model_choice import ModelChoice
 from model import ModelError
 from model.files.paths import lasting_name
 from model.files.whole_files import save_json
@@ -46,9 +46,9 @@ def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
 
 def recent_models() -> list[ModelChoice]:
     try:
-        stored = json.loads((home() / "recent.json").read_bytes())
+        stored = read_stored(home() / "recent.json", RECENT_FORMAT)
         return [ModelChoice(**entry) for entry in stored["models"]]
-    except (OSError, ValueError, TypeError, KeyError):
+    except (OSError, ModelError, TypeError, KeyError):
         return []
 
 

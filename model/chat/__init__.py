@@ -9,4 +9,5 @@ prompts.py          fits a conversation into the context, as a prompt
 examples.py         cuts a conversation into training examples, with their loss masks
 replies.py          separates a reply's reasoning from its text
 simple_template.py  the template that a base model gets
+go_template.py      turns a chat template into the Go template that Ollama needs
 """

@@ -15,7 +15,10 @@ from .messages import Turn, exchange_starts, leading_system
 from .renderer import TemplateFailed
 
 _FEW_TURNS = 24  # a longer conversation is measured first, as rendering takes quadratic time
-CUT_SHORT, TOO_LONG = Message("answers cut short"), Message("answers to too long a question")
+CUT_SHORT, TOO_LONG = (
+    Message("answers longer than the block size"),
+    Message("answers whose question fills the block size"),
+)
 NOT_FOUND = Message("answers that the chat template hides or refuses")
 NO_REASONING = Message("reasoning that the chat template does not show")
 
@@ -33,13 +36,13 @@ def counts(turn: Turn) -> bool:
 
 
 class Examples:
-    """Makes examples of at most `most_tokens`. `losses` counts the answers that lose out."""
+    """Makes examples of at most `most_tokens`. `dropped` counts the cut or skipped answers."""
 
     def __init__(self, chat: ChatFormat, layout: Layout, most_tokens: int) -> None:
         self._chat, self._ending, self._most = chat, layout.ending, most_tokens
         self._preamble = layout.preamble
         self._overhead = len(chat.spelling.encode(layout.asking + layout.lead + layout.between))
-        self.losses = Counter[str]()
+        self.dropped = Counter[str]()
         self.failure = ""  # the template's latest error
 
     def of(self, turns: list[Turn]) -> Iterator[Example]:
@@ -73,12 +76,12 @@ class Examples:
     def _kept(self, examples: list[Example], turns: list[Turn]) -> Iterator[Example]:
         """An answer that is cut short loses its end-of-turn token, so it teaches no early end."""
         wanted = sum(map(counts, self._chat.adapted(turns)[1:]))
-        self.losses[NOT_FOUND] += wanted - sum(len(example.answers) for example in examples)
+        self.dropped[NOT_FOUND] += wanted - sum(len(example.answers) for example in examples)
         for ids, answers, question, is_whole in examples:
-            self.losses[NO_REASONING] += not is_whole
+            self.dropped[NO_REASONING] += not is_whole
             kept = [(start, min(end, self._most)) for start, end in answers if start < self._most]
-            self.losses[TOO_LONG] += len(answers) - len(kept)
-            self.losses[CUT_SHORT] += sum(start < self._most < end for start, end in answers)
+            self.dropped[TOO_LONG] += len(answers) - len(kept)
+            self.dropped[CUT_SHORT] += sum(start < self._most < end for start, end in answers)
             if kept:
                 yield Example(ids[: self._most], kept, question)
 
@@ -106,7 +109,8 @@ class Examples:
     ) -> Example | None:
         """Returns the example that ends with the last waiting answer.
 
-        It also has every other answer that it shows after its own prompt. All leave `waiting`.
+        It also has every other answer that it shows after its own prompt.
+        They are removed from `waiting`.
         """
         last = first = waiting.pop()
         if not (answer := self._chat.answer_after(prompts[last], finished, turns[last])):

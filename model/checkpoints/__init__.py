@@ -8,9 +8,9 @@ from mpu_compat.files.containers import Container, open_container
 from mpu_compat.messages import Message
 
 from .. import report
-from ..errors import ModelError, Unsupported
+from ..errors import ModelError, Unsupported, some
+from ..load_options import check_adapter_strength
 from ..networks.config import TransformersConfig
-from ..settings import check_adapter_strength
 from . import (
     adapters,
     bases,
@@ -31,7 +31,7 @@ from .generation_settings import with_generation_settings
 from .locate import Source, locate, resolve
 from .nemo import with_nemo_parts
 from .options import Options, as_options, find_options, read_json
-from .record import Checkpoint, Tensors, some
+from .record import Checkpoint, Tensors
 
 Name = str | os.PathLike[str]
 
@@ -69,7 +69,7 @@ def find(
     if adapter_strength != 1:
         report.notice(Message("The adapter is applied at a strength of {:g}.", adapter_strength))
     if source.archive and found.folder.is_relative_to(source.archive[1]):
-        found.archive = source.archive
+        found.archive, found.scratch = source.archive, found.scratch + source.scratch
     return found
 
 
@@ -126,7 +126,7 @@ def _read(source: Source, files: list[list[Container]], settings: Options) -> Ch
         return megatron.read(source, root, stages)
     if not tensors:
         raise ModelError(
-            Message("{} holds no model weights. Give the checkpoint's main file.", where)
+            Message("{} contains no model weights. Give the checkpoint's main file.", where)
         )
     if any(".lora_" in name for name in tensors):
         raise Unsupported("LoRA weights that are not in an adapter's folder", adapters.MERGE_IT)
@@ -135,7 +135,7 @@ def _read(source: Source, files: list[list[Container]], settings: Options) -> Ch
     if not (checkpoint := _by_names(root, settings, tensors)):
         raise ModelError(
             Message(
-                "{} holds a network that is not supported, with weights named {}. If it is a "
+                "{} contains a network that is not supported, with weights named {}. If it is a "
                 "Hugging Face model, put its config.json beside it.",
                 where,
                 some(tensors),
@@ -184,7 +184,7 @@ def adapted(base: Checkpoint, adapter: Source, note: str) -> Checkpoint:
     form = base.standard_form(base)
     changes = state.without_side_heads(stored, notes, form[1])
     if not changes:
-        raise ModelError("The adapter's file holds no weights. Give another of its checkpoints.")
+        raise ModelError("The adapter's file contains no weights. Give another of its checkpoints.")
     too_deep = adapters.covers_fewer_layers(form[1], adapter.settings, changes)
     if too_deep or identity.is_another_base(adapter.stages[0][0], form[1]):
         notes.append(bases.ANOTHER_BASE)

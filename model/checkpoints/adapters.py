@@ -12,9 +12,9 @@ from torch import Tensor
 
 from mpu_compat.messages import Message
 
-from ..errors import ModelError, Unsupported
+from ..errors import ModelError, Unsupported, some
 from .options import Options, as_options, number, shown, text_settings, with_text_settings
-from .record import StandardForm, Tensors, Weight, some
+from .record import StandardForm, Tensors, Weight
 
 MERGE_IT = Message(
     "Merge it into its base with peft's merge_and_unload(), and give the saved model."
@@ -219,7 +219,7 @@ def _add_lora(
     magnitudes = parts.get("lora_magnitude_vector") or parts.get("lora_magnitude_vector.weight")
     if bool(magnitudes) != bool(config.get("use_dora")):
         raise ModelError(
-            Message("use_dora and the weights of {} disagree. Mend the config.", module.name)
+            Message("use_dora and the weights of {} disagree. Fix the config.", module.name)
         )
     flipped = transposed or embedding
     base = (
@@ -263,5 +263,5 @@ def _alpha(config: Options, module: str) -> float:
             if regex.fullmatch(rf"(.*\.)?({pattern[:1000]})", module, timeout=1):
                 return number(patterns, pattern, default=8)
     except (regex.error, TimeoutError, RecursionError):
-        raise ModelError("alpha_pattern in adapter_config.json is malformed. Mend it.") from None
+        raise ModelError("alpha_pattern in adapter_config.json is malformed. Fix it.") from None
     return number(config, "lora_alpha", default=8)

@@ -10,6 +10,7 @@ from mpu_compat.messages import Message
 
 from .. import report
 from ..errors import ModelError
+from ..files import run_names
 from ..files.scratch import as_packed
 from . import hub, ollama_store
 from .choosing import WEIGHT_FILES, NoWeights, main_file
@@ -35,7 +36,7 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
     # Fine-tuning saves such a base in the run's folder, which may have been moved since.
     if own := OWN_BASE_NAME.fullmatch(re.split(r"[/\\]", name)[-1]):
         for folder in adapter.nearby()[:2]:
-            if (folder / "finetune.json").is_file() and (folder / own[0]).is_dir():
+            if run_names.is_a_run(folder) and (folder / own[0]).is_dir():
                 return folder / own[0]
     if path := _on_disk(name, adapter):
         return path
@@ -51,7 +52,7 @@ def find_base(adapter: Source, given: str | os.PathLike[str] | None, vocabulary:
         try:
             return hub.fetch(reference, True, vocabulary, adapters=False)
         except ModelError as error:
-            cause = Message("{} cannot be had ({})", name, error)
+            cause = Message("{} could not be opened ({})", name, error)
     raise ModelError(
         Message(
             "{} is an adapter, and its base model {}. Give that model's path or hub id as --base.",

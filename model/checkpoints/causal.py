@@ -17,7 +17,7 @@ _RECURRENT = ("rwkv", "mamba", "mamba2", "falcon_mamba")
 def read(settings: Options, tensors: Tensors) -> Checkpoint:
     kind, classes = settings["model_type"], settings.get("architectures") or []
     if not isinstance(kind, str) or not isinstance(classes, list):
-        raise ModelError("config.json has a malformed model_type or architectures. Mend it.")
+        raise ModelError("config.json has a malformed model_type or architectures. Fix it.")
     if settings.get("is_encoder_decoder"):
         raise Unsupported(Message("an encoder and a decoder ({})", shown(kind)), GIVE_A_WRITER)
     if "bert" in kind and not settings.get("is_decoder"):

@@ -7,10 +7,9 @@ from pathlib import PurePath
 from mpu_compat.messages import Message
 
 from .. import report
-from ..errors import ModelError, Unsupported
+from ..errors import ModelError, Unsupported, some
 from ..files.scratch import as_packed
 from . import gguf_files
-from .record import some
 from .trees import Listing, Tree
 
 TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
@@ -40,7 +39,7 @@ class NoWeights(ModelError):
     def __init__(self, folder: PurePath) -> None:
         super().__init__(
             Message(
-                "There are no weights in {}. Give the folder that holds model_optim_rng.pt, "
+                "There are no weights in {}. Give the folder that contains model_optim_rng.pt, "
                 "model.safetensors, pytorch_model.bin or a GGUF file, or the checkpoint file "
                 "itself.",
                 folder,
@@ -52,7 +51,7 @@ class SeveralCheckpoints(ModelError):
     def __init__(self, folder: PurePath, names: list[str]) -> None:
         super().__init__(
             Message(
-                "{} holds several checkpoints ({}). Give one, as in {}",
+                "{} contains several checkpoints ({}). Give one, as in {}",
                 folder,
                 some(names, 40),
                 folder / max(names),
@@ -104,6 +103,9 @@ def _main_file(tree: Tree, folder: PurePath, adapters: bool) -> PurePath:
         inner = inner or _trainer_step(tree, folder, folders)
         if not inner and "config.json" not in files:
             inner = _only_model_folder(tree, folder, folders)
+            if inner and not _holds_weights(tree, folder / inner):  # such as a folder of logs
+                with suppress(NoWeights):
+                    return folder / _unusual_file(tree, folder, files)
         if not inner:
             return folder / _unusual_file(tree, folder, files)
         folder /= inner
@@ -206,7 +208,7 @@ def _trainer_step(tree: Tree, folder: PurePath, folders: list[str]) -> str | Non
     whole = [name for name in steps if "trainer_state.json" in tree.entries(folder / name)[0]]
     latest = next((name for name in whole or steps if _holds_weights(tree, folder / name)), None)
     if latest:
-        but = "" if latest == steps[0] else Message(" that is whole ({} is not)", steps[0])
+        but = "" if latest == steps[0] else Message(" that is complete ({} is not)", steps[0])
         report.notice(
             Message("Using {}, the latest checkpoint in {}{}.", latest, as_packed(str(folder)), but)
         )

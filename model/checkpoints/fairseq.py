@@ -8,19 +8,9 @@ from mpu_compat.messages import Message
 
 from ..errors import ModelError, Unsupported
 from ..networks.config import RECURRENT_CONTEXT, ConvConfig, Shapes, with_biases
+from .checks import check_weights, count_layers, matrix_shape, refuse_features
 from .options import Options, as_options, count, shown
-from .record import (
-    HEAD,
-    Checkpoint,
-    Tensors,
-    TextHints,
-    Weight,
-    check_weights,
-    count_layers,
-    matrix_shape,
-    no_standard_form,
-    refuse_features,
-)
+from .record import HEAD, Checkpoint, Tensors, TextHints, Weight, no_standard_form
 
 _FEATURES = {
     r"^encoder\.": Message("an encoder: it is a translation model"),

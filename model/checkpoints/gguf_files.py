@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from mpu_compat.messages import Message
 
 from .. import report
-from .record import some
+from ..errors import Unsupported, some
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
@@ -77,3 +77,10 @@ def sensible_one(models: list[PurePath]) -> PurePath | None:
         Message("Using {}. For another quantisation ({}), give its file.", chosen, others)
     )
     return chosen
+
+
+def adapter_refusal() -> Unsupported:
+    return Unsupported(
+        "a LoRA adapter in GGUF form",
+        Message("Give the adapter's folder, or merge it with llama-export-lora."),
+    )

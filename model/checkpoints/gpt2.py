@@ -7,22 +7,13 @@ from mpu_compat.messages import Message
 
 from ..errors import Unsupported
 from ..networks.config import Activation, GPTConfig
+from .checks import check_weights, count_layers, matrix_shape
 from .families import standard_form
 from .families.keys import ACTIVATIONS
 from .families.names import GPT2, their_names
 from .generation_settings import OPENAI, OPENAI_ROWS
 from .options import CLASS_KEY, Options, as_options, count, epsilon, find_options, shown, text_of
-from .record import (
-    HEAD,
-    Checkpoint,
-    StandardForm,
-    Tensors,
-    TextHints,
-    Weight,
-    check_weights,
-    count_layers,
-    matrix_shape,
-)
+from .record import HEAD, Checkpoint, StandardForm, Tensors, TextHints, Weight
 from .state import body_prefix
 
 _SWITCHES = {

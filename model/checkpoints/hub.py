@@ -139,7 +139,7 @@ def _plan(reference: Reference, listing: Listing, wanted: _Wanted) -> tuple[str,
         main = main_file_at(listing, reference.path, wanted.adapters)
     except NoWeights:
         raise ModelError(
-            Message("{} holds no weights that Solotron reads. Give another.", start)
+            Message("{} contains no weights that Solotron reads. Give another.", start)
         ) from None
     except SeveralCheckpoints as error:
         if wanted.vocabulary and not _has_vocabulary(listing.names):
@@ -220,9 +220,13 @@ def _download(reference: Reference, wanted: _Wanted) -> Path:
         bar = _progress_class(name)
         return Path(hf_hub_download(repository, name, revision=revision, tqdm_class=bar))
 
-    target, needed = _plan(reference, Listing(repository, names, get), wanted)
+    files = Listing(repository, names, get)
+    target, needed = _plan(reference, files, wanted)
     if not needed:
-        raise ModelError(Message("{} holds no tokenizer. Give another.", repository))
+        raise ModelError(Message("{} contains no tokenizer. Give another.", repository))
+    if wanted.weights and not has_gguf_ending(target):
+        for name in parts.for_other_tools(files, files.place(needed[-1]).parent):
+            get(name)
     snapshots = [get(name).parents[name.count("/")] for name in needed]
     with suppress(OSError):  # a commit's files never change, so the hub need not be asked again
         listing = {"format": LISTING_FORMAT, "files": names}

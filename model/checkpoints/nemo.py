@@ -52,7 +52,7 @@ def with_nemo_parts(source: Source) -> Source:
 
 def _damaged(region: Region, cause: str) -> ModelError:
     return ModelError(
-        Message("{} is not a sound NeMo archive ({}). Download it again.", region.name, cause[:200])
+        Message("{} is a damaged NeMo archive ({}). Download it again.", region.name, cause[:200])
     )
 
 

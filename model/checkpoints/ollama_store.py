@@ -7,9 +7,9 @@ from pathlib import Path
 from mpu_compat.messages import Message
 
 from .. import report
-from ..errors import ModelError, Unsupported
+from ..errors import ModelError, some
+from .gguf_files import adapter_refusal
 from .options import as_options, read_json, text_of
-from .record import some
 
 PREFIX = "ollama:"
 _LAYER = "application/vnd.ollama.image."
@@ -58,10 +58,7 @@ def find(text: str) -> Path:
         text_of(one, "mediaType").removeprefix(_LAYER): text_of(one, "digest") for one in layers
     }
     if "adapter" in digests:
-        raise Unsupported(
-            "a LoRA adapter in GGUF form",
-            Message("Give the adapter's folder, or merge it with llama-export-lora."),
-        )
+        raise adapter_refusal()
     digest = digests.get("model", "")
     blob = manifest.parents[4] / "blobs" / digest.replace(":", "-")
     if not re.fullmatch("sha256:[0-9a-f]{64}", digest) or not blob.is_file():

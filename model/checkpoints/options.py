@@ -10,7 +10,7 @@ from mpu_compat.files.containers import impostor
 from mpu_compat.files.unpickle import Foreign
 from mpu_compat.messages import Message
 
-from ..errors import ModelError
+from ..errors import ModelError, on_one_line
 
 MAX_TEXT_BYTES = 128 << 20
 MAX_YAML_BYTES = 1 << 20
@@ -21,7 +21,7 @@ Options = dict[str, Any]
 def read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ModelError(
-            Message("{} is past the limit of {} MiB for such a file.", path, MAX_TEXT_BYTES >> 20)
+            Message("{} is over the limit of {} MiB for such a file.", path, MAX_TEXT_BYTES >> 20)
         )
     raw = path.read_bytes()
     if problem := impostor(raw[:512], path):
@@ -58,10 +58,10 @@ def read_json(path: Path) -> Options:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(
-            Message("{} is not valid JSON ({}). Mend or download it again.", path, error)
+            Message("{} is not valid JSON ({}). Fix it, or download it again.", path, error)
         ) from None
     if not isinstance(value, dict):
-        raise ModelError(Message("{} should hold a JSON object. Download it again.", path))
+        raise ModelError(Message("{} should contain a JSON object. Download it again.", path))
     return value
 
 
@@ -80,9 +80,9 @@ def parse_yaml(text: str, where: str) -> Options:
                 raise ValueError("it is nested too deeply, or has too many aliases")
         return as_options(yaml.safe_load(text))
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
-        cause = " ".join(str(error).split())[:200]
+        cause = on_one_line(error, 200)
         raise ModelError(
-            Message("The config in {} cannot be read: {}. Mend it.", where, cause)
+            Message("The config in {} cannot be read: {}. Fix it.", where, cause)
         ) from None
 
 
@@ -156,7 +156,7 @@ def number(options: Options, *keys: str, default: float, below: float = 1e30) ->
                 found = math.nan
             if not 0 <= found < below:
                 raise ModelError(
-                    Message("The setting {} cannot be {}. Mend the config.", key, shown(value))
+                    Message("The setting {} cannot be {}. Fix the config.", key, shown(value))
                 )
             return found
     return default

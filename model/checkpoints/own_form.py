@@ -11,9 +11,10 @@ from pydantic import TypeAdapter
 
 from ..errors import ModelError
 from ..networks.config import GPTConfig
+from .checks import check_weights
 from .families import standard_form
 from .options import Options
-from .record import HEAD, Checkpoint, StandardForm, Tensors, check_weights
+from .record import HEAD, Checkpoint, StandardForm, Tensors
 
 MODEL_TYPE = "solotron_gpt"
 FORMAT_VERSION = 1  # recorded in every model folder that we write

@@ -1,6 +1,7 @@
 """Lists the files that a checkpoint needs, so that no others are downloaded or unpacked."""
 
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePath, PurePosixPath
 
 from mpu_compat.messages import Message
@@ -34,6 +35,11 @@ _SETTINGS = re.compile(
 )
 _SIDE_FOLDERS = re.compile(
     r"configs|context|nemo_tokenizer|tokenizer|bpe_3w_new|data-bin|data(/[^/]+)?"
+)
+# Loading needs none of these, but a converted or trained folder gets a copy.
+FOR_OTHER_TOOLS = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("chat_template.json", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
 )
 
 
@@ -104,4 +110,15 @@ def small_files(listing: Listing, folder: PurePath) -> list[str]:
         for path in paths
         if any(kind.fullmatch(path.name) for kind in (VOCABULARY, BPE_CODES, _SETTINGS))
         and is_near(path.parent)
+    ]
+
+
+def for_other_tools(listing: Listing, folder: PurePath) -> list[str]:
+    """Returns the licence and the other files of `FOR_OTHER_TOOLS` that `folder` has."""
+    inside = PurePosixPath(listing.name_of(folder))
+    paths = (path for path in map(PurePosixPath, listing.names) if inside in path.parents)
+    return [
+        str(path)
+        for path in paths
+        if any(fnmatchcase(str(path.relative_to(inside)), pattern) for pattern in FOR_OTHER_TOOLS)
     ]

@@ -1,7 +1,6 @@
 """What every checkpoint reader returns: a config, and weights that are read lazily."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,11 +14,12 @@ from torch import Tensor
 from mpu_compat.files.stored import StoredTensor, aligned_empty
 from mpu_compat.messages import Message
 
-from ..errors import ModelError, Unsupported
-from ..networks.config import Config, ConvConfig, GPTConfig, Shapes
+from ..errors import ModelError
+from ..networks.config import Config, ConvConfig, GPTConfig
 from ..networks.formats import INT4, INT4_OR_INT8, INT8, WeightFormat
 from ..networks.quantised import Levels
 
+EMBEDDING = "word_embeddings.weight"
 HEAD = "head.linear.weight"  # in all our networks, unless it is tied to the embedding
 
 
@@ -87,6 +87,8 @@ class Weight:
 
     def split(self, sizes: list[int]) -> list["Weight"]:
         """Splits the rows into parts of the given sizes. This is the inverse of `stacked`."""
+        if len(sizes) == 1:
+            return [self]
         return [
             self.then(partial(torch.narrow, dim=0, start=start, length=n), (n, *self.shape[1:]))
             for start, n in zip(accumulate(sizes, initial=0), sizes)
@@ -103,6 +105,8 @@ class Weight:
     @classmethod
     def stacked(cls, parts: list["Weight"]) -> "Weight":
         """Concatenates the parts' rows lazily."""
+        if len(parts) == 1:
+            return parts[0]
         if any(not part.shape or part.shape[1:] != parts[0].shape[1:] for part in parts):
             shapes = " and ".join(str(list(part.shape)) for part in parts[:3])
             raise ModelError(
@@ -214,57 +218,3 @@ class Checkpoint:
             heads_open=False,
             qkv_by_head=False,
         )
-
-
-def some(names: Any, most: int = 3) -> str:
-    ordered = sorted(names)
-    listed = ", ".join(name[:120] for name in ordered[:most])
-    return Message("{} and {} more", listed, len(ordered) - most) if ordered[most:] else listed
-
-
-def refuse_features(names: Any, features: Mapping[str, str], *step: str) -> None:
-    """`features` maps a pattern of weight names to what such a weight reveals."""
-    for pattern, feature in features.items():
-        if any(re.search(pattern, name) for name in names):
-            raise Unsupported(feature, *step)
-
-
-def matrix_shape(weights: Tensors, name: str) -> tuple[int, int]:
-    if name not in weights:
-        raise ModelError(Message("The checkpoint lacks the weight {}. Give a complete one.", name))
-    shape = weights[name].shape
-    if len(shape) != 2 or 0 in shape:
-        raise ModelError(
-            Message("The weight {} has the shape {}: the file is damaged.", name, list(shape))
-        )
-    return shape[0], shape[1]
-
-
-def count_layers(names: Any, pattern: str) -> int:
-    return len({found[1] for name in names if (found := re.match(pattern, name))})
-
-
-def unknown_weights(names: Any) -> Unsupported:
-    return Unsupported(
-        Message("weights that this kind of network does not have ({})", some(names)),
-        Message("If they play no part in writing, save the language model without them."),
-    )
-
-
-def check_weights(weights: dict[str, Weight], shapes: Shapes) -> None:
-    """Raises if a weight is unexpected, missing, of the wrong shape or quantised."""
-    if extra := weights.keys() - shapes.keys():
-        raise unknown_weights(extra)
-    if missing := shapes.keys() - weights.keys():
-        if all(name.endswith(".bias") for name in missing) and len(missing) > 1:
-            raise Unsupported(Message("layers without biases (it lacks {})", some(missing)))
-        raise ModelError(
-            Message("The checkpoint lacks the weights {}. Give a complete one.", some(missing))
-        )
-    for name, weight in weights.items():
-        if weight.shape != shapes[name]:
-            raise Unsupported(
-                Message("a {} of shape {}, not {}", name, list(weight.shape), list(shapes[name]))
-            )
-        if not weight.dtype.is_floating_point or weight.dtype.itemsize == 1:
-            raise Unsupported(Message("quantised weights ({} is {})", name, weight.dtype))

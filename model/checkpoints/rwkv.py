@@ -5,17 +5,8 @@ import re
 from mpu_compat.messages import Message
 
 from ..networks.config import RWKVConfig, Shapes, with_biases
-from .record import (
-    HEAD,
-    Checkpoint,
-    StandardForm,
-    Tensors,
-    TextHints,
-    check_weights,
-    count_layers,
-    matrix_shape,
-    refuse_features,
-)
+from .checks import check_weights, count_layers, matrix_shape, refuse_features
+from .record import HEAD, Checkpoint, StandardForm, Tensors, TextHints
 from .state import body_prefix
 
 _FEATURES = {

@@ -58,7 +58,7 @@ def _walk(state: Any) -> Iterator[tuple[str, Any]]:
     for path, node in pending:
         if len(pending) > MAX_ENTRIES or len(path) > 1000:
             raise ModelError(
-                Message("The checkpoint is past the limit of {:,} entries.", MAX_ENTRIES)
+                Message("The checkpoint is over the limit of {:,} entries.", MAX_ENTRIES)
             )
         yield path, node
         children = _children(as_options(node)).items()
@@ -135,7 +135,7 @@ def without_side_heads(tensors: Tensors, notes: list[str], base: Tensors | None 
     kept = {head for name, head in heads.items() if tensors[name].shape[:1] in vocab_sizes}
     if ignored := sorted(set(heads.values()) - kept):
         notes.append(
-            Message("Ignoring {}: a head that plays no part in writing.", ", ".join(ignored))
+            Message("Ignoring {}: a head that is not used for generating text.", ", ".join(ignored))
         )
     return {name: weight for name, weight in tensors.items() if heads.get(name) not in ignored}
 

@@ -8,9 +8,8 @@ from mpu_compat.files.containers import holds_tensors
 from mpu_compat.files.stored import Region
 from mpu_compat.messages import Message
 
-from ..errors import ModelError
+from ..errors import ModelError, some
 from .options import read_text
-from .record import some
 
 
 class Tree(Protocol):

@@ -68,9 +68,7 @@ def unpack(file: Path, inside: str, target: Path, adapters: bool) -> Path:
         ) from None
     except _FAULTS as error:
         raise ModelError(
-            Message(
-                "{} is not a sound zip archive ({}). Download it again.", file, str(error)[:200]
-            )
+            Message("{} is a damaged zip archive ({}). Download it again.", file, str(error)[:200])
         ) from None
 
 
@@ -105,6 +103,7 @@ def _choose(listing: Listing, inside: str, adapters: bool) -> tuple[str, list[st
         wanted = rest + parts.small_files(listing, main.parent if main else start)
     else:
         wanted = parts.small_files(listing, main.parent) + parts.weight_files(listing, main)
+        wanted += parts.for_other_tools(listing, main.parent)
     return listing.name_of(main or start), wanted
 
 

@@ -64,6 +64,11 @@ def save_json(path: Path, value: Any, indent: int | None = 1) -> None:
     save_bytes(path, text.encode("utf-8", "backslashreplace"))
 
 
+def write_json(path: Path, value: Any) -> None:
+    """Writes JSON as transformers does. It is not atomic, so it is for a folder that is staged."""
+    path.write_text(json.dumps(value, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
+
+
 def json_line(value: Any) -> str:
     line = json.dumps(value, ensure_ascii=False)
     for character in "\x85\u2028\u2029":  # some readers take these for line ends

@@ -15,9 +15,10 @@ import numpy as np
 
 from ..backends.draws import Ids
 from ..tokenization.base import Tokenizer
+from .characters import UNSPACED, begins_inside_a_character
 
 _WORD_START, _TOKEN_START = "\x01", "\x02"
-_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"  # excludes scripts without spaces
+_LETTER = rf"[^\W{UNSPACED}]"
 _BEFORE_WORD, _ENDS_IN_WORD = (
     re.compile(f"(?<!{_LETTER})(?={_LETTER})"),
     re.compile(f"{_LETTER}\\Z"),
@@ -44,7 +45,7 @@ def _vocabulary(tokenizer: Tokenizer, in_word: bool, line_breaks: bool) -> tuple
 @lru_cache(2)
 def _continuation_tokens(tokenizer: Tokenizer) -> list[int]:
     """Returns the tokens that begin with a UTF-8 continuation byte."""
-    return [t for t in range(tokenizer.size) if b"\x80" <= tokenizer.piece(t)[:1] < b"\xc0"]
+    return [t for t in range(tokenizer.size) if begins_inside_a_character(tokenizer.piece(t))]
 
 
 class State(NamedTuple):

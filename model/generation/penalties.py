@@ -155,7 +155,7 @@ class Penalties:
         for banned in (np.concatenate([required, np.array(repeats, np.int64)]), required):
             if len(banned) < self._rows or len(np.unique(banned)) < self._rows:
                 return banned
-        raise SettingError("The bans leave no token to write. Ban less.", "ban")
+        raise SettingError("Every token is banned here. Remove some of the bans.", "ban")
 
     def _constrained(self, constraint: "Constraint", repeats: tuple[int, ...]) -> Edits:
         """The ban on repeats and the least length give way if the constraint leaves no choice."""

@@ -14,6 +14,7 @@ from mpu_compat.messages import Message
 
 from .. import report
 from ..errors import ModelError
+from ..perplexity import perplexity_of
 from .scheduler import Scheduler
 from .sequence import Sequence
 from .task import Task, never
@@ -33,7 +34,7 @@ class Score:
     @classmethod
     def of(cls, total_loss: float, tokens: int, stride: int, size: int) -> "Score":
         loss, bits = total_loss / tokens, total_loss / math.log(2)
-        return cls(loss, math.exp(min(loss, 700)), tokens, stride, size, bits / max(1, size))
+        return cls(loss, perplexity_of(loss), tokens, stride, size, bits / max(1, size))
 
 
 class Scoring(Sequence):

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ..backends.draws import Ids
 from ..tokenization.base import Tokenizer
+from .characters import begins_inside_a_character
 from .runs import Run
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"  # katakana spells names
@@ -132,7 +133,7 @@ class Words:
     def _find_edge(self, place: int, after: bytearray) -> Edge:
         if not place:
             return Edge.BEGINS
-        if b"\x80" <= after[:1] < b"\xc0":  # a UTF-8 continuation byte
+        if begins_inside_a_character(after):
             return Edge.INSIDE
         offset = self._offsets[place]
         before = self._text[max(0, offset - _BYTES_BEFORE) : offset].decode(errors="replace")

@@ -21,13 +21,13 @@ from .sentences import Sentences
 from .sequence import Sequence
 
 _NO_SENTENCE = Message(
-    "No sentence ended in a sample, so it is left unfinished. Give it a greater length."
+    "No sentence ended in a sample, so it is left unfinished. Raise the length limit."
 )
 
 
 _CUT_OFF = Message(
-    "The length cut a sample off, so it may not fit its schema, regex or grammar. "
-    "Give it a greater length."
+    "A sample reached the length limit, so it may not fit its schema, regex or grammar. Raise the "
+    "length limit."
 )
 
 

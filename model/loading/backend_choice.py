@@ -58,7 +58,12 @@ def _in_transformers(
         return transformers_model.load(checkpoint, plan, layers), plan
     if backend == "kernels":
         raise _no_kernels()
-    report.notice(Message("This kind of model keeps its weights in {}.", plan.arithmetic))
+    report.notice(
+        Message(
+            "This kind of model cannot use the chosen precision, so its weights stay in {}.",
+            FLOAT_FORMATS[plan.arithmetic].name,
+        )
+    )
     vram.release_unused()
     on_gpu = gpu if plan.device.type == "cuda" else None
     plan = placement.plan(checkpoint, on_gpu, FLOAT_FORMATS[plan.arithmetic].name)
@@ -107,5 +112,5 @@ def _cpu_layers(backend: str) -> ModuleType | None:
         problem = Message("The fast CPU path cannot load ({}).", cause_of(error))
     if backend == "kernels":
         raise ModelError(Message("{} Set --backend to auto or torch.", problem))
-    report.notice(Message("{} Using plain torch, slower.", problem))
+    report.notice(Message("{} Using plain torch, which is slower.", problem))
     return None

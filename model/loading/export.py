@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from mpu_compat.messages import Message
 
 from .. import report
 from ..checkpoints.own_form import FORMAT_VERSION
-from ..checkpoints.record import Checkpoint, StandardForm, Tensors
+from ..checkpoints.record import Checkpoint, StandardForm, Tensors, Weight
+from ..checkpoints.writing import write_safetensors
 from ..errors import ModelError, reason_of
 from ..files import whole_files
 from ..files.faults import file_faults
+from ..files.whole_files import write_json
 from ..networks.formats import FORMATS, cast_if_safe
-from ..tokenization.base import Tokenizer, write_json
+from ..tokenization.base import Tokenizer
 from ..tokenization.standard import name_padding_rows
 from .assemble import Name, Opened, open_model
 from .side_files import keep_side_files
@@ -58,9 +58,11 @@ def convert(
         with _staging(partial, output):
             try:
                 _write(opened, form, format.dtype if format else None, partial)
-            except SafetensorError as error:
+            except OSError as error:
+                if error.filename:
+                    raise
                 raise ModelError(
-                    Message("Cannot write {}: {}. Check the free space.", output, error)
+                    Message("Cannot write {}: {}. Check the free space.", output, reason_of(error))
                 ) from None
     return opened.checkpoint
 
@@ -69,7 +71,7 @@ def _check_free(output: Path, partial: Path) -> None:
     ours = {partial.name, f"{partial.name}.lock", "lost+found"}  # the last is on any new disk
     if os.path.lexists(output) and (not output.is_dir() or set(os.listdir(output)) - ours):
         raise ModelError(
-            Message("{} exists already, and is never overwritten. Give a new folder.", output)
+            Message("{} already exists, and will not be overwritten. Give a new folder.", output)
         )
 
 
@@ -145,8 +147,8 @@ def _write(opened: Opened, form: StandardForm, dtype: torch.dtype | None, folder
     write_config(settings, tokenizer, dtype, folder)
     if settings["model_type"] == "qwen2" and not opened.checkpoint.text.model_type:
         report.notice(
-            "AutoTokenizer cuts text by Qwen's rules for any Qwen2 folder. Unless the tokenizer is "
-            "Qwen's, load it with PreTrainedTokenizerFast."
+            "AutoTokenizer splits text by Qwen's rules for any Qwen2 folder. Unless the tokenizer "
+            "is Qwen's, load it with PreTrainedTokenizerFast."
         )
     _write_weights(weights, dtype, folder)
 
@@ -194,19 +196,10 @@ def _write_weights(weights: Tensors, dtype: torch.dtype | None, folder: Path) ->
         tensors = {}
         for name in names:
             tensor, places[name] = weights[name].read(), f"{file}.safetensors"
-            tensors[name] = (
-                cast_if_safe(tensor, dtype) if dtype and tensor.is_floating_point() else tensor
-            )
+            if dtype and tensor.is_floating_point():
+                tensor = cast_if_safe(tensor, dtype)
+            tensors[name] = Weight.in_memory(tensor)
             report.progress(report.Stage.WRITING, len(places), len(weights))
-        save_file(tensors, folder / f"{file}.safetensors", metadata={"format": "pt"})
+        write_safetensors(folder / f"{file}.safetensors", tensors)
     if len(shards) > 1:
         write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
-    give_usual_mode(folder)
-
-
-def give_usual_mode(folder: Path) -> None:
-    """Gives weight files the folder's permissions, since safetensors makes them owner-only."""
-    usual = folder.stat().st_mode & 0o666
-    for file in folder.glob("*.safetensors"):
-        with suppress(OSError):  # some disks have no modes
-            file.chmod(usual)

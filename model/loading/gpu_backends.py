@@ -61,15 +61,15 @@ def build_on_gpu(checkpoint: Checkpoint, plan: Plan, backend: str = "auto") -> B
         if isinstance(outcome, Crashed):
             report.notice(
                 Message(
-                    "The CUDA kernels crashed on this GPU before ({}). Using torch's "
-                    "operations, slower. To try them again, set --backend to kernels.",
+                    "The CUDA kernels crashed on this GPU before ({}). Using plain torch, which "
+                    "is slower. To try them again, set --backend to kernels.",
                     outcome,
                 )
             )
         else:
             report.notice(
                 Message(
-                    "The CUDA kernels cannot be used ({}). Using torch's operations, slower.",
+                    "The CUDA kernels cannot be used ({}). Using plain torch, which is slower.",
                     outcome,
                 )
             )

@@ -6,9 +6,7 @@ Windows spills a full GPU into system memory instead of failing, so the need is 
 import os
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import psutil
 import torch
 
 from mpu_compat.gpu import gpu_failure
@@ -18,7 +16,9 @@ from .. import report
 from ..backends import Limits, is_gpu_lost
 from ..checkpoints.record import Checkpoint
 from ..errors import ModelError
-from ..machine import gpus, vram, windows
+from ..load_options import BACKENDS, PRECISIONS
+from ..machine import gpus, vram
+from ..machine.memory import free_memory, free_with_swap
 from ..networks.config import PLANNED_TOKENS, GPTConfig, TransformersConfig
 from ..networks.formats import (
     BF16,
@@ -31,7 +31,6 @@ from ..networks.formats import (
     INT8,
     WeightFormat,
 )
-from ..settings import BACKENDS, PRECISIONS
 from .footprint import WORKSPACE, fitting_steps, head_copy_bytes, weight_bytes
 
 CPU = torch.device("cpu")
@@ -91,26 +90,6 @@ def find_gpu(device: str) -> Gpu | None:
     return None
 
 
-def free_memory() -> int:
-    free = psutil.virtual_memory().available
-    if (commit := windows.free_commit()) is not None:  # with no page file, it is below the free RAM
-        return min(free, commit)
-    try:  # a container's limit
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
-    except (OSError, ValueError):
-        return free
-
-
-def _free_with_swap() -> int:
-    """On Windows psutil reads the swap from performance counters, which may be switched off."""
-    if (commit := windows.free_commit()) is not None:
-        return commit
-    try:
-        return free_memory() + psutil.swap_memory().free
-    except (OSError, RuntimeError):
-        return free_memory()
-
-
 def arithmetic_for(format: WeightFormat, gpu: Gpu | None) -> torch.dtype:
     if gpu is None or gpu.capability < (7, 0):  # Pascal does float16 at 1/64 rate
         return torch.float32
@@ -147,11 +126,16 @@ def _choices(checkpoint: Checkpoint, gpu: Gpu | None, kernels: bool) -> list[Wei
     return [half if gpu.capability >= (8, 0) else FP16, INT8, INT4]
 
 
+def _bytes_without_caches(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None) -> int:
+    device = gpu.device if gpu else CPU
+    weights = weight_bytes(checkpoint, format, arithmetic_for(format, gpu))
+    return weights + head_copy_bytes(checkpoint.config, format, device) + WORKSPACE[device.type]
+
+
 def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: int) -> Plan | None:
     config, device = checkpoint.config, gpu.device if gpu else CPU
     arithmetic = arithmetic_for(format, gpu)
-    spare = free - weight_bytes(checkpoint, format, arithmetic) - WORKSPACE[device.type]
-    spare -= head_copy_bytes(config, format, device)
+    spare = free - _bytes_without_caches(checkpoint, format, gpu)
     row = max(1, config.cache_values * arithmetic.itemsize)
     if spare >= row:
         budget = max(row, spare / 1.5)  # the rest allows for fragmentation between KV caches
@@ -176,13 +160,15 @@ def _fit(checkpoint: Checkpoint, format: WeightFormat, gpu: Gpu | None, free: in
 def tell_of_second_rounding(checkpoint: Checkpoint) -> None:
     """Warns if int4 cannot keep the levels of a quantised file."""
     if checkpoint.quantised_as and _nearest_quantised(checkpoint) != INT4:
-        report.notice(
-            Message(
-                "The weights are quantised already ({}), and int4 rounds some or all of them a "
-                "second time. Expect worse text than from the file as it is.",
-                checkpoint.quantised_as,
-            )
-        )
+        report.notice(second_rounding(checkpoint))
+
+
+def second_rounding(checkpoint: Checkpoint) -> Message:
+    return Message(
+        "The weights are quantised already ({}), and int4 rounds some or all of them a "
+        "second time. Expect worse text than from the file as it is.",
+        checkpoint.quantised_as,
+    )
 
 
 def check_choices(device: str, precision: str, backend: str = "auto") -> None:
@@ -217,7 +203,7 @@ def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool 
             elif gpu and fitted.limits.rows < 4:
                 report.notice(
                     Message(
-                        "Writing {:sample|samples} at a time at most: {}.",
+                        "At most {:sample|samples} can be generated at once: {}.",
                         fitted.limits.rows,
                         where,
                     )
@@ -229,15 +215,15 @@ def plan(checkpoint: Checkpoint, gpu: Gpu | None, precision: str, kernels: bool 
                     Message("The model will see only the latest {} tokens: {}.", tokens, where)
                 )
             return fitted
-    arithmetic = arithmetic_for(choices[-1], gpu)
-    need = weight_bytes(checkpoint, choices[-1], arithmetic) + checkpoint.config.cache_values * 4
+    one_cache = checkpoint.config.cache_values * arithmetic_for(choices[-1], gpu).itemsize
+    need = _bytes_without_caches(checkpoint, choices[-1], gpu) + one_cache
     problem = Message(
         "The model needs {:.1f} GiB in {}, and {}.", need / 2**30, choices[-1].name, where
     )
     if gpu:
         report.notice(Message("{} Running on the CPU.", problem))
         return plan(checkpoint, None, precision, kernels)
-    if swapping := _fit(checkpoint, choices[-1], None, _free_with_swap()):
+    if swapping := _fit(checkpoint, choices[-1], None, free_with_swap()):
         if swapping.format == INT4:
             tell_of_second_rounding(checkpoint)
         report.notice(Message("{} It will be slow until you close other programs.", problem))

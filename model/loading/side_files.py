@@ -6,17 +6,14 @@ from pathlib import Path
 
 from ..checkpoints import generation_settings
 from ..checkpoints.options import Options, read_json
+from ..checkpoints.parts import FOR_OTHER_TOOLS
 from ..errors import ModelError
-from ..tokenization.base import write_json
+from ..files.whole_files import write_json
 from ..tokenization.declarations import FLAGS, LISTS, Declarations, piece_of
 from .assemble import Opened
 
 # llama.cpp's converter reads the first. The others serve transformers' older tokenizers.
 _VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt")
-_FOR_OTHER_TOOLS = (
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-    *("chat_template.json", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
-)
 _TOKENIZER_SETTINGS = (
     *("model_max_length", "padding_side", "truncation_side", "model_input_names"),
     "processor_class",
@@ -30,7 +27,7 @@ def keep_side_files(opened: Opened, folder: Path) -> None:
     ]
     vocabulary = opened.vocabulary.path
     for source in sources:
-        _copy(source, _FOR_OTHER_TOOLS, folder)
+        _copy(source, FOR_OTHER_TOOLS, folder)
     if (folder / generation_settings.FILE).is_file():
         _keep_generation_settings(opened, sources, folder)
     if (folder / "tokenizer.json").is_file() and not opened.vocabulary.is_embedded:

@@ -11,8 +11,9 @@ from mpu_compat.messages import Message
 from .. import report
 from ..backends import is_out_of_memory
 from ..backends.transformers import Transformers
-from ..checkpoints.record import Checkpoint, some, unknown_weights
-from ..errors import GIVE_A_WRITER, ModelError, Unsupported
+from ..checkpoints.checks import unknown_weights
+from ..checkpoints.record import Checkpoint
+from ..errors import GIVE_A_WRITER, ModelError, Unsupported, on_one_line, some
 from ..networks.foreign import store_in_format
 from ..networks.formats import cast_if_safe
 from ..quiet import quiet_transformers
@@ -79,7 +80,7 @@ def build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        cause = " ".join(str(error).split())[:300]
+        cause = on_one_line(error, 300)
         raise ModelError(
             Message(
                 "transformers cannot build this model ({}). Check that config.json is its own.",

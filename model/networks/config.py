@@ -94,6 +94,11 @@ class GPTConfig:
         return self.heads * self.channels_per_head if self.channels_per_head else self.width
 
     @property
+    def qkv_width(self) -> int:
+        """The rows of the fused matrix: all queries, then all keys, then all values."""
+        return self.query_width + 2 * self.kv_width
+
+    @property
     def kv_width(self) -> int:
         return self.query_groups * self.head_size if self.query_groups else self.query_width
 
@@ -151,7 +156,7 @@ class GPTConfig:
 
     def shapes(self) -> Shapes:
         """Returns each weight's shape by its name in `GPT`, except an untied head's matrix."""
-        width, qkv = self.width, self.query_width + 2 * self.kv_width
+        width, qkv = self.width, self.qkv_width
         shapes: Shapes = {"word_embeddings.weight": (self.vocab, width)}
         if self.positions == "learned":
             shapes["position_embeddings.weight"] = (self.position_offset + self.context, width)

@@ -53,7 +53,7 @@ class Attention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.config = config
-        qkv = config.query_width + 2 * config.kv_width  # all queries, all keys, all values
+        qkv = config.qkv_width
         self.query_key_value = Linear(config.width, qkv, config.has_bias("query_key_value"))
         self.dense = Linear(config.query_width, config.width, config.has_bias("dense"))
         self.drop = Dropout("attention")

@@ -113,7 +113,7 @@ class Int4Linear(QuantisedLinear):
         """
         super().__init__(weight.shape, bias)
         self.groups = 2 * -(-self.input_size // PAIR)
-        row_bytes = 16 * (self.groups + -(-self.groups // 4))
+        row_bytes = INT4.matrix_bytes(1, self.input_size)
         self.register_buffer("weight", _zeros((len(weight), row_bytes), torch.uint8, device))
         if weight.is_meta:
             return

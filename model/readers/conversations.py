@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -146,10 +146,12 @@ class _Row:
             more = self.text(self.take([name]))
             if more and not (name in ("question", "вопрос") and more in content):
                 content = f"{content}\n{more}" if content else more
-        answer = list(self.turns(self.take(ANSWERS), "assistant"))
-        if answer[0].role == "assistant":  # else the answer repeats the whole conversation
-            yield from (*earlier, question._replace(content=content))
-        yield from answer
+        yield from self.with_answer([*earlier, question._replace(content=content)], ANSWERS)
+
+    def with_answer(self, turns: list[Turn], columns: Sequence[str]) -> list[Turn]:
+        """An answer that begins with another role than the assistant's is a whole conversation."""
+        answer = list(self.turns(self.take(columns), "assistant"))
+        return answer if answer and answer[0].role != "assistant" else turns + answer
 
 
 def read(
@@ -161,8 +163,7 @@ def read(
         account.left_out[Message("rows marked as bad answers")] += 1
         return None
     if row.cells.keys() & {*DIALOGUES}:
-        turns = list(row.turns(row.take(DIALOGUES)))
-        turns += row.turns(row.take(["chosen"]), "assistant")
+        turns = row.with_answer(list(row.turns(row.take(DIALOGUES))), ["chosen"])
     else:
         turns = list(row.question_and_answer())
         if not any(turn.role == "user" and turn.content for turn in turns):

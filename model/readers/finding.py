@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from mpu_compat.messages import Message
 
 from ..errors import ModelError
+from ..files import run_names
 from ..files.paths import as_path
 from . import datasets
 from .encodings import NotText
@@ -52,21 +53,22 @@ class Finder:
 
     def named(self, source: Source) -> list[Found]:
         """Returns what a file that the user named holds. Any fault in it is an error."""
-        found = self._opened(source, depth=0)
-        if found[1:]:
-            return found
-        return [replace(one, was_named=True) for one in self._some(found, source.name)]
+        found = self._at_least_one(lambda: self._opened(source, depth=0), source.name)
+        return found if found[1:] else [replace(found[0], was_named=True)]
 
-    def _some(self, found: list[Found], place: object) -> list[Found]:
-        if found:
+    def _at_least_one(self, search: Callable[[], list[Found]], place: object) -> list[Found]:
+        """If the search finds nothing, the error names what it has left out, and no earlier one."""
+        refused = len(self.refusals)
+        known = {reason: len(names) for reason, names in self.left_out.items()}
+        if found := search():
             return found
-        if self.refusals:
+        if self.refusals[refused:]:
             raise ModelError(self.refusals[-1])
-        names = [name for names in self.left_out.values() for name in names]
+        names = [name for why, names in self.left_out.items() for name in names[known.get(why) :]]
         raise ModelError(
             Message(
-                "{} holds no texts, books, data sets or chats{}. To read a file of another kind "
-                "as text, give the file itself.",
+                "{} contains no texts, books, data sets or chats{}. To read a file of another "
+                "kind as text, give the file itself.",
                 place,
                 f" ({', '.join(names[:3])})" if names else "",
             )
@@ -90,7 +92,8 @@ class Finder:
         return self._chosen([members[n] for n in sorted(visible, key=_in_order)], depth + 1)
 
     def _in_folder(self, top: Path) -> list[Found]:
-        return self._some(self._chosen(list(self._walk(top, top, set())), depth=0), top)
+        sources = self._walk(top, top, set())
+        return self._at_least_one(lambda: self._chosen(list(sources), depth=0), top)
 
     def _walk(self, top: Path, folder: Path, visited: set[Path]) -> Iterator[Source]:
         """Follows links to folders, but enters each folder once."""
@@ -98,7 +101,7 @@ class Finder:
             return
         visited.add(real)
         names = sorted(os.listdir(folder), key=_in_order)
-        if "finetune.json" in names and {"log.jsonl", ".solotron"} & {*names}:
+        if run_names.RECORD in names and {run_names.LOG, run_names.HIDDEN} & {*names}:
             self.leave_out(folder.name, Message("the folder of a training run"))
             return
         paths = [folder / name for name in names if not _is_hidden(name)]

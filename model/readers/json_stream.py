@@ -39,7 +39,9 @@ class JsonStream:
         if len(rest) > MAX_VALUE_CHARACTERS:
             where = Message("Line {} of {}", line, self._name)
             raise ModelError(
-                Message("{} is past {:,} characters. Shorten it.", where, MAX_VALUE_CHARACTERS)
+                Message(
+                    "{} is longer than {:,} characters. Shorten it.", where, MAX_VALUE_CHARACTERS
+                )
             )
         parts, added = [rest], 0
         while added <= len(rest) and (part := next(self._parts, None)) is not None:

@@ -85,7 +85,7 @@ class Reader:
         elif format == Format.TEXT:
             yield self.text(source, account)
         else:
-            raise ModelError(Message("{} holds token ids. Give their --tokenizer.", source.name))
+            raise ModelError(Message("{} contains token ids. Give their --tokenizer.", source.name))
         rows.note_unused_columns()
 
     def _book(self, source: Source, format: Format, account: Account) -> str:
@@ -104,7 +104,9 @@ class Reader:
             text = (fb2 if format == Format.FB2 else html).read(markup, name, account)
         if not text.strip():
             raise ModelError(
-                Message("{} holds no text. If its pages are pictures, recognise them first.", name)
+                Message(
+                    "{} contains no text. If its pages are pictures, recognise them first.", name
+                )
             )
         return text
 
@@ -147,7 +149,7 @@ def lines_of(parts: Iterable[str], name: str) -> Iterator[str]:
         if len(begun) * PART > MAX_ROW_CHARACTERS:
             raise ModelError(
                 Message(
-                    "A line of {} is past the limit of {:,} characters. Split it.",
+                    "A line of {} is over the limit of {:,} characters. Split it.",
                     name,
                     MAX_ROW_CHARACTERS,
                 )
@@ -169,7 +171,9 @@ def read_texts(source: Source, choices: Choices, limit: int) -> list[str]:
                     parts.append(part)
                     if (size := size + len(part)) > limit:
                         raise ModelError(
-                            Message("{} holds over {:,} characters. Split it.", source.name, limit)
+                            Message(
+                                "{} contains over {:,} characters. Split it.", source.name, limit
+                            )
                         )
                 texts.append("".join(parts))
             for note in account.notes:

@@ -63,7 +63,7 @@ class Source:
                 if not contents.write(file.read(1 << 20)):
                     return contents.getvalue()
         limit = MAX_WHOLE_BYTES >> 20
-        raise ModelError(Message("{} is past the limit of {} MiB. Split it.", self.name, limit))
+        raise ModelError(Message("{} is over the limit of {} MiB. Split it.", self.name, limit))
 
 
 def damaged(name: str, cause: str) -> ModelError:
@@ -126,7 +126,7 @@ class Archives:
         members = [member for member in self._zip(archive).infolist() if not member.is_dir()]
         if len(members) > MAX_MEMBERS:
             raise ModelError(
-                Message("{} holds more than {:,} files. Unpack it.", archive.name, MAX_MEMBERS)
+                Message("{} contains more than {:,} files. Unpack it.", archive.name, MAX_MEMBERS)
             )
         _check_ratio(archive.name, sum(member.file_size for member in members), archive.size)
         if any(member.flag_bits & _ENCRYPTED for member in members):

@@ -50,7 +50,7 @@ class Found:
         try:
             return ChatTemplate.beside(self.path)
         except (ModelError, OSError) as error:  # the model can still continue text
-            report.notice(Message("Going on without a chat template. {}", error))
+            report.notice(Message("Continuing without a chat template. {}", error))
             return None
 
 
@@ -88,7 +88,7 @@ def open_tokenizer(path: Path, hints: TextHints) -> Found:
     if len(candidates) > 1:
         names = ", ".join(file.name for file in candidates)
         raise ModelError(
-            Message("{} holds several tokenizers ({}). Give one as --tokenizer.", path, names)
+            Message("{} contains several tokenizers ({}). Give one as --tokenizer.", path, names)
         )
     [(file, load)] = candidates.items()
     return Found(load(), file)
@@ -148,9 +148,9 @@ def _nearest(source: Source, checkpoint: Checkpoint) -> Found | None:
             if folder not in beside and not _explains_rows(size, checkpoint):
                 report.notice(
                     Message(
-                        "The tokenizer {} is not beside the weights, and its {} tokens do not "
-                        "explain the model's {} rows. If the text is nonsense, it is another "
-                        "model's: give the right one as --tokenizer.",
+                        "The tokenizer {} is not beside the weights, and it has {} tokens where "
+                        "the model's embedding has {} rows. If the text is nonsense, it is "
+                        "another model's: give the right one as --tokenizer.",
                         as_packed(str(found.path)),
                         size,
                         rows,

@@ -1,12 +1,13 @@
 """What the rest of the package needs from a tokenizer."""
 
-import json
 import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from ..files.whole_files import write_json
 
 END = "<|endoftext|>"  # GPT-2's end token, and the name of any end token that has no text
 
@@ -96,10 +97,6 @@ def shared_prefix(a: list[int], b: list[int]) -> int:
 def fallback_byte(name: str) -> bytes | None:
     """Returns the byte of a byte-fallback token such as <0xD0>, or None for any other token."""
     return bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else None
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
 
 
 def save_core(core: Any, folder: Path, roles: dict[str, str]) -> None:

@@ -12,8 +12,9 @@ from mpu_compat.messages import Message
 
 from ..checkpoints.options import Options, read_json, read_text
 from ..errors import ModelError
+from .sentencepiece_rules import SPACE
 
-_WORD_END, _WORD_START, _BYTE_SPACE = "</w>", "\u2581", "\u0120"
+_WORD_END, _BYTE_SPACE = "</w>", "\u0120"
 _BERT_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
@@ -69,7 +70,7 @@ def from_pair(vocab: Path, merges: Path) -> Any:
         core.normalizer = normalizers.BertNormalizer(strip_accents=False, lowercase=not cased)
         core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         core.decoder = decoders.BPEDecoder(_WORD_END)
-    elif _WORD_START in ids:
+    elif SPACE in ids:
         core = tokenizers.Tokenizer(models.BPE(ids, pairs, unk_token=unknown))
         core.normalizer = normalizers.NFKC()
         core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
@@ -79,8 +80,8 @@ def from_pair(vocab: Path, merges: Path) -> Any:
     else:
         raise ModelError(
             Message(
-                "{} has no piece that marks a space, so it does not show how text was cut. "
-                "Give the tokenizer.json that goes with it.",
+                "{} has no piece that marks a space, so it does not show how text was split. Give "
+                "the tokenizer.json that goes with it.",
                 vocab,
             )
         )

@@ -37,7 +37,7 @@ class Dictionary(Tokenizer):
             if not symbol or not number.isdecimal():
                 raise ModelError(
                     Message(
-                        "{} should hold a symbol and a count on each line, not {}. Give the "
+                        "{} should contain a symbol and a count on each line, not {}. Give the "
                         "dict.txt that the model was trained with.",
                         path,
                         repr(line[:40]),

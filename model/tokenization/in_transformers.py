@@ -7,8 +7,8 @@ from typing import Any
 from mpu_compat.messages import Message
 
 from .. import report
-from ..checkpoints.record import TextHints, some
-from ..errors import ModelError, cause_of
+from ..checkpoints.record import TextHints
+from ..errors import ModelError, cause_of, on_one_line, some
 from ..quiet import quiet_transformers
 from .base import Tokenizer
 from .declarations import Declarations
@@ -30,7 +30,7 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> Tok
                 path.parent, tokenizer_type=implied, trust_remote_code=False, local_files_only=True
             )
     except ImportError as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = on_one_line(error, 300)
         raise ModelError(
             Message(
                 "The tokenizer in {} needs another package. Install it with pip: {}",
@@ -39,7 +39,7 @@ def load(path: Path, declared: Declarations, rows: int, hints: TextHints) -> Tok
             )
         ) from None
     except Exception as error:  # the library's errors have no common base
-        raise CannotBuild(" ".join(str(error).split())[:150]) from None
+        raise CannotBuild(on_one_line(error, 150)) from None
     name = f"{type(theirs).__name__}, {path.name}"
     if len(theirs) <= 2 * len(theirs.all_special_ids):  # some classes load without a vocabulary
         raise CannotBuild(f"{type(theirs).__name__} does not read {path.name}")

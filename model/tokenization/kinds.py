@@ -103,7 +103,7 @@ def from_file(path: Path, checkpoint: Checkpoint) -> Candidates:
     if re.match(rb"([A-Za-z0-9+/]+=* \d+\r?\n){3}", head):
         raise ModelError(
             Message(
-                "{} is a tiktoken vocabulary, which does not say how text is cut. Give the "
+                "{} is a tiktoken vocabulary, which does not say how text is split. Give the "
                 "model's tokenizer.json, or its hub id, as --tokenizer.",
                 path,
             )

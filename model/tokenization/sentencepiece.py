@@ -134,6 +134,7 @@ class Cpm(SentencePiece):
         # Solotron itself loads this file.
         (folder / "spiece.model").write_bytes(self._processor.serialized_model_proto())
         report.notice(
-            "No Hugging Face tokenizer cuts words as CPM-1 does. Outside Solotron, cut a text with "
-            "jieba, write spaces as U+2582 and line breaks as U+2583, and join the words by spaces."
+            "No Hugging Face tokenizer splits words as CPM-1 does. Outside Solotron, split a text "
+            "with jieba, write spaces as U+2582 and line breaks as U+2583, and join the words by "
+            "spaces."
         )

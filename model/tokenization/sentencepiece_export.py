@@ -4,11 +4,11 @@ from typing import Any
 
 import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from ..errors import ModelError
+from .sentencepiece_rules import SPACE, mark_spaces, merges_by_score
 
-_SPACE = "\u2581"
 _Kind = ModelProto.SentencePiece
 
 
@@ -25,19 +25,9 @@ def as_core(serialized: bytes) -> Any:
     if rules.precompiled_charsmap:
         steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(rf"\A +|[ {_SPACE}]+\z| +(?= )"), ""))
-    if rules.add_dummy_prefix:
-        steps.append(normalizers.Prepend(" "))
-    core.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+        steps.append(normalizers.Replace(Regex(rf"\A +|[ {SPACE}]+\z| +(?= )"), ""))
+    mark_spaces(core, steps, rules.add_dummy_prefix)
     core.pre_tokenizer = _pre_tokenizer(proto.pieces)
-    core.decoder = decoders.Sequence(
-        [
-            decoders.Replace(_SPACE, " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            *([decoders.Strip(" ", 1, 0)] if rules.add_dummy_prefix else []),
-        ]
-    )
     special = (p.piece for p in proto.pieces if p.type in (_Kind.CONTROL, _Kind.UNKNOWN))
     core.add_special_tokens([AddedToken(name, normalized=False) for name in special])
     return core
@@ -74,15 +64,9 @@ def _model(proto: Any) -> Any:
     ids = {piece.piece: token for token, piece in enumerate(pieces)}
     normal = {piece.piece: piece.score for piece in pieces if piece.type == _Kind.NORMAL}
     whole = [piece.piece for piece in pieces if piece.type == _Kind.USER_DEFINED]
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(normal, key=lambda piece: -normal[piece])
-        for cut in range(1, len(piece))
-        if piece[:cut] in normal and piece[cut:] in normal
-    ]
     return models.BPE(
         ids,
-        merges,
+        merges_by_score(normal),
         unk_token=pieces[unknown].piece,
         fuse_unk=True,
         byte_fallback=trainer.byte_fallback,

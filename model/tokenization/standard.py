@@ -10,7 +10,8 @@ from typing import Any
 from tokenizers import decoders, processors
 
 from ..checkpoints.record import TextHints
-from .base import END, Tokenizer, fallback_byte, save_core, write_json
+from ..files.whole_files import write_json
+from .base import END, Tokenizer, fallback_byte, save_core
 from .cores import byte_letters, within_rows
 from .declarations import ROLES, Declarations
 

@@ -12,7 +12,7 @@ from .judging import of_a_run, stored
 from .judging.findings import Report
 from .loop import Outcome
 from .planning.memory import Layout
-from .steps.stepping import Stopped
+from .stopping import Stopped, stop_check
 from .storage.journal import Journal
 from .storage.records import Record
 from .storage.run_folder import RunFolder
@@ -60,11 +60,7 @@ class Conclusion:
     def _completed(self, begun: Report) -> Report:
         running = self.layout.for_inference()
         with gentle_interrupt() as interrupted:
-
-            def check_stop() -> None:
-                if interrupted.is_set() or self.should_stop():
-                    raise Stopped
-
+            check_stop = stop_check(lambda: interrupted.is_set() or self.should_stop())
             try:
                 return of_a_run.completed(begun, self.folder, self.record, *running, check_stop)
             except Stopped:

@@ -1,6 +1,5 @@
 """The training loop: optimiser steps, with evaluation, sampling and saving between them."""
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,15 +11,17 @@ from mpu_compat.messages import Message, as_message
 
 from .. import report
 from ..errors import ModelError, NotFinite, OutOfMemory
+from ..perplexity import perplexity_of
 from . import wording
 from .checkpointing.saving import Saver
 from .data.samples import Samples, Spans
 from .judging import verdict
-from .judging.findings import Verdict
+from .judging.findings import NEGLIGIBLE, Verdict
 from .planning.recipe import Recipe
 from .steps.optimiser import learning_rate
 from .steps.previews import Preview
-from .steps.stepping import Stepper, Stopped
+from .steps.stepping import Stepper
+from .stopping import Stopped, stop_check
 from .storage.journal import Journal
 from .storage.progress import Evaluation, Mean
 from .storage.staging import Result
@@ -28,7 +29,6 @@ from .storage.staging import Result
 Ending = Literal["finished", "early stop", "stopped"]
 _LONGEST_UNSAVED_SECONDS = 15 * 60  # unless --save-every is given
 _SURE_OF_SPEED_SECONDS = 5
-_NOISE = 0.01  # a smaller rise of the held-out loss means nothing
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Loop:
         should_stop: Callable[[], bool],
     ) -> None:
         self._stepper, self._samples, self._recipe, self._saver = stepper, samples, recipe, saver
-        self._write_sample, self._should_stop = write_sample, should_stop
+        self._write_sample, self._check_stop = write_sample, stop_check(should_stop)
         self._options = saver.record.options
         self.progress = saver.restore()
         self._saved_at, self._saved_step = time.monotonic(), saver.latest
@@ -82,7 +82,8 @@ class Loop:
             failure = wording.failure(error, self._saver.folder.path, self._saver.latest)
             with suppress(OSError):
                 said = as_message(str(failure))
-                details = {"error": said, "error_template": said.to_json()}
+                details: dict[str, Any] = {"error": said, "error_template": said.to_json()}
+                details["diverged"] = isinstance(error, NotFinite)
                 journal.add("end", self.progress.step, ending="failed", **details)
             raise failure from None
         result, first = self._saver.record.result, self.progress.evaluations[:1]
@@ -108,10 +109,6 @@ class Loop:
                 order = self._samples.shuffled(self._options.seed, epoch, recipe.batch_size)
             first = progress.step % recipe.steps_per_epoch * recipe.batch_size
             self._update(order[first : first + recipe.batch_size])
-
-    def _check_stop(self) -> None:
-        if self._should_stop():
-            raise Stopped
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and self.progress.step % every == 0
@@ -185,9 +182,7 @@ class Loop:
         elif not result or result.eval_loss is None or loss < result.eval_loss:
             margin = verdict.margin_of(progress.first_losses, parts, len(losses))
             self._saver.save_result(Result(step=progress.step, eval_loss=loss, margin=margin))
-        self._journal.add(
-            "eval", progress.step, eval_loss=loss, perplexity=math.exp(min(loss, 700))
-        )
+        self._journal.add("eval", progress.step, eval_loss=loss, perplexity=perplexity_of(loss))
         self._warn_if_worsening()
 
     def _evaluations_since_best(self) -> int:
@@ -199,7 +194,7 @@ class Loop:
         if progress.warned or waited < 2 or waited >= len(progress.evaluations):
             return
         best, latest = progress.evaluations[-waited - 1], progress.evaluations[-1]
-        if latest.eval_loss > best.eval_loss + _NOISE:
+        if latest.eval_loss > best.eval_loss + NEGLIGIBLE:
             progress.warned = True
             learning = (latest.training_loss or 0) < (best.training_loss or 0)
             has_gained = best.eval_loss < progress.evaluations[0].eval_loss

@@ -17,7 +17,7 @@ from pydantic import (
 from mpu_compat.messages import Message
 
 from ..errors import SettingError
-from ..settings import MAX_ADAPTER_STRENGTH
+from ..load_options import MAX_ADAPTER_STRENGTH
 from ..validation import reason_for
 
 _INTERVAL = re.compile(r"(?P<count>\d+(\.\d+)?)?\s*(?P<epochs>epochs?)|(?P<steps>\d+)\s*(steps?)?")

@@ -73,7 +73,7 @@ class Preparation:
         except ModelError as error:
             if self.options.replay:
                 raise
-            report.notice(Message("Training goes on without replay: {}", error))
+            report.notice(Message("Training continues without replay: {}", error))
             planned = replace(planned, recipe=replace(planned.recipe, replay=0))
         heap.make_room()
         return planned

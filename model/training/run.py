@@ -15,14 +15,15 @@ from ..checkpoints import identity
 from ..errors import ModelError, NotFinite, OutOfMemory, SettingError
 from ..files.faults import file_faults
 from ..files.paths import as_path
+from ..load_options import DEFAULT_MODEL
 from ..loading.placement import check_choices, find_gpu
 from ..machine import vram, windows
 from ..machine.interrupts import gentle_interrupt
 from ..networks.config import TransformersConfig
-from ..settings import DEFAULT_MODEL
 from . import wording
-from .checkpointing import resuming, trial
-from .checkpointing.saving import Saver, check_disk
+from .checkpointing import reopening, resuming, trial
+from .checkpointing.disk import check_disk
+from .checkpointing.saving import Saver
 from .conclusion import Conclusion
 from .data import digests
 from .data.corpus import Corpus
@@ -34,14 +35,15 @@ from .learners.origin import Origin
 from .learners.own_learner import OwnLearner
 from .loop import Loop, Outcome
 from .options import Options
-from .planning.memory import Layout, disk_space
+from .planning.memory import Layout
 from .planning.placement import Plan, plan
 from .preparation import Preparation
 from .steps import heap
 from .steps.optimiser import Optimiser
 from .steps.previews import Previews
 from .steps.replay import Replay
-from .steps.stepping import Stepper, Stopped
+from .steps.stepping import Stepper
+from .stopping import Stopped, stop_check
 from .storage.journal import Event, Journal
 from .storage.records import Record
 from .storage.run_folder import RunFolder
@@ -98,7 +100,7 @@ def _run(
         run = _Run(folder, record.options if record else given, listener, should_stop)
         try:
             with run:
-                return run.conclude(run.go_on(record, given) if record else run.begin())
+                return run.conclude(run.resume(record, given) if record else run.begin())
         except Stopped:
             return Outcome(folder.path, "stopped", 0, None, None, None)
         except (RuntimeError, MemoryError) as error:
@@ -122,6 +124,7 @@ class _Run(ExitStack):
         check_choices(options.device, options.precision)
         self._folder, self._options = folder, options
         self._listener, self._should_stop = listener, should_stop
+        self._check_stop = stop_check(should_stop)
 
     def begin(self) -> Outcome:
         if not self._options.data:
@@ -129,7 +132,7 @@ class _Run(ExitStack):
         if not (self._options.from_scratch or self._options.model):
             self._options = self._options.model_copy(update={"model": DEFAULT_MODEL})
         given, data = self._options, self._folder.new_data
-        with self._selection() as selection:
+        with Selection(given, self._folder.path, self._check_stop) as selection:
             selection.find_speaker()
             preparation = Preparation(self._folder, given, selection, self._check_stop)
             planned = preparation.plan()
@@ -140,8 +143,7 @@ class _Run(ExitStack):
         if options.line_by_line:
             wording.warn_of_long_lines(planned.samples.corpus, layout.block_size)
         learner = self._load(origin, layout)
-        space = disk_space(origin.checkpoint, layout.method, options, learner.writes_adapter)
-        check_disk(self._folder.path, space)
+        check_disk(self._folder.path, origin, learner, layout.method, options)
         trial.check_result_opens(origin, learner, data / "tokenizer", data / "trial")
         if layout.method == "lora":
             wording.warn_of_lora_limits(origin, learner, planned.samples.corpus)
@@ -168,14 +170,16 @@ class _Run(ExitStack):
         samples = replace(planned.samples, corpus=Corpus.open(self._folder.data))  # it has moved
         return self._train(record, origin, replace(planned, samples=samples), learner)
 
-    def go_on(self, record: Record, given: Options) -> Outcome:
-        if (given.data or given.eval_data) and not self._has_its_data(record):
+    def resume(self, record: Record, given: Options) -> Outcome:
+        if (given.data or given.eval_data) and not digests.matches(
+            record.data_digest, self._options, self._folder.path, self._check_stop
+        ):
             raise ModelError(
                 "These are not the texts that the run began with. Leave out --data and "
-                "--eval-data to go on with those, or begin a new run with this one as --model."
+                "--eval-data to continue with those, or begin a new run with this one as --model."
             )
         named_anew = resuming.names_another_source(self._folder, given)
-        origin, is_copy = resuming.reopen_origin(self._folder, record, named_anew)
+        origin, is_copy = reopening.reopen_origin(self._folder, record, named_anew)
         corpus, gpu = Corpus.open(self._folder.data), find_gpu(self._options.device)
         unchanged = {k: v for k, v in record.layout.items() if k not in given.model_fields_set}
         try:  # reuse the stored layout, so that the results stay bit-identical
@@ -189,19 +193,6 @@ class _Run(ExitStack):
         self._folder.save_record(record)
         stored.withdraw(self._folder)
         return self._train(record, origin, planned, learner, is_copy)
-
-    def _check_stop(self) -> None:
-        if self._should_stop():
-            raise Stopped
-
-    def _selection(self) -> Selection:
-        return Selection(self._options, self._folder.path, self._check_stop)
-
-    def _has_its_data(self, record: Record) -> bool:
-        if digests.as_1f76f71_took_it(self._options, self._folder.path) == record.data_digest:
-            return True
-        with self._selection() as selection:
-            return digests.of_selection(selection) == record.data_digest
 
     def _load(self, origin: Origin, layout: Layout) -> Learner:
         kind: Any = OwnLearner
@@ -223,7 +214,7 @@ class _Run(ExitStack):
         stepper = Stepper(learner, optimiser, samples, layout, options, origin.rows, replay)
         saver = Saver(self._folder, record, origin, learner, optimiser)
         if is_copy and not saver.reproduces_latest():  # a copy may order its rows differently
-            raise ModelError(resuming.ANOTHER_MODEL)
+            raise ModelError(reopening.ANOTHER_MODEL)
         chat = chat_format_in(self._folder.data / "tokenizer", origin)
         previews = Previews(learner, origin, samples, chat, options)
         start = wording.start_event(origin, planned, learner, options)

@@ -5,8 +5,7 @@ from pathlib import Path
 from mpu_compat.messages import Message
 
 from .. import report
-from ..checkpoints.record import some
-from ..errors import ModelError, NotFinite, OutOfMemory, reason_of
+from ..errors import ModelError, NotFinite, OutOfMemory, reason_of, some
 from ..files.faults import may_be_held
 from .data.corpus import Corpus
 from .learners.learner import Learner, untrained_rows
@@ -56,18 +55,20 @@ def plan(start: Event, step: int) -> Message:
     method = Message("all {:,} weights", start["trained_weights"])
     if start["method"] == "lora":
         method = Message(
-            "a LoRA of {:,} weights over frozen {} ones",
+            "a LoRA of {:,} weights (the base model stays frozen, in {})",
             start["trained_weights"],
             start["precision"],
         )
-    held = Message("{:,} are held out to choose the best model", start["held_out_tokens"])
+    held = Message(
+        "{:,} more tokens are held out (set aside) to test the model", start["held_out_tokens"]
+    )
     if not start["held_out_tokens"]:
         held = Message("none are held out, so the result is the last model")
-    savings = Message(", with checkpointing") if start["checkpointing"] else ""
+    savings = Message(" and gradient checkpointing") if start["checkpointing"] else ""
     return Message(
-        "Training {}, on {} in {}.\n  Data:   {:,} tokens in {:,} samples of up to {}; "
-        "{}\n  Steps:  {:,} with a batch of {} ({:.3g} epochs), at a learning rate of "
-        "{:g}{}\n  Memory: about {:.1f} GiB, for {} at a time{}{}",
+        "Training {}, on {} in {}.\n  Data:   {:,} tokens in {:,} samples of up to {}; {}\n  "
+        "Steps:  {:,} with a batch size of {} ({:.3g} epochs), at a learning rate of {:g}{}\n  "
+        "Memory: about {:.1f} GiB, with a micro-batch size of {}{}{}",
         method,
         start["device"],
         start["arithmetic"],
@@ -83,15 +84,15 @@ def plan(start: Event, step: int) -> Message:
         start["memory"] / 2**30,
         start["micro_batch_size"],
         savings,
-        Message("\n  Going on from step {}.", step) if step else "",
+        Message("\n  Resuming from step {}.", step) if step else "",
     )
 
 
 def worsening(best_step: int, still_learning: bool, has_gained: bool) -> Message:
     if not has_gained:
         return Message(
-            "The held-out loss is rising, and has never been below its start. A lower "
-            "--learning-rate would help, or more text."
+            "The model is getting worse on the held-out text, and has not improved since training "
+            "began. A lower --learning-rate would help, or more text."
         )
     if still_learning:
         return Message(
@@ -116,13 +117,13 @@ def failure(
     )
     if isinstance(error, NotFinite):
         return NotFinite(
-            Message("{} {} Go on with --resume and a lower --learning-rate.", error, left)
+            Message("{} {} Continue with --resume and a lower --learning-rate.", error, left)
         )
     if isinstance(error, OutOfMemory):
-        return OutOfMemory(Message("{} {} Go on with --resume.", error, left))
-    step = Message("Make room on its disk, and go on with --resume.")
+        return OutOfMemory(Message("{} {} Continue with --resume.", error, left))
+    step = Message("Make room on its disk, and continue with --resume.")
     if may_be_held(error):
-        step = Message("Close any program that has its files open, and go on with --resume.")
+        step = Message("Close any program that has its files open, and continue with --resume.")
     return ModelError(
         Message("Cannot write to {}: {}. {} {}", output, reason_of(error), left, step)
     )
@@ -146,13 +147,14 @@ def warn_of_lora_limits(origin: Origin, learner: Learner, corpus: Corpus) -> Non
         tokens = some(origin.tokenizer.decode([token]) for token in used)
         report.notice(
             Message(
-                "The texts hold tokens that the model has never learned ({}). A LoRA trains "
+                "The texts contain tokens that the model has never learned ({}). A LoRA trains "
                 "them only if you give them as --special-tokens.",
                 tokens,
             )
         )
     if learner.writes_adapter and origin.opened and origin.opened.source.adapter:
         report.notice(
-            "The model has an adapter already, which is merged into the new adapter's base. "
-            "Keep that base with the result: on the original one, the earlier training is lost."
+            "The model has an adapter already, which is merged into the new adapter's base. Keep "
+            "the result's base folder with it. On the original model, the new adapter lacks the "
+            "earlier training."
         )

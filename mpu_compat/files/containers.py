@@ -69,7 +69,9 @@ def impostor(head: bytes, name: object) -> str | None:
 
 
 def _kind(head: bytes) -> str | None:
-    if head.startswith(b"PK"):
+    if head.startswith(
+        (b"PK\x03\x04", b"PK\x05\x06")
+    ):  # a safetensors header's length can spell PK
         return "zip"
     if head.startswith(b"GGUF"):
         return None

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from model.backends import Limits
-from model.backends.cuda import graphs
-from model.backends.cuda.graphs import CudaRecorder, Graphed
+from model.backends.cuda.graphs import Graphed
+from model.backends.cuda.recorder import CudaRecorder
 from model.backends.eager import Eager
 from model.networks.config import GPTConfig, Sparsity
 from tests.contract import Driver, network_of
@@ -133,7 +133,7 @@ GUARDED = [True, pytest.param(False, marks=pytest.mark.simulated)]
 @pytest.fixture
 def guarded(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(graphs, "_undisturbed", nullcontext)
+        monkeypatch.setattr("model.backends.cuda.recorder._undisturbed", nullcontext)
     return request.param
 
 

@@ -126,7 +126,7 @@ def rename(page, name):
 
 def stored():
     """Each draft's text, by its name."""
-    return {entry.name: drafts.load(entry.id).text for entry in drafts.listed()}
+    return {entry.name: drafts.shelf.load(entry.id).text for entry in drafts.shelf.listed()}
 
 
 def stall_after(monkeypatch, tokens):

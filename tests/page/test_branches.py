@@ -45,7 +45,7 @@ def test_later_text_stays_with_the_branch_that_it_was_written_for(page, rugpt2):
     for text in (old, f"{branched} Иное", again):
         ready(page).click("#later")
         has_text(page, text)
-    assert len(drafts.listed()) == 1
+    assert len(drafts.shelf.listed()) == 1
 
 
 def test_text_that_was_there_before_a_continuation_stays(page):

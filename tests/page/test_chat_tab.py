@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from app.model_choice import ModelChoice
 from app.ui import chats
 from app.ui.routes import chat as chat_route
 from app.ui.russian import RUSSIAN
-from app.worker import ModelChoice
 from tests.chatting import chat_model, said, scripted
 from tests.page.steps import PHONE, expect, on_tab, ready, second_tab
 from tests.serving import TINY, in_thread, until

@@ -17,6 +17,7 @@ from tests.page.steps import (
     rename,
     saved,
     second_tab,
+    stall_after,
     stored,
     type_at,
     write_story,
@@ -235,6 +236,18 @@ def test_a_book_opens_as_its_text_and_a_cut_one_leaves_the_draft_alone(page, tmp
     page.set_input_files("#text-file", user_files.saved(tmp_path, "cut.epub", book[:-99]))
     expect(page.locator("#message")).to_contain_text("cut.epub is cut short")
     has_text(page, user_files.BOOK)
+
+
+def test_choosing_another_encoding_stops_a_continuation(page, tmp_path, monkeypatch):
+    raw = f"{PROMPT} жил кот".encode("cp1251")
+    page.set_input_files("#text-file", user_files.saved(tmp_path, "a.txt", raw))
+    has_text(page, raw.decode("cp1251"))
+    stall_after(monkeypatch, 1)
+    page.click("#generate")
+    expect(page.locator("#text")).not_to_have_value(raw.decode("cp1251"))
+    page.locator("#file-notice select").select_option("koi8-r")
+    expect(page.locator("#generate")).to_be_enabled()
+    has_text(page, raw.decode("koi8-r"))
 
 
 def test_a_name_that_is_not_confirmed_is_not_called_saved_and_is_not_lost(page):

@@ -84,3 +84,14 @@ def test_a_sillytavern_file_comes_back_with_all_its_fields(page, tmp_path):
     page.set_input_files("#world-file", file)
     expect(status).to_contain_text("it is not JSON")
     expect(page.locator(".world-entry")).to_have_count(2)
+
+
+def test_a_deleted_entry_cannot_be_restored_into_another_draft(page):
+    page.fill("#text", PROMPT)
+    add_entry(page, "", "рыжий кот")
+    expect(page.locator(".world-entry summary")).to_have_text("рыжий кот")
+    page.locator(".world-entry").get_by_text("Delete").click()
+    restore = page.locator("#setting-world_info").get_by_text("Restore")
+    expect(restore).to_be_visible()
+    page.click("#new")
+    expect(restore).to_have_count(0)

@@ -8,8 +8,8 @@ import threading
 import pandas
 import pytest
 
+from app.model_choice import ModelChoice
 from app.ui import batches, storage
-from app.worker import ModelChoice
 from model.loading import assemble
 from tests.page.steps import (
     STORY,
@@ -217,7 +217,7 @@ def test_a_stopped_batch_counts_truly_and_goes_on_after_a_restart(visit, tmp_pat
     with in_thread(ModelChoice(str(DATA / "rwkv4")), port=first.port):
         page.reload()
         on_tab(page, "Batch")
-        six.get_by_text("Load its model and go on").click()
+        six.get_by_text("Load its model and resume").click()
         expect(six).to_contain_text("Finished, 6 of 6")
         samples = map(json.loads, downloaded(six, "jsonl").read_bytes().splitlines())
         assert [sample["prompt"] + sample["text"] for sample in samples] == [STORY] * 6
@@ -236,7 +236,7 @@ def test_a_batch_shows_what_steers_it_and_its_buttons_work(page, tmp_path):
     expect(failed).to_contain_text("Shorten it")
     expect(page.locator(".batch")).to_have_count(1)
     expect(page.locator("#batch-message")).to_be_hidden()
-    expect(failed.get_by_text("Go on")).to_have_count(0)
+    expect(failed.get_by_text("Resume the batch")).to_have_count(0)
 
     on_tab(page, "Write").get_by_label("Memory").fill("Утром кот")
     on_tab(page, "Batch").get_by_text("Run anew").click()
@@ -267,7 +267,7 @@ def test_a_batch_goes_on_with_its_model_in_a_new_place(visit, tmp_path, monkeypa
         new = old.rename(tmp_path / "new")
         expect(card).to_contain_text("no longer at that path")
         running.worker.load(ModelChoice(str(new))).done.wait()
-        card.get_by_role("button", name="Go on").click()
+        card.get_by_role("button", name="Resume the batch").click()
         expect(card).to_contain_text("Finished, 4 of 4")
 
 

@@ -191,7 +191,9 @@ def test_a_chat_export_offers_its_speakers(page, tmp_path):
     start(page, "Failed")
     expect(page.locator("#training-messages")).to_contain_text(re.compile("“Speaker”.*Анна К"))
     page.locator("#training-choices").get_by_role("combobox").select_option("Анна К")
-    expect(page.locator("#training-preview")).to_contain_text("The model learns to be Анна К")
+    expect(page.locator("#training-preview")).to_contain_text(
+        "The model will learn to write like Анна К"
+    )
     page.reload()
     expect(on_tab(page, "Train").locator("#training-choices select")).to_have_value("Анна К")
     start(page)

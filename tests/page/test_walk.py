@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import pytest
 
+from app.model_choice import ModelChoice
 from app.ui import drafts
 from app.ui.routes import writing
-from app.worker import ModelChoice
 from tests.page.plain_text import OWN, Text, letters_of, reborn
 from tests.page.steps import (
     choose,
@@ -283,7 +283,7 @@ class Walk:
     def check_stored(self):
         saved(self.page)
         assert stored() == {self.name: self.now.text}
-        places = drafts.load(drafts.listed()[0].id).places
+        places = drafts.shelf.load(drafts.shelf.listed()[0].id).places
         takes = [take["text"] for place in places.values() for take in place]
         lost = [text for text in self.written if text and not any(text in take for take in takes)]
         assert not lost

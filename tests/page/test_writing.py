@@ -5,10 +5,10 @@ import re
 
 import pytest
 
+from app.model_choice import ModelChoice
 from app.ui import controls
 from app.ui.routes import writing
 from app.ui.translations import RUSSIAN
-from app.worker import ModelChoice
 from tests.page.steps import (
     PASTE,
     PHONE,

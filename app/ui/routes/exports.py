@@ -7,10 +7,11 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from app.api.transport import Body
+from app.model_choice import ModelChoice
 from app.ui.exports import Exporter
 from app.ui.routes.replies import Say, checked, reply
 from app.ui.training import notes
-from app.worker import ModelChoice, Worker
+from app.worker import Worker
 from model import ModelError
 
 

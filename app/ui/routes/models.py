@@ -11,14 +11,15 @@ from starlette.responses import Response
 
 from app import facts
 from app.api.transport import Body
+from app.model_choice import ModelChoice
 from app.ui import folders, storage
 from app.ui.batches import Batches
 from app.ui.routes.replies import Say, checked, reply
 from app.ui.training.trainer import Trainer
 from app.ui.translations import Words
-from app.worker import ModelChoice, Worker
+from app.worker import Worker
 from model import ModelError
-from model.settings import DEFAULT_MODEL, check_adapter_strength
+from model.load_options import DEFAULT_MODEL, check_adapter_strength
 
 SUGGESTED = (
     DEFAULT_MODEL,
@@ -56,13 +57,13 @@ class Typed(BaseModel):
         check_adapter_strength(strength)
         return ModelChoice(
             self.model.strip(),
-            tokenizer,
-            count,
-            self.device,
-            self.precision,
-            base,
-            self.backend,
-            strength,
+            tokenizer=tokenizer,
+            num_attention_heads=count,
+            device=self.device,
+            precision=self.precision,
+            base=base,
+            backend=self.backend,
+            adapter_strength=strength,
         )
 
 

@@ -3,7 +3,7 @@
 import { history } from "./editor.js";
 import { Message } from "./message.js";
 import { get, on, poll, post, server, upload } from "./server.js";
-import { alertOf, button, byId, choice, draw, encodingChoice, isShown, make, notesOf, say, whenFileChosen } from "./shared.js";
+import { alertOf, button, byId, choice, draw, encodingChoice, isShown, make, notesOf, say, single, whenDropped, whenFileChosen } from "./shared.js";
 
 const STATES = {
   running: "Running, {finished} of {total}",
@@ -51,8 +51,7 @@ function currentSettings() {
   return { ...history.settings, num_samples: count.valueAsNumber };
 }
 
-/** The second click of a double click does nothing. */
-const single = (action) => (event) => event.detail < 2 && message.handling(action)();
+const clicking = (action) => single(message.handling(action));
 
 async function run() {
   if (!chosen) throw new Error(say("Choose a file first."));
@@ -63,17 +62,17 @@ async function run() {
 }
 
 function controls({ id, file, state, loaded, is_gone, blames_setting, total }, hasResults) {
-  const act = (path, body = () => ({})) => single(() => post(`batches/${path}`, body()).then(poll));
+  const act = (path, body = () => ({})) => clicking(() => post(`batches/${path}`, body()).then(poll));
   const own = encodeURIComponent(id);
   const link = (kind) => make("a", { href: `/ui/batches/${own}/results.${kind}`, download: "" }, `.${kind}`);
   const parts = hasResults ? [`${say("Download results")}:`, ...["xlsx", "csv", "jsonl", "txt"].map(link)] : [];
   parts.push(make("span", { className: "spacer" }));
   if (state === "running") return [...parts, button(say("Stop the batch"), act("stop"))];
   const starts = [];
-  if (total && state !== "finished" && !blames_setting && !is_gone) starts.push(button(loaded ? say("Go on") : say("Load its model and go on"), act(`${own}/resume`)));
+  if (total && state !== "finished" && !blames_setting && !is_gone) starts.push(button(loaded ? say("Resume the batch") : say("Load its model and resume"), act(`${own}/resume`)));
   if (total && (state === "failed" || is_gone)) starts.push(button(say("Run anew with the current settings"), act(`${own}/again`, currentSettings)));
-  const confirm = () => message.tell(say("The results of {name} will be gone for good.", { name: file || id }), button(say("Erase"), act(`${own}/delete`)), button(say("Cancel"), () => message.clear()));
-  return [...parts, ...starts.map((start) => Object.assign(start, { disabled: server.batch })), button(say("Delete"), single(confirm))];
+  const confirm = () => message.confirmErasing(say("The results of {name} will be gone for good.", { name: file || id }), act(`${own}/delete`));
+  return [...parts, ...starts.map((start) => Object.assign(start, { disabled: server.batch })), button(say("Delete"), clicking(confirm))];
 }
 
 function account(batch) {
@@ -84,7 +83,7 @@ function account(batch) {
     make("p", { className: "bar" }, make("b", { className: "spacer" }, file || began), status),
     ...(file ? [make("p", { className: "quiet" }, `${began} · ${model}`)] : []),
     ...(settings.length ? [make("p", { className: "quiet settings" }, settings.map((pair) => pair.join(": ")).join(" · "))] : []),
-    ...notesOf(is_gone ? [say("Its model is no longer at that path. Load the model from its new place, and the batch can go on.")] : []),
+    ...notesOf(is_gone ? [say("Its model is no longer at that path. Load the model from its new place, and the batch can be resumed.")] : []),
     ...(state === "running" ? [make("progress", { value: finished, max: total })] : []),
     ...(state === "stopped" ? notesOf(error ? [error] : []) : alertOf(error)),
     ...notesOf(notices),
@@ -122,8 +121,7 @@ export function mount(setup) {
   const take = (file) => file && preview({ file, column: "", encoding: "" });
   whenFileChosen("prompt-file", take);
   byId("choose-prompts").onclick = () => byId("prompt-file").click();
-  byId("prompt-drop").ondragover = (event) => event.preventDefault();
-  byId("prompt-drop").ondrop = (event) => (event.preventDefault(), take(event.dataTransfer.files[0]));
-  byId("run").onclick = single(run);
+  whenDropped("prompt-drop", ([file]) => take(file));
+  byId("run").onclick = clicking(run);
   on("status", refresh);
 }

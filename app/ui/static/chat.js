@@ -1,13 +1,13 @@
 // The Chat tab: it joins the conversation to its list of messages, its settings and its saved chats.
 
 import { Conversation } from "./conversation.js";
-import { download, mountDraftBar } from "./draft_bar.js";
+import { mountDraftBar } from "./draft_bar.js";
 import { Drafts } from "./drafts.js";
 import { CHAT } from "./kinds.js";
 import { Message } from "./message.js";
 import { on, server } from "./server.js";
 import { controlOf } from "./settings.js";
-import { byId, isShown, say } from "./shared.js";
+import { byId, download, isShown, say } from "./shared.js";
 import { TurnList } from "./turns.js";
 
 const TYPED = "solotron.typed"; // what is in this tab's message box
@@ -60,7 +60,7 @@ function edit(place, content) {
   if (place < turns.length - 2) {
     const { name } = chats;
     chats.startNew(nameFrom(name.replace(/ \(\d+\)$/, "")), { messages: [{ role: "system", content: system }], settings });
-    message.tell(say("The chat goes on as a copy. The earlier one is kept as {name}.", { name }));
+    message.tell(say("The chat continues as a copy. The earlier one is kept as {name}.", { name }));
   }
   conversation.change([...turns.slice(0, place), edited]);
   return reply();

@@ -2,25 +2,21 @@
 
 import { Fault, lines, noAnswer, request } from "./server.js";
 import { say } from "./shared.js";
+import { Stoppable } from "./stoppable.js";
 
 const isEmpty = ({ content, reasoning_content }) => !content && !reasoning_content;
 
-export class Conversation {
+export class Conversation extends Stoppable {
   system = "";
   turns = [];
   settings = {};
   #earlier = []; // the turns before each change that can be undone
   #onChange;
-  #controller = null;
-  #done = Promise.resolve();
 
   /** `onChange(toSave)` is called after every change. */
   constructor(onChange) {
+    super();
     this.#onChange = onChange;
-  }
-
-  get running() {
-    return this.#controller !== null;
   }
 
   get canUndo() {
@@ -73,22 +69,10 @@ export class Conversation {
     this.#show(this.#earlier.pop());
   }
 
-  /** Resolves once it has stopped. */
-  stop() {
-    this.#controller?.abort();
-    return this.#done;
-  }
-
   /** Replies to `turns`, or continues a last reply among them. Resolves to the notices. */
   async reply(turns = this.turns) {
     if (this.running) return [];
-    this.#controller = new AbortController();
-    const working = this.#stream(turns).finally(() => {
-      this.#controller = null;
-      this.#onChange(false);
-    });
-    this.#done = working.catch(() => {});
-    return working;
+    return this.run(() => this.#stream(turns), () => this.#onChange(false));
   }
 
   #show(turns) {
@@ -98,7 +82,7 @@ export class Conversation {
 
   /** If no text comes, the chat is left as it was. */
   async #stream(turns) {
-    const [before, { signal }, notices] = [this.turns, this.#controller, []];
+    const [before, signal, notices] = [this.turns, this.signal, []];
     const continues = turns.at(-1).role === "assistant";
     const [earlier, begun] = continues ? [turns.slice(0, -1), turns.at(-1)] : [turns, { role: "assistant", content: "" }];
     let [answer, end] = [begun, null];
@@ -123,7 +107,7 @@ export class Conversation {
       if (answer === begun) this.#show(before);
       else if (before.at(-1).role === "assistant") this.#earlier.push(before);
     }
-    if (end === "length") notices.push(say("The reply has reached its length. Continue goes on with it."));
+    if (end === "length") notices.push(say("The reply has reached the length limit. Press Continue to add to it."));
     else if (end && answer === begun) notices.push(say("The model has nothing to add."));
     return notices;
   }

@@ -50,12 +50,6 @@ export function drawDrafts(drafts) {
   draw(part("deleted-list"), lists.deleted, () => lists.deleted.map((entry) => deletedItem(entry, restore)));
 }
 
-export function download(name, text) {
-  const href = URL.createObjectURL(new Blob([text], { type: "text/plain;charset=utf-8" }));
-  make("a", { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 10000);
-}
-
 export function mountDraftBar(drafts, message) {
   const [part, restore] = [partsOf(drafts), message.handling((entry) => drafts.restore(entry))];
   const bar = { restore, naming: false };

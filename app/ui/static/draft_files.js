@@ -1,16 +1,16 @@
 // Opening a file as a draft, and downloading a draft as a file.
 
-import { download } from "./draft_bar.js";
 import { upload } from "./server.js";
-import { button, byId, encodingChoice, say, whenFileChosen } from "./shared.js";
+import { button, byId, download, encodingChoice, say, whenFileChosen } from "./shared.js";
 
 /** `notice` is the line that says how a file was read. It stays until it is dismissed. */
-export function mountDraftFiles(drafts, history, message, notice) {
+export function mountDraftFiles(drafts, history, writer, message, notice) {
   /** `ticket` is that of the draft which an earlier reading of the file began. */
   async function read(file, chosen = "", ticket = null) {
     const again = (encoding) => read(file, encoding, ticket);
     try {
       const { text, encoding, notes } = await upload("decode", file, { encoding: chosen });
+      await writer.stop();
       if (ticket === drafts.ticket) history.type(text, text.length);
       else drafts.startNew(file.name.replace(/\.\w+$/, "").slice(0, 180).toWellFormed() || undefined, { text });
       ticket = drafts.ticket;

@@ -110,6 +110,7 @@ function press(event, id) {
 function adopt(draft) {
   area.reset();
   fileNotice.clear();
+  document.dispatchEvent(new Event("draftchange"));
   history.begin(draft, panel.complete(draft.settings));
 }
 
@@ -123,7 +124,7 @@ export async function mount({ examples, longest, ...controls }) {
   byId("examples").append(...examples.map((text) => button(text, () => history.type(text, text.length))));
   for (const [id, action] of Object.entries(ACTIONS)) byId(id).onclick = acting(action);
   mountDraftBar(drafts, message);
-  mountDraftFiles(drafts, history, message, fileNotice);
+  mountDraftFiles(drafts, history, writer, message, fileNotice);
   await drafts.resume().catch((error) => (drafts.startNew(), message.fail(error)));
 
   on("keydown", (event) => isShown("text") && press(event, shortcut(event)));

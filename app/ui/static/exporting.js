@@ -2,7 +2,7 @@
 
 import { Message } from "./message.js";
 import { get, post } from "./server.js";
-import { alertOf, button, byId, draw, make, notesOf, say } from "./shared.js";
+import { alertOf, button, byId, draw, make, notesOf, progressOf, say } from "./shared.js";
 
 const ONLY_IN_GGUF = ["int8", "int4"];
 const message = new Message("export-fault");
@@ -41,7 +41,7 @@ function show(status) {
   byId("export-cancel").hidden = !running;
   draw(byId("export-progress"), [running, stage], () => {
     if (!running) return [];
-    return [make("p", {}, stage ? stage[0] : say("Getting ready…")), make("progress", stage ? { value: stage[1], max: stage[2] } : {})];
+    return [make("p", {}, stage ? stage[0] : say("Getting ready…")), progressOf(stage)];
   });
   draw(byId("export-result"), [isFollowed, state, notices, status.path], () => (isFollowed ? [...outcome(status), ...notesOf(notices)] : []));
 }

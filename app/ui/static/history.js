@@ -62,7 +62,11 @@ export class History {
     return () => {
       let room = TOKENS_SAVED;
       const latestFirst = [...places.values()].flat().sort((a, b) => b.time - a.time);
-      const bare = new Set(latestFirst.filter((take) => (room -= take.tokens.length) + take.tokens.length <= 0));
+      const bare = new Set(); // only the newest takes are saved with their tokens
+      for (const take of latestFirst) {
+        if (room <= 0) bare.add(take);
+        room -= take.tokens.length;
+      }
       const saved = (take) => (bare.has(take) ? { ...take, tokens: [] } : take);
       const numbered = (list) => list.map((one) => ({ ...one, take: one.take && places.get(one.place).indexOf(one.take) }));
       return {
@@ -122,7 +126,7 @@ export class History {
     return this.state.passages.findLast(({ take, from, at }) => take === passage.take && !from && at <= passage.at) ?? passage;
   }
 
-  /** The takes that could stand for a passage. One that has lost its head has no others. */
+  /** The takes that could stand for a passage. If the take's beginning was deleted, no other can replace it. */
   rivalsOf(passage) {
     return this.headOf(passage).from ? [passage.take] : this.takesAt(passage.place);
   }
@@ -132,7 +136,7 @@ export class History {
     return this.state.branches.get(take)?.text ?? take.text;
   }
 
-  /** Before an edited take leaves the text. It keeps its number, and its first version is listed before it. */
+  /** Lists an unedited copy before an edited take that is about to leave the text, so that both can be chosen. */
   keepOriginal(passage) {
     const { place, take } = passage;
     const takes = this.takesAt(place);

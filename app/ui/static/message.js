@@ -1,7 +1,7 @@
 // A line for the latest error or notice of a tab. It comes into view, and goes when it is past.
 
 import { on } from "./server.js";
-import { byId, make } from "./shared.js";
+import { button, byId, make, say } from "./shared.js";
 
 export class Message {
   #id;
@@ -20,6 +20,11 @@ export class Message {
   /** It goes as soon as anything changes. */
   mention(...parts) {
     this.#show("note", true, parts);
+  }
+
+  /** Asks before something is erased for good. */
+  confirmErasing(question, erase) {
+    this.tell(question, button(say("Erase"), erase), button(say("Cancel"), () => this.clear()));
   }
 
   /** Beside what is there. */

@@ -4,12 +4,12 @@ import { offerExport } from "./exporting.js";
 import { browse } from "./folders.js";
 import { Message } from "./message.js";
 import { get, on, poll, post, server } from "./server.js";
-import { alertOf, button, byId, draw, factsOf, isShown, language, make, notesOf, say } from "./shared.js";
+import { alertOf, button, byId, draw, factsOf, isShown, language, make, notesOf, progressOf, say } from "./shared.js";
 
 const OWN_FIELDS = ["tokenizer", "num_attention_heads", "base", "adapter_strength"];
 const WARNINGS = {
-  batch: "Loading a model stops the batch that is running. It can go on later.",
-  training: "Loading a model stops the training run. It is saved, and can go on later.",
+  batch: "Loading a model stops the batch that is running. You can resume it later.",
+  training: "Loading a model stops the training run. It is saved, and you can resume it later.",
 };
 const message = new Message("model-message");
 let recent = [];
@@ -47,7 +47,7 @@ function drawCarried() {
   const carried = filled && filled.model !== value && OWN_FIELDS.some((name) => fields()[name].value && fields()[name].value === String(filled[name]));
   draw(byId("model-carried"), carried && filled.model, () => {
     if (!carried) return [];
-    const clear = Object.assign(button(say("Clear them"), () => fill({ model: fields().model.value })), { type: "button" });
+    const clear = button(say("Clear them"), () => fill({ model: fields().model.value }));
     return [make("p", { className: "note bar" }, say("The heads, tokenizer, base or strength below were given for {model}.", filled), clear)];
   });
 }
@@ -61,7 +61,7 @@ export async function load(chosen, asking, then = () => {}, sure = false) {
   if (!would_end) return poll().then(then);
   const anyway = asking.handling(() => load(chosen, asking, then, true));
   const buttons = [button(say("Stop it and load"), anyway), button(say("Cancel"), () => asking.clear())];
-  asking.tell(say(WARNINGS[would_end]), ...buttons.map((one) => Object.assign(one, { type: "button" })));
+  asking.tell(say(WARNINGS[would_end]), ...buttons);
 }
 
 function submit(event) {
@@ -80,7 +80,7 @@ function pick(choice) {
 
 function knownModels(suggested) {
   const group = (title, choices) => {
-    const chips = choices.map((choice) => Object.assign(button(choice.model, () => pick(choice)), { type: "button" }));
+    const chips = choices.map((choice) => button(choice.model, () => pick(choice)));
     return choices.length ? [make("p", { className: "quiet" }, title), make("div", { className: "bar" }, ...chips)] : [];
   };
   return [...group(say("Recent"), recent), ...group(say("Suggested"), suggested.map((model) => ({ model })))];
@@ -93,13 +93,13 @@ function drawProgress(error) {
   draw(box, [loading, wanted, cancelled, error, loads], () => {
     if (!loading) return cancelled ? notesOf([say("The load was cancelled.")]) : alertOf(error);
     const cancel = button(cancelled ? say("Cancelling…") : say("Cancel"), message.handling(() => post("model/cancel").then(poll)));
-    Object.assign(cancel, { id: "cancel-load", type: "button", disabled: cancelled });
+    Object.assign(cancel, { id: "cancel-load", disabled: cancelled });
     const title = make("span", { className: "spacer" }, say("Loading {model}…", wanted));
     return [make("p", { className: "bar" }, title, cancel), make("div", { id: "model-stage" })];
   });
   if (loading) {
     const detail = make("p", { className: "quiet" }, stage ? `${stage[0]}: ${stage.slice(1).map((count) => count.toLocaleString(language())).join(" / ")}` : "");
-    draw(byId("model-stage"), stage, () => [make("progress", stage ? { value: stage[1], max: stage[2] } : {}), detail]);
+    draw(byId("model-stage"), stage, () => [progressOf(stage), detail]);
   } else if (box.textContent !== before) box.scrollIntoView({ block: "nearest" });
 }
 

@@ -85,7 +85,7 @@ function branchOf({ text, passages }, head) {
 const runsInto = (last, next) => /[^\s«“(-]/.test(last) && /[\p{Script=Latin}\p{Script=Cyrillic}\p{Script=Greek}\d«“(]/u.test(next);
 
 /**
- * The state with `take` in the stead of the passage `old`. The branch of `old` is put aside with its
+ * The state with `take` in place of the passage `old`. The branch of `old` is put aside with its
  * take, and that of `take` comes back if it has one.
  */
 export function replaced(state, old, take) {

@@ -25,7 +25,13 @@ export function make(tag, properties, ...children) {
   return element;
 }
 
-export const button = (text, onclick, className = "small") => make("button", { className, onclick }, text);
+export const button = (text, onclick, className = "small") => make("button", { type: "button", className, onclick }, text);
+
+/** A click handler for which the second click of a double click does nothing. */
+export const single = (action) => (event) => event.detail < 2 && action();
+
+/** `stage` is [label, done, total]. Without one, the bar only shows that something is going on. */
+export const progressOf = (stage) => make("progress", stage ? { value: stage[1], max: stage[2] } : {});
 
 const drawn = new WeakMap();
 
@@ -67,6 +73,21 @@ export function whenFileChosen(id, take) {
     const copy = small ? new File([await file.arrayBuffer()], file.name) : file;
     target.value = "";
     take(copy);
+  };
+}
+
+export function download(name, text) {
+  const href = URL.createObjectURL(new Blob([text], { type: "text/plain;charset=utf-8" }));
+  make("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 10000);
+}
+
+/** Hands over the files that are dropped on an element. */
+export function whenDropped(id, take) {
+  byId(id).ondragover = (event) => event.preventDefault();
+  byId(id).ondrop = (event) => {
+    event.preventDefault();
+    take([...event.dataTransfer.files]);
   };
 }
 

@@ -7,7 +7,7 @@ const CHARACTERS_PER_TOKEN = 12; // more than any ordinary text has
 const LONGEST_PART = 250_000;
 const LONGEST_LEAD = 1000; // tokens
 
-/** The end of the text before `at`, well past what the model sees. Its start seldom moves, for the cache's sake. */
+/** The end of the text before `at`, well past what the model sees. Its start moves in large steps, so that the KV cache stays valid. */
 export function endBefore(text, at) {
   const part = Math.min(LONGEST_PART, CHARACTERS_PER_TOKEN * (server.context ?? LONGEST_PART));
   const start = Math.max(0, (Math.floor(at / part) - 1) * part);

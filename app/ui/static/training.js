@@ -6,7 +6,7 @@ import { browse } from "./folders.js";
 import { Message } from "./message.js";
 import { load } from "./model.js";
 import { get, on, poll as pollStatus, post, server } from "./server.js";
-import { alertOf, button, byId, draw, isShown, make, notesOf, say, showTab } from "./shared.js";
+import { alertOf, button, byId, draw, isShown, make, notesOf, progressOf, say, showTab, single } from "./shared.js";
 import * as report from "./training_report.js";
 import * as sources from "./training_sources.js";
 
@@ -61,8 +61,6 @@ const use = message.handling(({ folder, chats }) => {
 });
 
 /** Delete and Stop give way to other buttons, which a double click must not press. */
-const single = (action) => (event) => event.detail < 2 && action();
-
 function title({ id, name }, running) {
   const field = make("input", { id: "training-name", value: name, maxLength: 200, ariaLabel: say("Run name") });
   field.onchange = message.handling(async () => {
@@ -109,7 +107,7 @@ function progress({ state, stage, doing, start, end, step, seconds_left }) {
   const [running, training] = [state === "running", stage?.[0] === "Training"];
   if (running && !training) {
     const counted = stage && stage[1] < stage[2];
-    return [make("p", {}, counted ? doing : say("Getting ready…")), make("progress", counted ? { value: stage[1], max: stage[2] } : {})];
+    return [make("p", {}, counted ? doing : say("Getting ready…")), progressOf(counted && stage)];
   }
   if (!start) return [make("p", {}, say(STATES[state]))];
   const done = running ? stage[1] : step;
@@ -127,7 +125,7 @@ function messages({ state, error, overfit }) {
 function deletedRuns(deleted) {
   const row = ({ id, name, ours }) => {
     const erase = () => act("erase", id);
-    const confirm = () => message.tell(say("The files of {name} will be gone for good.", { name }), button(say("Erase"), erase), button(say("Cancel"), () => message.clear()));
+    const confirm = () => message.confirmErasing(say("The files of {name} will be gone for good.", { name }), erase);
     const removal = ours ? button(say("Erase its files…"), confirm) : button(say("Forget it"), single(erase));
     return make("p", { className: "bar" }, make("span", { className: "spacer" }, name), button(say("Restore"), single(() => act("restore", id))), removal);
   };
@@ -162,11 +160,11 @@ function show({ runs, deleted, run, busy }) {
 
 function showModel() {
   const { state, choice, batch } = server;
-  const change = Object.assign(button(say("Choose another"), () => showTab(MODEL_TAB), "link"), { type: "button" });
+  const change = button(say("Choose another"), () => showTab(MODEL_TAB), "link");
   draw(byId("training-model"), [state, choice?.model, batch], () => {
     if (state === "training") return [say("You can write again once the run ends or you stop it.")];
     if (state !== "ready") return [say("Load the model to train first, on the Model tab.")];
-    const warning = batch ? `\n${say("A batch is running. Training would stop it; it can go on later.")}` : "";
+    const warning = batch ? `\n${say("A batch is running. Training would stop it, but you can resume it later.")}` : "";
     return [say("The model to train:"), " ", make("b", {}, choice.model), " ", change, warning];
   });
 }

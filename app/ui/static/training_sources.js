@@ -3,7 +3,7 @@
 import { browse } from "./folders.js";
 import { Message } from "./message.js";
 import { get, LARGEST_FILE, post, upload } from "./server.js";
-import { alertOf, button, byId, choice, draw, encodingOptions, make, notesOf, say } from "./shared.js";
+import { alertOf, button, byId, choice, draw, encodingOptions, make, notesOf, say, whenDropped } from "./shared.js";
 
 const KINDS = {
   upload: "uploaded",
@@ -149,11 +149,7 @@ export function mount() {
     await take([...target.files]);
     target.value = "";
   };
-  byId("training-files").ondragover = (event) => event.preventDefault();
-  byId("training-files").ondrop = (event) => {
-    event.preventDefault();
-    take([...event.dataTransfer.files]);
-  };
+  whenDropped("training-files", take);
   byId("training-saved").onchange = ({ target }) => target.value && add(...JSON.parse(target.value));
   byId("training-browse").onclick = () => browse(byId("training-path").value, (path) => add("path", path));
   byId("training-path-form").onsubmit = (event) => {

@@ -1,9 +1,8 @@
 // The editor of a draft's world info. The setting holds a SillyTavern lorebook as JSON text, so the
 // fields that are not shown here survive an import and an export.
 
-import { download } from "./draft_bar.js";
-import { upload } from "./server.js";
-import { alertOf, button, make, notesOf, say } from "./shared.js";
+import { on, upload } from "./server.js";
+import { alertOf, button, download, make, notesOf, say } from "./shared.js";
 
 const FRESH = { key: [], keysecondary: [], comment: "", content: "", constant: false, selective: true, order: 100, position: 0, disable: false };
 
@@ -19,7 +18,7 @@ function bookIn(text) {
 /** A regular expression between slashes may hold commas. */
 const keysIn = (text) => (text.match(/\s*\/.+?\/[a-z]*\s*(?=,|$)|[^,]+/g) ?? []).map((key) => key.trim()).filter(Boolean);
 
-const titleOf = ({ comment, key }) => comment || key.join(", ") || say("New entry");
+const titleOf = ({ comment, key, content }) => comment || key.join(", ") || [...content].slice(0, 30).join("") || say("New entry");
 
 class Editor {
   list = make("div", { id: "world-entries" });
@@ -32,6 +31,7 @@ class Editor {
 
   constructor(set, value) {
     [this.#set, this.#value] = [set, value];
+    on("draftchange", () => (this.#shown = null)); // even if the other draft has the same entries
     this.budget.oninput = () => {
       this.#book.token_budget = Math.floor(this.budget.valueAsNumber) > 0 ? Math.floor(this.budget.valueAsNumber) : undefined;
       this.#save();
@@ -69,7 +69,7 @@ class Editor {
       if (before !== this.#book) return; // another draft was opened meanwhile
       const identity = ({ key, content }) => JSON.stringify([key, content]);
       const known = new Set(Object.values(before.entries).map(identity));
-      this.#book = { ...book, ...before };
+      for (const [name, value] of Object.entries(book)) before[name] ??= value;
       this.budget.value = this.#book.token_budget ?? "";
       const { length: count } = this.add(...Object.values(book.entries).filter((entry) => !known.has(identity(entry))));
       this.status.replaceChildren(...notesOf([say("Entries added: {count}.", { count }), notice].filter(Boolean)));
@@ -155,6 +155,6 @@ export function lorebookInputs(_, set, value) {
     button(say("Import…"), () => file.click()),
     Object.assign(button(say("Download"), () => editor.exportFile()), { id: "world-export" }),
   ];
-  const budget = make("label", { className: "bar quiet" }, make("span", { className: "spacer" }, say("Most tokens for the entries")), editor.budget);
+  const budget = make("label", { className: "bar quiet" }, make("span", { className: "spacer" }, say("Token budget")), editor.budget);
   return { beside: [], below: [make("div", { className: "stack" }, editor.list, editor.status, make("div", { className: "bar" }, ...buttons, file), budget)], show: () => editor.show() };
 }

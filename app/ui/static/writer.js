@@ -3,31 +3,21 @@
 
 import { endOf, replaced, spell, tokensOf } from "./passages.js";
 import { say } from "./shared.js";
+import { Stoppable } from "./stoppable.js";
 import { promptOf, stream, withSeedMoved } from "./streaming.js";
 
 const ATTEMPTS = 4; // to find a take that differs
 
-export class Writer {
+export class Writer extends Stoppable {
   progress = null; // of the latest stream
   #history;
   #onChange;
-  #controller = null;
-  #done = Promise.resolve();
 
   /** `onChange` is called when it starts, moves on and ends. */
   constructor(history, onChange) {
+    super();
     this.#history = history;
     this.#onChange = onChange;
-  }
-
-  get running() {
-    return this.#controller !== null;
-  }
-
-  /** Resolves once it has stopped. */
-  stop() {
-    this.#controller?.abort();
-    return this.#done;
   }
 
   generate() {
@@ -46,7 +36,7 @@ export class Writer {
       for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
         const firsts = attempt ? [...earlier, ...tried].map((take) => take.tokens[kept.length]?.id ?? -1) : [];
         const take = await this.#write(passage, { kept, seedMoved: earlier.length + attempt, not_first: firsts, known });
-        if (!take || !known.has(take.text) || this.#controller.signal.aborted) return;
+        if (!take || !known.has(take.text) || this.signal.aborted) return;
         tried.push(take);
       }
       this.progress.notices.push(say("The model finds nothing new to write here."));
@@ -84,21 +74,19 @@ export class Writer {
 
   async #alone(work) {
     if (this.running) return;
-    [this.#controller, this.progress] = [new AbortController(), null];
-    this.#onChange();
-    const working = work().finally(() => {
-      this.#controller = null;
+    this.progress = null;
+    const announced = () => {
       this.#onChange();
-    });
-    this.#done = working.catch(() => {});
-    await working;
+      return work();
+    };
+    await this.run(announced, this.#onChange);
     return this.progress?.notices;
   }
 
   async *#stream({ at }, { kept = [], picked = null, seedMoved = 0, samples = 1, not_first = [] }) {
     const { state, settings } = this.#history;
     const body = { ...promptOf(state, at, kept), settings: withSeedMoved(settings, seedMoved), samples, not_first };
-    for await (this.progress of stream(body, kept, picked, this.#controller.signal)) {
+    for await (this.progress of stream(body, kept, picked, this.signal)) {
       yield this.progress;
       this.#onChange();
     }

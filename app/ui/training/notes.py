@@ -10,18 +10,18 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from app.ui.shelf import MAX_NAME
+from app.ui.shelf import MAX_NAME, free_title
 from app.ui.storage import home, read_stored
 from app.ui.training.sources import Source
 from model import ModelError
+from model.files import run_names
 from model.files.faults import file_faults
-from model.files.paths import as_path
+from model.files.paths import as_path, free_name
 from model.files.whole_files import save_json
 from model.machine.windows import as_in_explorer
 from model.training.storage import journal
@@ -91,11 +91,6 @@ def forget(note: Note) -> None:
         _file(note.id).unlink(missing_ok=True)
 
 
-def _free(wanted: str, taken: set[str], numbered: str) -> str:
-    others = (numbered.format(wanted, number) for number in count(2))
-    return next(other for other in others if other not in taken) if wanted in taken else wanted
-
-
 def _tidy(name: str) -> str:
     return " ".join(name.encode(errors="replace").decode().split())[:MAX_NAME]
 
@@ -104,8 +99,8 @@ def new(name: str, sources: list[Source], path: str | None = None) -> Note:
     with _lock:
         others, title = listed(), re.sub(r"\W+", "-", _tidy(name)).strip("-")[:30]
         run_id = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{title}".rstrip("-")
-        run_id = _free(run_id, {one.id for one in others}, "{}-{}")
-        name = _free(_tidy(name) or run_id, {o.name for o in others if not o.deleted}, "{} ({})")
+        run_id = free_name(run_id, {one.id for one in others}.__contains__, "{}-{}")
+        name = free_title(_tidy(name) or run_id, {o.name for o in others if not o.deleted})
         _save(note := Note(id=run_id, name=name, sources=sources, path=path))
     return note
 
@@ -124,16 +119,16 @@ def rename(run_id: str, name: str) -> None:
 def restore(run_id: str) -> None:
     with changing(run_id) as note:
         taken = {one.name for one in listed() if not one.deleted and one.id != run_id}
-        note.name, note.deleted = _free(note.name, taken, "{} ({})"), False
+        note.name, note.deleted = free_title(note.name, taken), False
 
 
 def opened(typed: str) -> Note:
     """Puts the run in a folder on the list. The folder of one of its checkpoints will do too."""
     given = Path(os.path.abspath(as_path(typed)))
-    folders = (one for one in (given, given.parent) if os.path.isfile(one / "finetune.json"))
+    folders = (one for one in (given, given.parent) if run_names.is_a_run(one))
     if not (folder := next(folders, None)):
         raise ModelError(
-            Message("{} holds no training run. Choose the folder that has finetune.json.", given)
+            Message("{} contains no training run. Choose the folder that has finetune.json.", given)
         )
     with _lock:
         known = (one for one in listed() if one.has_begun and one.folder.samefile(folder))

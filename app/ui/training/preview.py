@@ -14,14 +14,11 @@ from model.training.data import summary
 from model.training.data.excerpts import Excerpts
 from model.training.data.selection import Selection
 from model.training.options import Options
+from model.training.stopping import Stopped, stop_check
 from mpu_compat.messages import Message
 
 _SECONDS, _FILES_SHOWN, _SPEAKERS_SHOWN = 5, 10, 200
 _FEWEST_CHARACTERS = 200
-
-
-class _TimeIsUp(Exception):
-    pass
 
 
 def _too_little(characters: int) -> Message:
@@ -52,11 +49,7 @@ def preview(options: Options, files: Files) -> dict[str, Any]:
     """A fault is returned with what is needed to mend it, such as a table's columns."""
     found: dict[str, Any] = {"files": [], "speakers": [], "columns": [], "notices": [], "error": ""}
     deadline = math.inf
-
-    def check_time() -> None:
-        if time.monotonic() > deadline:
-            raise _TimeIsUp
-
+    check_time = stop_check(lambda: time.monotonic() > deadline)
     try:
         with (
             report.held_back() as notices,
@@ -71,7 +64,7 @@ def preview(options: Options, files: Files) -> dict[str, Any]:
             selection.start_again()
             try:
                 _read(selection, found["files"])
-            except _TimeIsUp:
+            except Stopped:
                 notices.append(
                     Message("There is more. This shows only what was read in a few seconds.")
                 )

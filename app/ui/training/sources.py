@@ -17,7 +17,7 @@ from app.ui.shelf import Shelf
 from app.ui.storage import damaged, home, read_stored
 from model import ModelError
 from model.files.faults import file_faults
-from model.files.paths import as_path
+from model.files.paths import DEVICE_NAME, as_path
 from model.files.scratch import Scratch
 from model.files.whole_files import save_bytes, save_json
 from mpu_compat.messages import Message
@@ -25,9 +25,7 @@ from mpu_compat.messages import Message
 FORMAT = 1
 Kind = Literal["upload", "path", "draft", "chat"]
 _SHELVES: dict[str, Shelf[Any]] = {"draft": drafts.shelf, "chat": chats.shelf}
-_NOT_IN_A_NAME = re.compile(
-    r'[\\/:*?"<>|\x00-\x1f\ud800-\udfff]|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))', re.I
-)
+_NOT_IN_A_NAME = re.compile(rf'[\\/:*?"<>|\x00-\x1f\ud800-\udfff]|^(?=({DEVICE_NAME})(\.|$))', re.I)
 
 
 class Source(BaseModel):
@@ -140,7 +138,7 @@ class Files:
                 )
             )
         if source.kind == "draft":
-            ending, text = ".txt", drafts.load(source.place).text
+            ending, text = ".txt", drafts.shelf.load(source.place).text
         elif source.kind == "chat":
             messages = chats.shelf.load(source.place).messages
             ending, text = ".jsonl", json.dumps({"messages": messages})

@@ -16,6 +16,7 @@ from model import ModelError, report
 from model.files.faults import file_faults
 from model.report import Logged
 from model.training.options import Options, parse_options
+from model.training.stopping import Stopped, stop_check
 from mpu_compat.messages import Message, as_message
 
 Work = Callable[[Path, Callable[[], bool]], object]
@@ -36,12 +37,11 @@ def _training(options: Options, resume: bool) -> Work:
 
 def _check_has_its_data(note: Note, options: Options) -> None:
     from model.training.data import digests
-    from model.training.data.selection import Selection
     from model.training.storage.run_folder import RunFolder
 
-    with report.held_back(), file_faults(), Selection(options, note.folder) as selection:
+    with report.held_back(), file_faults():
         record = RunFolder(note.folder).record()
-        if record is None or digests.of_selection(selection) != record.data_digest:
+        if record is None or not digests.matches(record.data_digest, options, note.folder):
             raise ModelError(_OTHER_SOURCES)
 
 
@@ -120,14 +120,9 @@ class Trainer:
 
         def measure(folder: Path, should_stop: Callable[[], bool]) -> None:
             from model.training.judging.comparing import of_a_saved_run
-            from model.training.steps.stepping import Stopped
-
-            def check_stop() -> None:
-                if should_stop():
-                    raise Stopped
 
             with suppress(Stopped):
-                of_a_saved_run(folder, device, "auto", None, check_stop)
+                of_a_saved_run(folder, device, "auto", None, stop_check(should_stop))
 
         with self._alone():
             return self._run(notes.find(run_id), measure)

@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from app.ui.training.notes import Note
+from model.files import run_names
 from model.training.judging import findings, words
 from model.training.storage import journal
 from mpu_compat.messages import Message, with_template
@@ -43,13 +44,13 @@ def _log(folder: Path, changed: tuple[int, int]) -> dict[str, Any]:
 
 def log_of(note: Note) -> dict[str, Any]:
     with suppress(OSError):
-        stamp = (note.folder / journal.FILE).stat()
+        stamp = (note.folder / run_names.LOG).stat()
         return _log(note.folder, (stamp.st_size, stamp.st_mtime_ns))
     return {"start": None, "end": None, "step": 0, "saved": False}
 
 
 def _is_locked(folder: Path) -> bool:
-    if not (file := folder / ".solotron" / "lock").exists():
+    if not (file := folder / run_names.LOCK).exists():
         return False
     try:
         with FileLock(file, timeout=0):
@@ -69,7 +70,7 @@ def state_of(note: Note) -> str:
 
 def _options(note: Note) -> dict[str, Any]:
     with suppress(OSError, ValueError, LookupError, TypeError):
-        return dict(json.loads((note.folder / "finetune.json").read_bytes())["options"])
+        return dict(json.loads((note.folder / run_names.RECORD).read_bytes())["options"])
     return {}
 
 
@@ -101,7 +102,7 @@ def details(note: Note) -> dict[str, Any]:
         "sources": [source.name for source in note.sources] or named,
         "options": options,
         "error": Message.from_json(note.error) if note.error else logged,
-        "diverged": "NaN" in logged,
+        "diverged": end.get("diverged", "NaN" in logged),  # older logs have only the words
         "notices": [Message.from_json(notice) for notice in note.notices],
         "report": _report(note),
     }

@@ -78,4 +78,7 @@ class KernelHead(Head):
         logits.numpy()[...] += (hidden.numpy() * centre.numpy()).sum(axis=-1, keepdims=True)
 
     def capped(self, logits: Tensor, cap: float) -> Tensor:
-        return torch.from_numpy(np.tanh(logits.numpy() / cap) * cap)
+        """As in `soft_capped`, infinity becomes NaN, so that the cap does not hide an overflow."""
+        values = logits.numpy()
+        with np.errstate(invalid="ignore"):
+            return torch.from_numpy(np.tanh(values / cap) * cap + 0 * values)

@@ -73,7 +73,7 @@ class Program:
 
         self.x, self._normed, self._change = (buffer(config.width) for _ in range(3))
         self.cos_sin = {rotary: buffer(rotary.channels) for rotary in config.rotaries}
-        self._qkv = buffer(config.query_width + 2 * config.kv_width)
+        self._qkv = buffer(config.qkv_width)
         self._attended = buffer(config.query_width)
         self._packed = buffer(matmul.packed_floats(self.widest))
         self._inner, self._gates = buffer(config.inner), buffer(2 * config.inner * config.gated)

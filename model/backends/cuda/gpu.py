@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from . import store
-from .graphs import CudaRecorder, Recorder
 from .kernels import Launch, Source
 from .nvrtc import Compiler
+from .recorder import CudaRecorder, Recorder
 
 Argument = Tensor | int | float | None
 _OUT_OF_MEMORY = 2  # the driver's code

@@ -1,9 +1,7 @@
 """torch's decode steps replayed as CUDA graphs, which removes the cost of launching kernels."""
 
-import gc
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,7 +10,6 @@ from mpu_compat.messages import Message
 
 from ... import report
 from ...errors import cause_of
-from ...machine import vram
 from ...networks.gpt import GPT
 from ...networks.lightconv import LightConv
 from ...networks.rwkv import RWKV
@@ -20,58 +17,7 @@ from .. import Backend, Limits, is_out_of_memory
 from ..eager import Eager
 from ..kv_cache import rounded_length, rounded_rows
 from ..recurrent import Recurrent
-
-Replay = Callable[[], Tensor]
-Recorder = Callable[[Callable[[], Tensor]], Replay]
-
-
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Protects a CUDA graph capture from the destruction of other graphs.
-
-    A graph that the garbage collector destroys meanwhile spoils the capture (pytorch#161037).
-    One that is destroyed later frees its stream's cuBLAS workspace, which another model's graphs
-    may point to (pytorch#193402). With the workspaces cleared, the capture makes one in its own
-    memory pool, and that lasts as long as its graph.
-    """
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        torch._C._cuda_clearCublasWorkspaces()
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-        torch._C._cuda_clearCublasWorkspaces()
-
-
-class CudaRecorder:
-    """Records steps into graphs that share one memory pool; they never run at the same time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
-
-    def __call__(self, step: Callable[[], Tensor]) -> Replay:
-        with vram.CAPTURE_LOCK, torch.cuda.device(self._device):
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                step()  # warm up, since libraries cannot initialise during a capture
-            torch.cuda.current_stream().wait_stream(self._stream)
-            graph = torch.cuda.CUDAGraph()
-            capture = torch.cuda.graph(
-                graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
-            )
-            with _undisturbed(), capture:
-                output = step()
-
-        def replay() -> Tensor:
-            with torch.cuda.device(self._device):
-                graph.replay()
-            return output
-
-        return replay
+from .recorder import CudaRecorder, Recorder, Replay
 
 
 def _give_up(backend: Backend, error: Exception, rows: int) -> None:
@@ -80,7 +26,9 @@ def _give_up(backend: Backend, error: Exception, rows: int) -> None:
         raise error  # the scheduler retries with fewer rows
     backend.name = Eager.name
     report.notice(
-        Message("CUDA graphs failed ({}). Continuing without them, slower.", cause_of(error))
+        Message(
+            "CUDA graphs failed ({}). Continuing without them, which is slower.", cause_of(error)
+        )
     )
 
 
@@ -175,6 +123,9 @@ class GraphedRecurrent(Recurrent):
 
     def reset(self) -> None:
         super().reset()
+        self._forget_graphs()
+
+    def _forget_graphs(self) -> None:
         self._graphs: dict[int, tuple[Tensor, Tensor, Replay]] = {}  # with its inputs and states
         self._recorder: Recorder | None = None
 
@@ -188,6 +139,7 @@ class GraphedRecurrent(Recurrent):
             except Exception as error:
                 _give_up(self, error, count)
                 self._failed = True
+                self._forget_graphs()
                 return super()._advance(inputs, states, wanted)
         own_inputs, own_states, replay = self._graphs[rows]
         own_inputs[:count], own_states[:count] = inputs, states

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ...networks.config import GPTConfig, RotaryOverride
 from ..options import Options, as_options
-from ..record import HEAD, Tensors, Weight
+from ..record import EMBEDDING, HEAD, Tensors, Weight
 from .keys import Key, NotOurs, Size, is_on, require
 from .names import Naming, their_names
 
-_EMBEDDING = "word_embeddings.weight"
 _MAX_LAYERS = 10_000
 # transformers' shared code acts on these keys in any family, so a config may set one only if its
 # family handles that key.
@@ -96,14 +95,14 @@ class Family:
         """Returns the weights under our names. Raises `NotOurs` if one is missing or unknown."""
         named = self.usually_named(stored)
         stored = {n: w for n, w in named.items() if not n.startswith(self.other_networks)}
-        [embedding], [head] = (their_names(name, self.naming) for name in (_EMBEDDING, HEAD))
+        [embedding], [head] = (their_names(name, self.naming) for name in (EMBEDDING, HEAD))
         inner = as_options(settings.get("text_config"))
         tied = is_on(inner | settings, "tie_word_embeddings", self.tied)
         if tied and head in stored and embedding not in stored:
             stored[embedding] = stored.pop(head)
         shapes = config.shapes()
         if head in stored or not tied:
-            shapes[HEAD] = shapes[_EMBEDDING]
+            shapes[HEAD] = shapes[EMBEDDING]
 
         weights = {}
         for name, (rows, *columns) in shapes.items():
@@ -114,7 +113,7 @@ class Family:
                 parts.append(part.transposed() if self._is_transposed(name, part) else part)
                 require(parts[-1].shape == (count, *columns))
                 require(part.dtype.is_floating_point and part.dtype.itemsize > 1)
-            weight = Weight.stacked(parts) if parts[1:] else parts[0]
+            weight = Weight.stacked(parts)
             if self._is_by_head(name, config):
                 weight = weight.with_heads_sorted(config.heads)
             if self._is_zero_centred(name):
@@ -138,9 +137,7 @@ class Family:
                 weight = weight.transposed()
             if self._is_zero_centred(name):
                 weight = weight.computed(lambda gains: gains - 1)
-            names = their_names(name, self.naming)
-            counts = row_counts(config, weight.shape[0], len(names))
-            weights |= zip(names, weight.split(counts) if names[1:] else [weight])
+            weights |= in_their_parts(name, weight, self.naming, config)
         return weights
 
     def usually_named(self, stored: Tensors) -> Tensors:
@@ -149,7 +146,7 @@ class Family:
         weights = {
             _renamed(n, from_modules): w for n, w in stored.items() if not _BUFFERS.search(n)
         }
-        body, _, bare_embedding = their_names(_EMBEDDING, self.naming)[0].partition(".")
+        body, _, bare_embedding = their_names(EMBEDDING, self.naming)[0].partition(".")
         if bare_embedding not in weights:
             return weights
         head = f"{self.naming['head.linear']}."  # the backbone was saved without its prefix
@@ -195,6 +192,12 @@ def comparable(config: GPTConfig) -> GPTConfig:
         attention_scale=config.score_scale,
         biases=frozenset(),
     )
+
+
+def in_their_parts(name: str, weight: Weight, naming: Naming, config: GPTConfig) -> Tensors:
+    """Splits one of our weights into the tensors that a file with this naming stores."""
+    names = their_names(name, naming)
+    return dict(zip(names, weight.split(row_counts(config, weight.shape[0], len(names)))))
 
 
 def row_counts(config: GPTConfig, rows: int, parts: int) -> list[int]:

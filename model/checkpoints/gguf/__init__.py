@@ -13,14 +13,16 @@ from mpu_compat.files.containers import Container
 from mpu_compat.files.stored import Region, missing_part
 from mpu_compat.messages import Message
 
-from ...errors import GIVE_A_WRITER, ModelError, Unsupported
+from ...errors import GIVE_A_WRITER, Unsupported
+from ...errors import ModelError as ModelError
 from ...networks.config import GPTConfig
+from ..checks import check_shape, lacks_weight, unknown_weights
 from ..families import standard_form
 from ..families.family import row_counts
 from ..families.names import their_names
+from ..gguf_files import adapter_refusal
 from ..options import Options, shown
-from ..record import HEAD, Checkpoint, Tensors, TextHints, unknown_weights
-from ..record import some as some
+from ..record import HEAD, Checkpoint, Tensors, TextHints
 from . import blocks, names
 from .architectures import BY_NAME, Architecture
 from .header import FileTensor, Header, read_header
@@ -36,7 +38,7 @@ def read(headers: list[Header]) -> Checkpoint:
     metadata = headers[0].metadata
     architecture, tensors = _architecture_of(metadata), _tensors_of(headers)
     if (embedding := tensors.get(names.EMBEDDING)) is None:
-        raise _lacks(names.EMBEDDING)
+        raise lacks_weight(names.EMBEDDING)
     divisors = None
     if architecture.rope_divisors and names.ROPE_DIVISORS in tensors:
         divisors = blocks.weight_of([tensors.pop(names.ROPE_DIVISORS)]).read().float()
@@ -56,10 +58,7 @@ def read(headers: list[Header]) -> Checkpoint:
 def _architecture_of(metadata: Options) -> Architecture:
     name = metadata.get("general.architecture")
     if metadata.get("general.type") == "adapter":
-        raise Unsupported(
-            "a LoRA adapter in GGUF form",
-            Message("Give the adapter's folder, or merge it with llama-export-lora."),
-        )
+        raise adapter_refusal()
     if name == "clip":
         raise Unsupported("a vision projector (mmproj)", GIVE_A_WRITER)
     if not isinstance(name, str) or name not in BY_NAME:
@@ -76,10 +75,6 @@ def _tensors_of(headers: list[Header]) -> dict[str, FileTensor]:
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(names.VISION)}
 
 
-def _lacks(name: str) -> ModelError:
-    return ModelError(Message("The checkpoint lacks the weight {}. Give a complete one.", name))
-
-
 def _weights_of(
     architecture: Architecture, config: GPTConfig, stored: dict[str, FileTensor]
 ) -> Tensors:
@@ -91,12 +86,8 @@ def _weights_of(
         theirs, parts = their_names(name, naming), []
         for one, count in zip(theirs, row_counts(config, rows, len(theirs))):
             if (part := stored.pop(one, None)) is None:
-                raise _lacks(one)
-            if part.shape != (count, *columns):
-                wanted = [count, *columns]
-                raise Unsupported(
-                    Message("a {} of shape {}, not {}", one, list(part.shape), wanted)
-                )
+                raise lacks_weight(one)
+            check_shape(one, part.shape, (count, *columns))
             parts.append(part)
         weights[name] = blocks.weight_of(parts)
     if stored:

@@ -31,8 +31,7 @@ _BAND = 1 << 18  # weights; such a band stays in the processor's cache
 
 def weight_of(parts: list[FileTensor]) -> Weight:
     """Returns the parts' rows, one part after another, as a weight that is read lazily."""
-    weights = [_weight_of(part) for part in parts]
-    whole = Weight.stacked(weights) if weights[1:] else weights[0]
+    whole = Weight.stacked([_weight_of(part) for part in parts])
     starts = accumulate((part.shape[0] for part in parts), initial=0)
     kept = [(start, part) for start, part in zip(starts, parts) if part.type in _EVENLY_SPACED]
     if not kept:

@@ -18,16 +18,15 @@ from ...errors import ModelError
 from ...networks.config import GPTConfig
 from ...networks.positions import Llama3Scaling, sinusoids
 from ..families import traits
-from ..families.family import comparable, row_counts, with_rope_layout
-from ..families.names import their_names
+from ..families.family import comparable, in_their_parts, with_rope_layout
 from ..options import Options
-from ..record import HEAD, Checkpoint, Tensors, Weight
+from ..record import EMBEDDING, HEAD, Checkpoint, Tensors, Weight
 from . import names
 from .architectures import ARCHITECTURES, Architecture
 from .rope import divisors_of
 from .settings import read_config, written_keys
 
-EMBEDDING, _POSITIONS = "word_embeddings.weight", "position_embeddings.weight"
+_POSITIONS = "position_embeddings.weight"
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,8 @@ class Fitted:
 
     def parts(self, name: str) -> dict[str, Weight]:
         """Returns the file's tensors that make up one of the weights."""
-        weight, architecture = self.weights[name], self.architecture
-        theirs = their_names(name, names.naming_of(architecture, architecture.fused_qkv))
-        counts = row_counts(self.config, weight.shape[0], len(theirs))
-        return dict(zip(theirs, weight.split(counts) if theirs[1:] else [weight]))
+        naming = names.naming_of(self.architecture, self.architecture.fused_qkv)
+        return in_their_parts(name, self.weights[name], naming, self.config)
 
     @property
     def rope_divisors(self) -> Tensor | None:

@@ -8,18 +8,11 @@ from mpu_compat.messages import Message
 from ...errors import GIVE_A_WRITER, ModelError, Unsupported
 from ...networks.config import BLOCK_BIASES, Biased, GPTConfig, SlidingWindow
 from ...networks.positions import Rotary
+from ..checks import check_weights, count_layers, matrix_shape, refuse_features
 from ..families import standard_form
 from ..locate import Source, missing_shard
 from ..options import Options, as_options, find_options
-from ..record import (
-    HEAD,
-    Checkpoint,
-    Tensors,
-    check_weights,
-    count_layers,
-    matrix_shape,
-    refuse_features,
-)
+from ..record import HEAD, Checkpoint, Tensors
 from ..sparsity import find_sparsity
 from ..state import is_bare
 from . import arguments, gpt_neox, names, nemo

@@ -134,8 +134,8 @@ def _with_scaling(found: Recipe, args: Options, era: Era) -> Recipe:
     if (factor := number(args, "rope_scaling_factor", default=8)) != 8:
         raise Unsupported(
             Message(
-                "a rope_scaling_factor of {:g}, where Megatron-LM trains with 8 whatever is "
-                "stored, so that either may be meant",
+                "a rope_scaling_factor of {:g}, although Megatron-LM always trains with 8, so the "
+                "trained value is unknown",
                 factor,
             )
         )

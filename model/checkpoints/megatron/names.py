@@ -6,7 +6,8 @@ from collections import defaultdict
 from mpu_compat.messages import Message
 
 from ...errors import Unsupported
-from ..record import HEAD, Tensors, Weight, count_layers
+from ..checks import count_layers
+from ..record import HEAD, Tensors, Weight
 
 LAYER = r"transformer\.layers\.(\d+)\."
 PIPED = "pipeline."  # the prefix of the names that we give a DeepSpeed pipeline's weights

@@ -77,7 +77,7 @@ class Constraint:
         for banned in bans:
             if (left := without(allowed, banned) if len(banned) else allowed).any():
                 return left
-        raise SettingError("The bans leave no token to write. Ban less.", "ban")
+        raise SettingError("Every token is banned here. Remove some of the bans.", "ban")
 
 
 class TrailingSpaceConstraint(Constraint):

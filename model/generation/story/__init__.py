@@ -17,6 +17,7 @@ from ...errors import ModelError, SettingError
 from ...lorebook import Entry
 from ...settings import Settings
 from ...tokenization.base import Tokenizer, shared_prefix
+from ..characters import begins_inside_a_character
 from ..request import Part, Request
 from .keys import Haystack
 
@@ -46,8 +47,8 @@ class Story:
         if note and (room := context // 2 - memory) < note:
             raise SettingError(
                 Message(
-                    "The author's note has {} tokens, and may take {}: with the memory, half of "
-                    "the model's context. Shorten it.",
+                    "The author's note has {} tokens, but the limit is {}, because it shares half "
+                    "of the model's context with the memory. Shorten it.",
                     note,
                     room,
                 ),
@@ -61,7 +62,7 @@ class Story:
         if not (self._entries or self._note):
             return request
         ids = request.ids
-        first = max(request.pinned, shared_prefix(ids, self._start))
+        first = max(request.pinned, shared_prefix(ids, self._start or [self._tokenizer.start_id]))
         chosen = self._choose(self._tokenizer.decode(ids[first:][-self._scanned :]))
         place = first + self._place_in(ids[first:])
         starts_line = place == first or self._piece(ids[place - 1]).endswith("\n")
@@ -115,7 +116,8 @@ class Story:
             self._has_warned = True
             report.notice(
                 Message(
-                    "The world info may take {:token|tokens}, so these entries are left out: {}.",
+                    "These entries do not fit in the world info's budget of {:token|tokens}, so "
+                    "they are left out: {}.",
                     max(0, self._budget),
                     "; ".join(entry.name[:60] for entry in over_budget[:10]),
                 )
@@ -149,7 +151,7 @@ class Story:
         )
 
     def _between_characters(self, ids: list[int], place: int) -> int:
-        while place and b"\x80" <= self._tokenizer.piece(ids[place])[:1] < b"\xc0":
+        while place and begins_inside_a_character(self._tokenizer.piece(ids[place])):
             place -= 1
         return place
 

@@ -11,11 +11,11 @@ from mpu_compat.messages import Message
 
 from ...errors import SettingError
 from ...lorebook import Entry, Logic
+from ..characters import UNSPACED
 from .inflection import forms_of
 
 # In the scripts that have no spaces, each character counts as a word.
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"
+_WORD = rf"[{UNSPACED}]|[^\W{UNSPACED}]+"
 _WORDS, _KEY_WORDS = re.compile(_WORD), re.compile(rf"(?:{_WORD})\*?")
 _PATTERN = re.compile(r"/(.+)/([gimsuy]*)", re.DOTALL)  # a regular expression, as in JavaScript
 _FLAGS = {"i": regex.IGNORECASE, "m": regex.MULTILINE, "s": regex.DOTALL}
@@ -89,7 +89,7 @@ class Haystack:
         except (regex.error, TimeoutError, RecursionError) as error:
             raise SettingError(
                 Message(
-                    "The world info's key /{}/ cannot be used ({}). Mend it.", pattern[:100], error
+                    "The world info's key /{}/ cannot be used ({}). Fix it.", pattern[:100], error
                 ),
                 "world_info",
             ) from None

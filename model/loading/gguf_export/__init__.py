@@ -24,6 +24,7 @@ from ...files import whole_files
 from ...files.faults import file_faults
 from ..assemble import Name, Opened, open_model
 from ..export import writing_alone
+from ..placement import second_rounding
 from . import modelfile, tensors, vocabulary
 from .tensors import Planned
 
@@ -79,7 +80,7 @@ def convert(
 def _check_free(output: Path) -> None:
     if os.path.lexists(output):
         raise ModelError(
-            Message("{} exists already, and is never overwritten. Give a new name.", output)
+            Message("{} already exists, and will not be overwritten. Give a new name.", output)
         )
 
 
@@ -93,13 +94,7 @@ def _prepare(
         chat = ChatFormat(template, found.tokenizer)
     chosen = vocabulary.describe(found.tokenizer, chat, output.stem)
     if checkpoint.quantised_as and precision == "int4":
-        report.notice(
-            Message(
-                "The weights are quantised already ({}), and int4 rounds some or all of them a "
-                "second time. Expect worse text than from the file as it is.",
-                checkpoint.quantised_as,
-            )
-        )
+        report.notice(second_rounding(checkpoint))
     metadata = {
         "general.architecture": fitted.architecture.name,
         "general.file_type": int(tensors.TYPES[precision][1]),

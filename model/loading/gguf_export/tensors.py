@@ -7,9 +7,9 @@ from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType
 from torch import Tensor
 
-from ...checkpoints.gguf.fitting import EMBEDDING, Fitted
+from ...checkpoints.gguf.fitting import Fitted
 from ...checkpoints.gguf.names import ROPE_DIVISORS
-from ...checkpoints.record import HEAD, Checkpoint, Weight
+from ...checkpoints.record import EMBEDDING, HEAD, Checkpoint, Weight
 from ...networks.formats import FLOAT_FORMATS
 from ...networks.quantised import GROUP
 from ...tokenization.gguf.writing import Described

@@ -11,7 +11,7 @@ from mpu_compat.messages import Message
 from ... import report
 from ...chat.format import ChatFormat
 from ...chat.probes import turns_of
-from ...checkpoints.record import some
+from ...errors import some
 from ...tokenization.base import Tokenizer
 from ...tokenization.gguf import reading
 from ...tokenization.gguf.reading import PHI3, PREFIX, TEMPLATE
@@ -118,7 +118,7 @@ def _tell_of_differences(vocabulary: Vocabulary, ours: Tokenizer, ends: tuple[in
         kinds = reduce(lambda earlier, kind: Message("{}; {}", earlier, kind), differences)
         report.notice(
             Message(
-                "llama.cpp cuts some text into other tokens than the model's own tokenizer: {}. "
+                "llama.cpp splits some text into other tokens than the model's own tokenizer: {}. "
                 "Prompts with such text can give worse results.",
                 kinds,
             )

@@ -10,7 +10,7 @@ from ..sources import Source, damaged
 from .paragraphs import LINE, Paragraphs
 
 _DELETED = Message("deleted text")
-_LEFT_OUT = {  # what has no kind is not worth reporting
+_LEFT_OUT = {  # an empty label means that no notice is given
     "del": _DELETED,
     "moveFrom": "",  # it is also where it has moved to
     "Fallback": "",  # it repeats a text box for older programs

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mpu_compat.messages import Message
 
-from ...errors import SettingError
+from ...errors import SettingError, first_of
 from ..content import Account, Conversation, Document, Turn
 
 LONG_PAUSE_SECONDS = 3 * 3600
@@ -62,15 +62,13 @@ class Speakers:
         return None
 
     def listed(self, most: int = 20) -> str:
-        common = ", ".join(f"{name[:60]} ({n})" for name, n in self.totals.most_common(most))
-        more = len(self.totals) - most
-        return Message("{} and {} more", common, more) if more > 0 else common
+        return first_of([f"{name[:60]} ({n})" for name, n in self.totals.most_common()], most)
 
     def unclear(self, wanted: str | None) -> SettingError:
         if wanted is None:
             message = Message(
-                "Give --speaker, the person whom the model should learn to be. The speakers, "
-                "with their numbers of messages, are {}.",
+                "Give --speaker, the person whom the model should learn to write like. The "
+                "speakers, with their numbers of messages, are {}.",
                 self.listed(),
             )
         else:

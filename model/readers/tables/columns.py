@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mpu_compat.messages import Message
 
 from ...errors import ModelError
+from ...files.paths import free_name
 
 MAX_ROW_CHARACTERS = 64 << 20
 HEADER_WITHIN = 30  # lines
@@ -115,8 +116,7 @@ class Header:
 
 
 def unused_name(name: str, taken: Sequence[str]) -> str:
-    candidates = (f"{name} ({number})" for number in range(2, len(taken) + 2))
-    return next(new for new in candidates if new not in taken) if name in taken else name
+    return free_name(name, taken.__contains__)
 
 
 def check_headerless(rows: Sequence[Cells], wanted: Wanted, table: str) -> str:

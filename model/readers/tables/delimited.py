@@ -121,15 +121,16 @@ def read(lines: Iterable[str], name: str, wanted: Wanted) -> Iterator[Row]:
         if "end of data" in str(error):
             raise ModelError(
                 Message(
-                    "{} has a stray quote that never closes, or the file is cut short. Mend that "
+                    "{} has a stray quote that never closes, or the file is cut short. Fix that "
                     "line, or download the file again.",
                     where,
                 )
             ) from None
         raise ModelError(
             Message(
-                "{} has more cells than the header, or a stray quote. Put quotes around a "
-                "text that holds separators or quotes, and double the latter.",
+                "{} has more cells than the header, or a stray quote. Put double quotes around "
+                "any cell that contains a separator or a quote, and write each quote inside it "
+                "twice.",
                 where,
             )
         ) from None

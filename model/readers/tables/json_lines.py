@@ -64,7 +64,10 @@ def check_characters(value: object, where: str) -> None:
         json.dumps(value, ensure_ascii=False, default=str).encode("utf-8")
     except UnicodeEncodeError:
         raise ModelError(
-            Message("{} holds half of a character. Mend or remove it.", where)
+            Message(
+                "{} contains a broken Unicode character, often half of an emoji. Fix or delete it.",
+                where,
+            )
         ) from None
 
 

@@ -1,16 +1,14 @@
-"""Reads and writes Excel's .xlsx files. Every cell is read as text."""
+"""Reads Excel's .xlsx files. Every cell is read as text."""
 
 import datetime
 import io
-import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import openpyxl
-from openpyxl.cell import WriteOnlyCell
 from openpyxl.cell.cell import ERROR_CODES
 from openpyxl.utils.escape import unescape
 
@@ -27,16 +25,15 @@ from .columns import (
     check_headerless,
     filled,
     header_numbers,
+    likely_header,
 )
 
 MAX_UNPACKED_BYTES = 256 << 20
-MAX_ROWS, MAX_CELL = 1 << 20, 32_767  # Excel's own limits
 _MAX_CELLS = 20_000_000
 UNCALCULATED = "#NOT CALCULATED"  # a formula that was saved without its result
-_NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def _as_text(value: Any, formula: Any) -> str:
+def as_text(value: Any, formula: Any) -> str:
     if value is None:
         return "" if formula is None else UNCALCULATED
     if isinstance(value, str):  # a character beyond 16 bits may be escaped as a surrogate pair
@@ -85,7 +82,7 @@ def _rows(values: Any, formulas: Any, name: str) -> list[Cells]:
         results = (
             "" if cell.data_type == "str" and not cell.value else cell.value for cell in cells
         )
-        rows.append(list(map(_as_text, results, sources)))
+        rows.append(list(map(as_text, results, sources)))
     return rows
 
 
@@ -129,10 +126,7 @@ def rows_of(book: dict[str, list[Cells]], name: str, wanted: Wanted) -> Iterator
         )
     if not above:
         if len(used) > 1 or len({p for row in rows for p, c in enumerate(row) if c.strip()}) > 1:
-            widest = max(
-                (row for rows in used.values() for row in rows), key=lambda r: len(filled(r))
-            )
-            raise wanted.unclear(widest, name)
+            raise wanted.unclear(likely_header([*chain(*used.values())]), name)
         rows = [filled(row) for row in rows]
         report.notice(check_headerless(rows, wanted, name))
     header = Header(rows[above - 1] if above else [wanted.usual[0]], wanted, name)
@@ -149,49 +143,3 @@ def _header_number(rows: list[Cells], wanted: Wanted) -> int:
     start = next(number for number, row in enumerate(rows) if filled(row))
     numbers = header_numbers(rows[: start + HEADER_WITHIN], wanted)
     return max(numbers, key=lambda number: len(filled(rows[number - 1])), default=0)
-
-
-def _escaped(text: str) -> str:
-    return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
-
-
-def _cut(text: str) -> str:
-    return text.encode("utf-16-le")[: 2 * MAX_CELL].decode("utf-16-le", "ignore")
-
-
-def as_in_a_cell(text: str) -> str:
-    """Returns `text` as it would be read back from a cell, which Excel limits in length."""
-    kept = _cut(escaped := _escaped(text))
-    return text if kept == escaped else _as_text(kept, None)
-
-
-def write(rows: Iterable[Sequence[str | int]]) -> bytes:
-    """Returns an .xlsx file of the rows, the first being the header. No text becomes a formula."""
-    book = openpyxl.Workbook(write_only=True)
-    sheet, cut = book.create_sheet("Results"), 0
-    sheet.freeze_panes = "A2"
-
-    def cell_of(value: str | int) -> Any:
-        nonlocal cut
-        if isinstance(value, int) and abs(value) < 10**15:  # Excel rounds longer numbers
-            return value
-        kept = _cut(text := _escaped(str(value)))
-        cut += kept != text
-        cell = WriteOnlyCell(sheet, kept)
-        cell.data_type, cell.number_format = "s", "@"
-        return cell if text else None
-
-    for row in islice(rows, MAX_ROWS):
-        sheet.append(list(map(cell_of, row)))
-    if cut:
-        report.notice(
-            Message(
-                "{:cell is|cells are} cut to Excel's limit of {:,} characters. "
-                "A .jsonl or .csv file "
-                "holds such texts whole.",
-                cut,
-                MAX_CELL,
-            )
-        )
-    book.save(file := io.BytesIO())
-    return file.getvalue()

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from enum import IntEnum
 from typing import Any, NoReturn
 
 import tokenizers
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers
 
 from mpu_compat.messages import Message
@@ -17,13 +17,13 @@ from ...errors import ModelError, Unsupported
 from ..base import Tokenizer
 from ..chat_template import ChatTemplate
 from ..declarations import Declarations
+from ..sentencepiece_rules import mark_spaces, merges_by_score
 from ..standard import StandardTokenizer, set_prefix
 from .splitting import BY_NAME
 
 Metadata = Mapping[str, Any]
-PREFIX, TEMPLATE, SPACE = "tokenizer.ggml.", "tokenizer.chat_template", "\u2581"
+PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 PHI3 = re.compile("phi-?3", re.IGNORECASE)  # in `general.name`, it changes llama.cpp's tokenizer
-_LONGEST_MERGED = 256  # characters; longer pieces get no merges, which bounds the time to find them
 # llama.cpp ends a text at a token with one of these names, whatever the file says.
 END_NAMES = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]"),
@@ -34,26 +34,15 @@ END_NAMES = (
 _GIVE_THE_ORIGINAL = Message("Give the original model's tokenizer as --tokenizer.")
 
 
-class Kind(IntEnum):
-    """The values of `token_type`."""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
-
 class _Vocabulary:
     """The metadata's tokens, checked, and without the padding at their end."""
 
     def __init__(self, metadata: Metadata, rows: int) -> None:
         self._metadata = metadata
         pieces = self.array("tokens", str)
-        kinds = self.array("token_type", int, len(pieces), Kind.NORMAL)
+        kinds = self.array("token_type", int, len(pieces), TokenType.NORMAL)
         size = min(rows, len(pieces))
-        while size and kinds[size - 1] == Kind.UNUSED:
+        while size and kinds[size - 1] == TokenType.UNUSED:
             size -= 1
         if not size:
             _damaged("tokens")
@@ -61,11 +50,11 @@ class _Vocabulary:
         self.ids = {piece: token for token, piece in enumerate(self.pieces) if piece}
         for token, piece in enumerate(self.pieces):
             if self.ids.get(piece) != token:  # it is empty, or a later token has the same text
-                self.pieces[token], self.kinds[token] = f"[unnamed {token}]", Kind.UNUSED
+                self.pieces[token], self.kinds[token] = f"[unnamed {token}]", TokenType.UNUSED
                 self.ids[self.pieces[token]] = token
         self.named_ends = [self.ids[name] for name in END_NAMES if name in self.ids]
         for token in self.named_ends:
-            self.kinds[token] = Kind.CONTROL
+            self.kinds[token] = TokenType.CONTROL
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._metadata.get(PREFIX + name, default)
@@ -125,12 +114,12 @@ def load(metadata: Metadata, rows: int) -> tuple[Tokenizer, ChatTemplate | None]
 
 def _add_whole_tokens(core: Any, vocabulary: _Vocabulary, as_phi3: bool) -> None:
     """Adds the tokens that are found in a text before it is split. Phi-3's take the next spaces."""
-    whole = (Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED)
+    whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     core.add_tokens(
         [
             AddedToken(
                 piece,
-                special=kind != Kind.USER_DEFINED,
+                special=kind != TokenType.USER_DEFINED,
                 normalized=False,
                 rstrip=as_phi3 and piece not in ("<unk>", "<s>", "<|endoftext|>"),
             )
@@ -162,23 +151,12 @@ def _byte_level(vocabulary: _Vocabulary) -> tuple[Any, str, bool]:
 
 
 def _merged_by_score(vocabulary: _Vocabulary) -> tuple[Any, str, bool]:
-    """SentencePiece's BPE joins the two neighbours that make the piece with the highest score.
-
-    Among equal scores it takes the leftmost pair, so that a run of spaces grows from its start.
-    Trying the longest left part first does the same.
-    """
     ids, scores = vocabulary.ids, vocabulary.scores
-    ranked = sorted(
-        (-scores[token], -cut, piece)
-        for piece, token in ids.items()
-        for cut in range(1, len(piece) if len(piece) <= _LONGEST_MERGED else 0)
-        if piece[:cut] in ids and piece[cut:] in ids
-    )
-    merges = [(piece[:-cut], piece[-cut:]) for _, cut, piece in ranked]
-    unknown = vocabulary.token("unknown", 0 if vocabulary.kinds[0] == Kind.UNKNOWN else None)
+    merges = merges_by_score({piece: scores[token] for piece, token in ids.items()})
+    unknown = vocabulary.token("unknown", 0 if vocabulary.kinds[0] == TokenType.UNKNOWN else None)
     name = None if unknown is None else vocabulary.pieces[unknown]
     core = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=name, byte_fallback=True))
-    _mark_spaces(core, [], vocabulary.get("add_space_prefix", True))
+    mark_spaces(core, [], vocabulary.get("add_space_prefix", True))
     return core, "SentencePiece BPE", True
 
 
@@ -194,19 +172,5 @@ def _unigram(vocabulary: _Vocabulary) -> tuple[Any, str, bool]:
             _damaged("precompiled_charsmap")
     if vocabulary.get("remove_extra_whitespaces"):
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
-    _mark_spaces(core, steps, vocabulary.get("add_space_prefix", False))
+    mark_spaces(core, steps, vocabulary.get("add_space_prefix", False))
     return core, "SentencePiece unigram", False
-
-
-def _mark_spaces(core: Any, steps: list[Any], has_prefix: bool) -> None:
-    """With `has_prefix`, a space is put before a text, and after each special token in it."""
-    prefix = [normalizers.Prepend(" ")] if has_prefix else []
-    core.normalizer = normalizers.Sequence([*steps, *prefix, normalizers.Replace(" ", SPACE)])
-    core.decoder = decoders.Sequence(
-        [
-            decoders.Replace(SPACE, " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            *([decoders.Strip(" ", 1, 0)] if has_prefix else []),
-        ]
-    )

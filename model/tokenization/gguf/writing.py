@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from gguf import TokenType
+
 from mpu_compat.messages import Message
 
 from ... import report
@@ -16,8 +18,9 @@ from ...files.scratch import Scratch
 from .. import cores
 from ..base import END, Tokenizer, fallback_byte
 from ..sentencepiece import Cpm
+from ..sentencepiece_rules import SPACE
 from ..youtokentome import NEWLINE
-from .reading import PREFIX, SPACE, Kind
+from .reading import PREFIX
 from .splitting import SPLITTINGS, Splitting
 
 _TO_SPLIT = (  # every pre-tokenizer splits this differently
@@ -48,19 +51,21 @@ class _Tokens:
             if isinstance(vocab, list)
             else {token: piece for piece, token in vocab.items()}
         )
-        kinds = {token: Kind.BYTE for token, piece in names.items() if fallback_byte(piece)}
+        kinds = {token: TokenType.BYTE for token, piece in names.items() if fallback_byte(piece)}
         for added in saved["added_tokens"]:
             names[added["id"]] = added["content"]
-            kinds[added["id"]] = Kind.CONTROL if added["special"] else Kind.USER_DEFINED
-        kinds |= dict.fromkeys((*tokenizer.special_ids, *tokenizer.end_ids), Kind.CONTROL)
+            kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        kinds |= dict.fromkeys((*tokenizer.special_ids, *tokenizer.end_ids), TokenType.CONTROL)
         self.unknown = saved["model"].get("unk_id", tokenizer.unknown_id)
         if self.unknown is not None:
-            kinds[self.unknown] = Kind.UNKNOWN
+            kinds[self.unknown] = TokenType.UNKNOWN
         rows = range(tokenizer.rows)
         self.pieces: list[str] = [names.get(token) or f"<|unnamed {token}|>" for token in rows]
-        self.kinds = [kinds.get(i, Kind.NORMAL if i in names else Kind.UNUSED) for i in rows]
+        self.kinds = [
+            kinds.get(i, TokenType.NORMAL if i in names else TokenType.UNUSED) for i in rows
+        ]
 
-    def add(self, piece: str, kind: Kind) -> int:
+    def add(self, piece: str, kind: TokenType) -> int:
         self.pieces.append(piece)
         self.kinds.append(kind)
         return len(self.pieces) - 1
@@ -105,7 +110,7 @@ def descriptions(
 def _refuse(tokenizer: Tokenizer) -> NoReturn:
     raise ModelError(
         Message(
-            "llama.cpp cannot cut text as this model's tokenizer does ({}), so it cannot be "
+            "llama.cpp cannot split text as this model's tokenizer does ({}), so it cannot be "
             "written as GGUF. Use it with Solotron, or convert it to a folder.",
             tokenizer.name,
         )
@@ -119,7 +124,7 @@ def _special_ids(
     ids = {piece: token for token, piece in enumerate(tokens.pieces)}
     ends = sorted(end_ids, key=lambda token: tokens.pieces[token] != roles.get("eos_token"))
     if not ends:  # llama.cpp would take an ordinary token for the end
-        ends = [ids[END] if END in ids else tokens.add(END, Kind.CONTROL)]
+        ends = [ids[END] if END in ids else tokens.add(END, TokenType.CONTROL)]
     prefix = tokenizer.encode("")
     start = prefix[0] if prefix else ids.get(roles.get("bos_token", ""), tokenizer.start_id)
     keys: Options = dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ends))
@@ -152,10 +157,10 @@ def _merged_by_score(model: Options, tokens: _Tokens) -> list[Options]:
     made = {a + b: -float(rank) for rank, (a, b) in reversed(list(enumerate(_pairs(model))))}
     scores = [made.get(piece, _NEVER_MERGED) for piece in tokens.pieces]
     for token, piece in enumerate(tokens.pieces):
-        if tokens.kinds[token] != Kind.NORMAL:
+        if tokens.kinds[token] != TokenType.NORMAL:
             continue
         if model["ignore_merges"] and len(piece) > 1 and piece not in made:
-            tokens.kinds[token] = Kind.USER_DEFINED  # a user-defined symbol of SentencePiece
+            tokens.kinds[token] = TokenType.USER_DEFINED  # a user-defined symbol of SentencePiece
             tokens.pieces[token] = piece.replace(SPACE, " ")
         elif piece == " ":  # in a vocabulary of characters
             tokens.pieces[token] = SPACE
@@ -164,7 +169,7 @@ def _merged_by_score(model: Options, tokens: _Tokens) -> list[Options]:
     present = set(tokens.pieces)
     for name in (f"<0x{byte:02X}>" for byte in range(256)):
         if name not in present:  # llama.cpp aborts on a character that it has no bytes for
-            tokens.add(name, Kind.BYTE)
+            tokens.add(name, TokenType.BYTE)
     keys = {"model": "llama", "pre": "default", "scores": scores}
     return [keys | {"add_space_prefix": prefix} for prefix in (True, False)]
 

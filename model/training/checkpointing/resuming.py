@@ -2,26 +2,19 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mpu_compat.files.containers import open_container
-from mpu_compat.files.stored import Region
 from mpu_compat.messages import Message
 
 from ... import report
-from ...checkpoints import causal, identity, state
 from ...checkpoints.locate import Source
-from ...checkpoints.record import some
-from ...errors import ModelError, SettingError
+from ...errors import ModelError, SettingError, some
 from ...files.paths import lasting_name
-from ...networks.config import GPTConfig
-from ..learners.origin import Origin, open_copy, open_origin
 from ..options import Options, flag, parse_options
 from ..storage.journal import read_events
 from ..storage.records import Record
-from ..storage.run_folder import STATE, RunFolder, held_path
+from ..storage.run_folder import RunFolder, held_path
 
 # These options determine the samples or the trained weights, so a resumed run cannot change them.
 _FIXED = """
@@ -30,7 +23,6 @@ _FIXED = """
     vocab_size train_on replay adapter_strength
 """.split()  # noqa: SIM905
 _NAMES = ("model", "base", "tokenizer")
-ANOTHER_MODEL = Message("This is not the model that the run began from. Give that as --model.")
 
 
 def with_whole_paths(options: Options) -> Options:
@@ -63,8 +55,8 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
         if has_saves and not overwrite:
             raise ModelError(
                 Message(
-                    "{} holds an earlier run. Add --resume to go on with it, or --overwrite "
-                    "to replace it, or give another --output.",
+                    "{} contains an earlier run. Add --resume to continue it, or --overwrite to "
+                    "replace it, or give another --output.",
                     folder.path,
                 )
             )
@@ -80,8 +72,8 @@ def earlier_run(folder: RunFolder, given: Options, resume: bool, overwrite: bool
     if not folder.data.is_dir() or (was_saved and not folder.checkpoints()):
         raise ModelError(
             Message(
-                "{} lacks its checkpoints or its hidden folder .solotron, so the run cannot "
-                "go on. Copy them too, or begin a new run with this one as --model.",
+                "{} lacks its checkpoints or its hidden folder .solotron, so the run cannot be "
+                "resumed. Copy them too, or begin a new run with this one as --model.",
                 folder.path,
             )
         )
@@ -120,73 +112,6 @@ def _mend_result(folder: RunFolder, record: Record) -> None:
             folder.deliver(record)
 
 
-def reopen_origin(folder: RunFolder, record: Record, named_anew: bool) -> tuple[Origin, bool]:
-    """Returns the model that the run began from, and whether it is the run's own copy of it.
-
-    That copy serves if the source is gone or has changed, unless the user has named a new source.
-    """
-
-    tokenizer = folder.data / "tokenizer"
-
-    def as_it_began(origin: Origin) -> Origin:
-        if _began_in_transformers(folder, record, origin):
-            origin = _in_transformers(origin)
-        return origin if record.full_lora else replace(origin, reserved_ids=(), full_lora=False)
-
-    def has_its_weights(origin: Origin) -> bool:
-        return not record.weights_digest or (
-            identity.digest_of_weights(origin.checkpoint) == record.weights_digest
-        )
-
-    try:
-        with report.held_back() as notices:
-            origin = as_it_began(open_origin(record.options, tokenizer, lambda: iter(())))
-        if origin.fingerprint() != record.model_fingerprint or not has_its_weights(origin):
-            raise ModelError(ANOTHER_MODEL)
-    except ModelError:
-        # A checkpoint holds every weight that a full fine-tune trains.
-        full, latest = record.options.method == "full", list(folder.checkpoints().values())[-1:]
-        copy = next(iter(latest), None) if full else folder.base()
-        if named_anew or not copy or record.options.from_scratch:
-            raise
-        origin = as_it_began(open_copy(copy, record.options, tokenizer))
-        if not (full or has_its_weights(origin)):
-            raise
-        report.notice(
-            Message(
-                "The model that the run began from has changed or is gone. Going on with its "
-                "copy in {}.",
-                copy,
-            )
-        )
-        return origin, True
-    for notice in notices:
-        report.notice(notice)
-    return origin, False
-
-
-def _began_in_transformers(folder: RunFolder, record: Record, origin: Origin) -> bool:
-    """Commit 1f76f71 trained most families in transformers, and such a run goes on there.
-
-    Its saved state has transformers' names, and peft's LoRA has other factors than ours.
-    """
-    if not (isinstance(origin.checkpoint.config, GPTConfig) and origin.checkpoint.text.model_type):
-        return False
-    for checkpoint in list(folder.checkpoints().values())[-1:]:
-        saved = state.tensors_in(open_container(Region.whole(checkpoint / STATE)).value)
-        return not any(name.startswith("transformer.layers.") for name in saved)
-    return origin.fingerprint() != record.model_fingerprint
-
-
-def _in_transformers(origin: Origin) -> Origin:
-    ours = origin.checkpoint
-    theirs = causal.read(*ours.standard_form(ours))
-    checkpoint = replace(
-        ours, config=theirs.config, weights=theirs.weights, standard_form=theirs.standard_form
-    )
-    return replace(origin, checkpoint=checkpoint)
-
-
 def names_another_source(folder: RunFolder, given: Options) -> bool:
     record = folder.record()
     if record is None or given.model in (None, record.options.model):
@@ -211,13 +136,13 @@ def _merged(stored: Options, changes: dict[str, Any]) -> Options:
     if changes.get("method") == "auto":
         del changes["method"]
     for name in changes.keys() & _FIXED:
-        if changes[name] != getattr(stored, name):
+        if changes[name] != (before := getattr(stored, name)):
             raise SettingError(
                 Message(
-                    "This run began with {} {}, which cannot change. Leave it out, or give "
-                    "another --output.",
+                    "{} cannot be changed when a run is resumed, and this run began with {}. "
+                    "Leave it out, or give another --output.",
                     flag(name),
-                    repr(getattr(stored, name)),
+                    Message("the default") if before in (None, ()) else repr(before),
                 ),
                 name,
             )

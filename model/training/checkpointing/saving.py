@@ -1,7 +1,6 @@
 """Saves and restores a run's checkpoints and its result."""
 
 import errno
-import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -17,26 +16,23 @@ from mpu_compat.messages import Message
 
 from ... import report
 from ...backends import is_out_of_memory
-from ...checkpoints import hub, identity, ollama_store, state
-from ...checkpoints.choosing import WEIGHT_FILES
-from ...checkpoints.locate import Source
-from ...checkpoints.options import count
+from ...checkpoints import identity, state
 from ...checkpoints.record import Weight
+from ...checkpoints.writing import write_safetensors
 from ...errors import ModelError
 from ...files import whole_files
 from ...files.whole_files import save_json
-from ...loading.assemble import Opened
 from ...loading.export import write_config
 from ..learners import results
 from ..learners.learner import Base, Learner
 from ..learners.origin import Origin, save_tokenizer
-from ..learners.results import write_safetensors
 from ..steps.optimiser import Optimiser
 from ..storage.progress import Progress
 from ..storage.records import Record, read_versioned
 from ..storage.run_folder import PROGRESS, STATE, RunFolder, held_path
 from ..storage.staging import Result
 from ..storage.written import files_below
+from . import lora_base
 
 _MODEL_FILES = ("adapter_model.safetensors", "model.safetensors", "rwkv.pth", "model.pt")
 
@@ -54,17 +50,12 @@ class Saver:
         self._origin, self._learner, self._optimiser = origin, learner, optimiser
         self._told_of_held_file = False
         self._base, self._base_folder = Base("", {}), folder.name_for_base()
-        opened, is_lora = origin.opened, record.options.method == "lora"
-        self._copies_base = bool(is_lora and opened and _is_a_run(opened.source))
-        if learner.writes_adapter and opened:
-            # At a strength of 0, the model that was named is an adapter, and not these weights.
-            given = record.options.model if record.options.adapter_strength else None
-            naming = _name_of_gguf if opened.source.is_gguf else _name_for_peft
-            name = None if folder.base() else naming(opened, given or "")
+        self._copies_base = lora_base.needs_a_copy(origin, learner, record.options)
+        if learner.writes_adapter and (opened := origin.opened):
+            name = None if folder.base() else lora_base.name_of(opened, record.options)
             weights = opened.checkpoint.standard_form(opened.checkpoint)[1]
             own_base = str(folder.path / self._base_folder)
             self._base = Base(name or own_base, identity.base_fingerprint(weights))
-            self._copies_base = not name
 
     @property
     def latest(self) -> int | None:
@@ -109,8 +100,8 @@ class Saver:
             self._told_of_held_file = True
             report.notice(
                 Message(
-                    "Another program, such as OneDrive or a virus scanner, holds {}. Training "
-                    "goes on, and tries again at the next save.",
+                    "Another program, such as OneDrive or a virus scanner, has locked {}. "
+                    "Training continues, and tries again at the next save.",
                     held_path(held),
                 )
             )
@@ -124,8 +115,8 @@ class Saver:
             kept = self.folder.staging.path_of(self.folder.staging.saves[0])
             report.notice(
                 Message(
-                    "Another program still holds {}, so the latest save waits in {}. Close "
-                    "that program, and go on with --resume to put the save in place.",
+                    "Another program still has a lock on {}, so the latest save waits in {}. "
+                    "Close that program, and run again with --resume to put the save in place.",
                     held_path(held),
                     kept,
                 )
@@ -196,64 +187,3 @@ def _weights_in(folder: Path) -> dict[str, str]:
     files = (file for name in _MODEL_FILES if (file := folder / name).is_file())
     found = (state.tensors_in(open_container(Region.whole(file)).value) for file in files)
     return {name: identity.checksum(w.read()) for part in found for name, w in part.items()}
-
-
-def _is_a_run(source: Source) -> bool:
-    """Returns whether `source` is the output of a training run, and so may change on resuming."""
-    parts = filter(None, (source, source.adapter))
-    return any((f / "finetune.json").is_file() for part in parts for f in part.nearby()[:2])
-
-
-def _name_of_gguf(opened: Opened, given: str) -> str | None:
-    """Returns a name by which we can load a GGUF base. A copy for peft would be far larger."""
-    source = opened.source
-    file = source.stages[0][0].path
-    if source.adapter or source.archive or _is_a_run(source):
-        return None
-    if given.startswith(ollama_store.PREFIX):
-        return given
-    snapshot = next((folder for folder in file.parents if folder.parent.name == "snapshots"), None)
-    reference = None if os.path.exists(given) else hub.parse_id(given)
-    if snapshot and reference and not reference.revision:
-        return f"{reference.repository}/{file.relative_to(snapshot).as_posix()}"
-    return str(file)
-
-
-def _name_for_peft(opened: Opened, given: str) -> str | None:
-    """Returns a name by which peft can load the base model, or None if there is none.
-
-    transformers must load exactly these weights from it, and they must not be liable to change.
-    """
-    source, checkpoint = opened.source, opened.checkpoint
-    files = [name for name in WEIGHT_FILES if (source.folder / name).is_file()]
-    if (
-        not checkpoint.layout.startswith("Hugging Face")
-        or "model_type" not in source.settings
-        or not (files and source.stages[0][0].path.name.startswith(files[0].partition(".")[0]))
-        or source.adapter
-        or source.archive
-        or count(source.settings, "n_head") not in (0, checkpoint.config.heads)
-        or _is_a_run(source)
-    ):
-        return None
-    stored = {name for file in opened.files[0] for name in file.value}
-    wanted = checkpoint.standard_form(checkpoint)[1]
-    if not all(name in stored or name.partition(".")[2] in stored for name in wanted):
-        return None
-    on_hub = not os.path.exists(given) and hub.parse_id(given) and given.count("/") < 2
-    at_its_top = source.folder.parent.name == "snapshots"
-    return given if on_hub and at_its_top and "@" not in given else str(source.folder)
-
-
-def check_disk(folder: Path, need: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < need:
-        raise ModelError(
-            Message(
-                "The run's saves need about {:.1f} GiB, and the disk of {} has {:.1f} GiB "
-                "free. Make room, or give another --output, fewer --keep-checkpoints or "
-                "--method lora.",
-                need / 2**30,
-                folder,
-                free / 2**30,
-            )
-        )

@@ -126,13 +126,13 @@ class ChatWriter(ExitStack):
 
     def add(self, conversation: Conversation) -> Iterator[list[int]]:
         """Writes the conversation's examples, and yields the ids of each."""
-        before, losses = len(self), self._examples.losses.total()
+        before, dropped = len(self), self._examples.dropped.total()
         for example in self._examples.of(for_the_template(conversation)):
             self._write(example)
             yield example.ids
         self._conversations += 1
-        if len(self) == before and self._examples.losses.total() == losses:
-            self._examples.losses[_NO_ANSWER] += 1
+        if len(self) == before and self._examples.dropped.total() == dropped:
+            self._examples.dropped[_NO_ANSWER] += 1
 
     def _write(self, example: Example) -> None:
         mask = np.zeros(len(example.ids), np.bool_)
@@ -151,7 +151,11 @@ class ChatWriter(ExitStack):
             shutil.copyfileobj(file, tokens)
         self._waiting.unlink()
         (self._folder / "chats.bin").write_bytes(np.array(self._rows, "<i8").tobytes())
-        if losses := +self._examples.losses:
-            report.notice(Message("Not learned in full: {}.", summary.counts(losses)))
+        if dropped := +self._examples.dropped:
+            report.notice(
+                Message(
+                    "Some conversations could not be used in full: {}.", summary.counts(dropped)
+                )
+            )
         if self._examples.failure:
             report.notice(Message("The model's chat template failed: {}", self._examples.failure))

@@ -104,7 +104,7 @@ def _stored_ids(source: Source, rows: int) -> Iterator[list[int]]:
     if not sound:
         raise ModelError(
             Message(
-                "{} should hold one row of token ids below {}. Give the texts instead.",
+                "{} should contain one row of token ids below {}. Give the texts instead.",
                 source.name,
                 rows,
             )
@@ -173,7 +173,7 @@ class _Writer:
         if self._chats is None:
             raise NeedsChatFormat
         ids = [token for part in self._chats.add(conversation) for token in part]
-        self.encoder.count_losses("".join(turn.content for turn in conversation.turns), ids)
+        self.encoder.count_unknown("".join(turn.content for turn in conversation.turns), ids)
 
 
 def write_corpus(
@@ -201,7 +201,7 @@ def write_corpus(
             report.notice(message)
         if chats is not None:
             chats.finish(file)
-    writer.encoder.report_losses()
+    writer.encoder.report_unknown()
     if training_tokens < 2 and chats is not None:
         raise ModelError(
             "No conversation has an answer that can be learned. Give others, or a greater "
@@ -216,4 +216,4 @@ def write_corpus(
 
 
 def _no_text(flag: str) -> ModelError:
-    return ModelError(Message("The files given as {} hold no text. Give others.", flag))
+    return ModelError(Message("The files given as {} contain no text. Give others.", flag))

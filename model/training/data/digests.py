@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from ...files import run_names
 from ...files.paths import as_path
 from ..options import Options
 from .selection import Selection
@@ -24,7 +25,17 @@ def of_selection(selection: Selection) -> str:
     return _digest(dict.fromkeys(one.source.path for one in selection.files if one.source.path))
 
 
-def as_1f76f71_took_it(options: Options, output: Path) -> str:
+def matches(
+    digest: str, options: Options, output: Path, check_stop: Callable[[], None] = lambda: None
+) -> bool:
+    """Returns whether the options name the files that a run with this digest began with."""
+    if _as_1f76f71_took_it(options, output) == digest:
+        return True
+    with Selection(options, output, check_stop) as selection:
+        return of_selection(selection) == digest
+
+
+def _as_1f76f71_took_it(options: Options, output: Path) -> str:
     """That release chose a folder's files by their endings, so its runs have other checksums."""
 
     def files(names: Iterable[str]) -> dict[Path, None]:
@@ -41,7 +52,7 @@ def _files_in(top: Path, output: Path) -> Iterator[Path]:
     if top.is_file():
         yield top
     for root, folders, names in os.walk(top):
-        if Path(root) == output or "finetune.json" in names:
+        if Path(root) == output or run_names.RECORD in names:
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))

@@ -58,10 +58,10 @@ class Encoder:
             ids = tokenizer.encode(f"a{part}")[self._word :]
         else:
             ids = tokenizer.encode(part)[len(self._prefix) :]
-        self.count_losses(part, ids)
+        self.count_unknown(part, ids)
         return ids
 
-    def count_losses(self, part: str, ids: list[int]) -> None:
+    def count_unknown(self, part: str, ids: list[int]) -> None:
         tokenizer, lost = self._tokenizer, 0
         if dropped := tokenizer.unknown_characters(part):
             self._dropped |= dropped
@@ -72,7 +72,7 @@ class Encoder:
         self._unknown += lost
         self._tokens += len(ids) + lost
 
-    def report_losses(self) -> None:
+    def report_unknown(self) -> None:
         share = self._unknown / max(1, self._tokens)
         examples = ", ".join(map(repr, sorted(self._dropped)[:10]))
         problem = Message("The model's vocabulary has no token for {:.1%} of the data", share)

@@ -218,4 +218,4 @@ class Selection:
                 )
             )
         elif not account.characters and self.accounts[-1:] == [account]:
-            account.note(Message("{} holds no text.", account.name))
+            account.note(Message("{} contains no text.", account.name))

@@ -6,6 +6,7 @@ from functools import reduce
 
 from mpu_compat.messages import Message, as_message
 
+from ...errors import first_of
 from ...readers.content import Account
 from .selection import Selection
 
@@ -15,11 +16,6 @@ _MOST_NAMED = 3
 def listed(parts: Iterable[str]) -> str:
     """Joins messages with commas, so that each can still be translated."""
     return reduce(lambda left, right: Message("{}, {}", left, right), parts)
-
-
-def some_names(names: Sequence[str]) -> str:
-    shown, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
-    return Message("{} and {} more", shown, more) if more > 0 else shown
 
 
 def amount(accounts: Sequence[Account]) -> str:
@@ -47,14 +43,14 @@ def short_form(selection: Selection) -> Iterator[str]:
         formats = ", ".join(dict.fromkeys(account.format for account in accounts))
         yield Message("Read {:file|files} ({}): {}.", len(accounts), formats, amount(accounts))
     if selection.reader.speaker:
-        yield Message("The model learns to be {}.", selection.reader.speaker)
+        yield Message("The model will learn to write like {}.", selection.reader.speaker)
     if validation := [one.source.name for one in selection.files if one.is_validation]:
-        yield Message("The validation split is held out: {}.", some_names(validation))
+        yield Message("The validation split is held out: {}.", first_of(validation))
     if left_out := sum((account.left_out for account in accounts), Counter[str]()):
         yield Message("Left out of the text: {}.", counts(left_out))
     by_kind: dict[str, list[str]] = {}
     for reason, names in finder.left_out.items():
-        said = Message("Leaving out {}: {}.", some_names(names), reason)
+        said = Message("Leaving out {}: {}.", first_of(names), reason)
         by_kind.setdefault(as_message(reason).template, []).append(said)
     for refusal in finder.refusals:
         by_kind.setdefault(as_message(refusal).template, []).append(

@@ -66,6 +66,7 @@ def of_a_saved_run(
     precision: str,
     base: str | None = None,
     check_stop: Callable[[], None] = lambda: None,
+    backend: str = "auto",
 ) -> Report:
     """Measures a run on its own texts, and saves the report in its folder."""
     folder = RunFolder(path)
@@ -83,7 +84,7 @@ def of_a_saved_run(
             if not (record and (begun := of_a_run.from_the_log(folder, record))):
                 raise of_a_run.no_result(folder)
             whole = of_a_run.completed(
-                begun, folder, record, device, precision, check_stop, thorough=True
+                begun, folder, record, device, precision, check_stop, thorough=True, backend=backend
             )
             stored.save(folder, whole)
     return whole
@@ -101,7 +102,7 @@ def exam_of(options: Options) -> Exam:
         if selection.measures_on_training:
             held_out = []
     if not (training or held_out):
-        raise ModelError("These files hold no text to compare on. Give others.")
+        raise ModelError("These files contain no text to compare on. Give others.")
     return Exam(training, held_out, list(_prompts([*held_out, *training])), _GENERAL_TEXTS, share)
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 VERSION = 1
 FILE = "report.json"
+NEGLIGIBLE = 0.01  # a smaller difference of losses means nothing to a reader
 Verdict = Literal["better", "same", "worse", "unmeasured"]
 
 

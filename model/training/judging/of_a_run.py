@@ -11,7 +11,7 @@ from ... import report
 from ...engine import Model
 from ...errors import ModelError
 from ...loading.assemble import Opened, load_opened, open_model
-from ..checkpointing import resuming
+from ..checkpointing import reopening
 from ..data.corpus import Corpus
 from ..data.samples import Samples, Spans
 from ..learners.for_chat import chat_format_in
@@ -21,7 +21,7 @@ from ..storage.journal import read_events
 from ..storage.records import Record
 from ..storage.run_folder import RunFolder
 from . import verdict
-from .findings import Learned, Report, Training
+from .findings import NEGLIGIBLE, Learned, Report, Training
 from .measuring import GENERAL_LENGTH, Exam, Measurements, Prompt
 from .passages import Tokens
 
@@ -57,7 +57,7 @@ def from_the_log(folder: RunFolder, record: Record) -> Report | None:
         steps=max(result.step, events[-1]["step"]),
         best_step=result.step,
         was_improving=all(
-            e["eval_loss"] <= (result.eval_loss or 0) + verdict.NEGLIGIBLE for e in evaluations[-1:]
+            e["eval_loss"] <= (result.eval_loss or 0) + NEGLIGIBLE for e in evaluations[-1:]
         ),
         conversations=starts[-1].get("chats", False),
         base_strength=options.adapter_strength,
@@ -73,6 +73,7 @@ def completed(
     precision: str,
     check_stop: Callable[[], None],
     thorough: bool = False,
+    backend: str = "auto",
 ) -> Report:
     """Adds what needs the models themselves. `thorough` lifts the limit on its time."""
     options, run = record.options, begun.training
@@ -113,7 +114,7 @@ def completed(
 
     def load(opened: Opened) -> Model:
         with report.held_back():
-            return load_opened(opened, "", device, precision)
+            return load_opened(opened, "", device, precision, backend)
 
     measured = Measurements(
         exam, partial(load, base) if base else None, partial(load, result), check_stop
@@ -132,7 +133,7 @@ def base_of(folder: RunFolder, record: Record) -> tuple[Origin | None, Opened | 
     if record.options.from_scratch:
         return None, None
     try:
-        origin, is_copy = resuming.reopen_origin(folder, record, named_anew=False)
+        origin, is_copy = reopening.reopen_origin(folder, record, named_anew=False)
     except ModelError:
         return None, None
     # The copy that a full fine-tune goes on from has been trained.
@@ -163,4 +164,4 @@ def _prompts(samples: Samples, folder: RunFolder, origin: Origin, record: Record
 
 
 def no_result(folder: RunFolder) -> ModelError:
-    return ModelError(Message("The run in {} has no result yet. Let it go on first.", folder.path))
+    return ModelError(Message("The run in {} has no result yet. Resume it first.", folder.path))

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .findings import Learned, Verdict
+from .findings import NEGLIGIBLE, Learned, Verdict
 
 _MOST_PARTS, _LEAST_PART, _FEWEST_PARTS = 32, 8, 4
 FEWEST_TOKENS = _FEWEST_PARTS * _LEAST_PART
-NEGLIGIBLE = 0.01  # a smaller difference of losses means nothing to a reader
 _WIDEST_SAME = 0.1  # with a wider margin, a useful difference could be hidden in it
 _USUAL_SPREAD = 2.5  # the margin for one token, where it cannot be measured
 

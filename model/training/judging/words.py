@@ -1,11 +1,11 @@
 """A report in plain words. It needs no torch."""
 
-import math
 from collections.abc import Iterator
 
 from mpu_compat.messages import Message
 
-from .findings import Copied, Forgot, Learned, Report, Training
+from ...perplexity import perplexity_of
+from .findings import NEGLIGIBLE, Copied, Forgot, Learned, Report, Training
 
 FEWEST_WORDS = 7  # in a copy; shorter stretches are mostly set phrases
 _MUCH_FORGOTTEN = 0.3  # nats per token
@@ -14,7 +14,7 @@ _ENOUGH_HELD_OUT = 100  # tokens, which is about what those words give
 
 
 def _perplexity(loss: float) -> str:
-    value = math.exp(min(loss, 700))
+    value = perplexity_of(loss)
     return Message("{:.1f}", value) if value < 1e6 else Message("{:.1e}", value)
 
 
@@ -50,9 +50,11 @@ def _learned(learned: Learned) -> str:
 
 def _forgot(forgot: Forgot) -> str:
     rise = forgot.loss - forgot.base_loss
-    amount = Message("Much.") if rise > _MUCH_FORGOTTEN else Message("A little.")
-    if rise <= max(forgot.margin, 0.01):
-        amount = Message("No more than chance could explain.")
+    amount = (
+        Message("It forgot a lot.") if rise > _MUCH_FORGOTTEN else Message("It forgot a little.")
+    )
+    if rise <= max(forgot.margin, NEGLIGIBLE):
+        amount = Message("No forgetting was measured.")
     return Message(
         "{} On general text that the base itself wrote, the perplexity went from {} to {}.",
         amount,
@@ -69,8 +71,8 @@ def _copied(copied: Copied, has_base: bool) -> str:
     elif training.by_model:
         finding = Message("It repeats some of the text, which its base knew already.")
     said = Message(
-        "{} It continues word for word, for {} words or a whole line, in {} of "
-        "{:training passage|training passages}.",
+        "{} It reproduces at least {} words in a row, or a whole line, in {} of {:training "
+        "passage|training passages}.",
         finding,
         FEWEST_WORDS,
         training.by_model,
@@ -115,9 +117,12 @@ def _after_a_run(learned: Learned, run: Training) -> str:
             run.learning_rate,
         )
     if learned.loss is None and learned.tokens:
-        return Message("Let the run go on.")
+        return Message("Resume the run.")
     if learned.verdict == "unmeasured" and learned.held_out and learned.tokens >= _ENOUGH_HELD_OUT:
-        return Message("The change is within the noise of so little held-out text. Add more text.")
+        return Message(
+            "There is too little held-out text to tell whether the model has improved. Add more "
+            "text."
+        )
     if learned.verdict == "unmeasured" and run.conversations and learned.held_out:
         return Message("Only whole conversations are held out. To measure it, give more of them.")
     if learned.verdict == "unmeasured":
@@ -141,7 +146,9 @@ def advice(report: Report) -> Iterator[str]:
         yield _after_a_run(report.learned, run)
         if run.replay and report.learned.verdict in ("worse", "same"):
             yield Message(
-                "With a rate of your own, replay is on only if you give --replay {:g}.", run.replay
+                "Setting the learning rate yourself turns off replay, which reduces forgetting. "
+                "To keep it, give --replay {:g}.",
+                run.replay,
             )
     elif not report.learned.held_out:
         yield Message(

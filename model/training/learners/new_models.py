@@ -75,7 +75,7 @@ def new_lightconv(options: Options, vocab: int) -> tuple[Checkpoint, FairseqFile
     layers, width = options.layers or (listed if listed > 1 else 6), options.width or 512
     given = options.kernel_sizes or _KERNELS[:layers]
     if len(given) > layers:
-        raise SettingError("There are more --kernel-sizes than --layers. Mend one.", "kernel_sizes")
+        raise SettingError("There are more --kernel-sizes than --layers. Fix one.", "kernel_sizes")
     config = ConvConfig(
         width=width,
         inner=options.inner_width or 4 * width,

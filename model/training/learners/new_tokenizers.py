@@ -13,8 +13,9 @@ from mpu_compat.messages import Message
 from ...checkpoints.options import read_text
 from ...checkpoints.record import TextHints
 from ...errors import SettingError
+from ...files.whole_files import write_json
 from ...tokenization import cores, open_tokenizer
-from ...tokenization.base import END, Tokenizer, save_core, write_json
+from ...tokenization.base import END, Tokenizer, save_core
 from ...tokenization.declarations import ROLES
 from ...tokenization.dictionary import SPECIAL_SYMBOLS, Dictionary
 from ...tokenization.sentencepiece import Cpm

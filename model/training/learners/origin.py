@@ -15,11 +15,11 @@ from ...checkpoints.options import as_options
 from ...checkpoints.record import Checkpoint, TextHints
 from ...errors import ModelError, SettingError
 from ...files.scratch import Scratch
+from ...load_options import DEFAULT_MODEL
 from ...loading.assemble import Opened, open_model
 from ...loading.export import write_tokenizer
 from ...loading.side_files import keep_side_files
 from ...networks.config import ConvConfig
-from ...settings import DEFAULT_MODEL
 from ...tokenization import Found, open_tokenizer
 from ...tokenization.base import Tokenizer
 from ..options import Options, flag

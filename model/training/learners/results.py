@@ -1,23 +1,19 @@
 """Writes a trained network in the format that its own family's tools load."""
 
-import json
-import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mpu_compat.files.containers import SAFETENSORS_TYPES
-
 from ...checkpoints import own_form
 from ...checkpoints.families import family_of
 from ...checkpoints.options import with_text_settings
-from ...checkpoints.record import HEAD, Checkpoint, StandardForm, Tensors, Weight
+from ...checkpoints.record import HEAD, Checkpoint, StandardForm, Weight
+from ...checkpoints.writing import write_safetensors
 from ...errors import ModelError
+from ...files.whole_files import write_json
 from ...loading.export import write_config
 from ...networks.config import GPTConfig
-from ...tokenization.base import write_json
 from ..options import Options
 from .learner import Base
 from .lora import LoRA
@@ -118,24 +114,3 @@ def write_adapter(
 def _save_with_torch(path: Path, value: Any) -> None:
     with path.open("wb") as file:  # torch's own writer cannot open every path on Windows
         torch.save(value, file)
-
-
-def write_safetensors(path: Path, weights: Tensors, metadata: Mapping[str, str] = {}) -> None:
-    """Writes one tensor at a time. The safetensors library would copy them all in memory."""
-    codes = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
-    widest_first = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)
-    index: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-    end = 0
-    for name, weight in widest_first:
-        start, end = end, end + math.prod(weight.shape) * weight.dtype.itemsize
-        index[name] = {
-            "dtype": codes[weight.dtype],
-            "shape": weight.shape,
-            "data_offsets": [start, end],
-        }
-    header = json.dumps(index).encode("ascii")
-    header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for _, weight in widest_first:
-            file.write(weight.read().reshape(-1).view(torch.uint8).numpy().data)

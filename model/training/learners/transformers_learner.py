@@ -1,6 +1,7 @@
 """Training the models that only transformers runs, with peft for a LoRA."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,20 @@ from ...backends import Backend, is_out_of_memory
 from ...backends.transformers import Transformers
 from ...checkpoints.options import read_json, with_text_settings
 from ...checkpoints.record import Weight
+from ...checkpoints.writing import write_safetensors
 from ...errors import ModelError, cause_of
+from ...files.whole_files import write_json
 from ...loading import transformers_model
-from ...loading.export import give_usual_mode, write_config
+from ...loading.export import write_config
 from ...networks.foreign import store_in_format
 from ...networks.formats import FP32, Linear
 from ...networks.quantised import QuantisedLinear
 from ...quiet import quiet_transformers
-from ...tokenization.base import write_json
 from ..options import Options
 from ..planning.memory import Layout
 from .learner import SAMPLING, Base, Learner
 from .lora import Frozen
 from .origin import Origin
-from .results import write_safetensors
 
 _DROPOUT = re.compile(r"(.*_)?(dropout|pdrop)(_prob|_rate)?")
 # transformers uses these layers' weights directly, which would bypass an adapter.
@@ -174,7 +175,7 @@ class TransformersLearner(Learner):
                 self.network.save_pretrained(folder, max_shard_size=1 << 50)
                 grown = with_text_settings(self._settings, vocab_size=origin.rows)
                 write_config(grown, origin.tokenizer, None, folder)
-        give_usual_mode(folder)
+        _give_usual_mode(folder)
 
     def _write_adapter(self, folder: Path, base: Base) -> None:
         import peft
@@ -188,3 +189,11 @@ class TransformersLearner(Learner):
         )
         weights = {name: Weight.in_memory(tensor) for name, tensor in tensors.items()}
         write_safetensors(folder / "adapter_model.safetensors", weights, base.fingerprint)
+
+
+def _give_usual_mode(folder: Path) -> None:
+    """Gives weight files the folder's permissions, since safetensors makes them owner-only."""
+    usual = folder.stat().st_mode & 0o666
+    for file in folder.glob("*.safetensors"):
+        with suppress(OSError):  # some disks have no modes
+            file.chmod(usual)

@@ -132,13 +132,6 @@ def estimate(
     return lasting + max(early, late, _saving(checkpoint, layout)) + _WORKSPACE[kind]
 
 
-def disk_space(checkpoint: Checkpoint, method: Method, options: Options, adapter: bool) -> int:
-    """Returns the bytes needed for the kept checkpoints, the best, a new one and the result."""
-    trained = _FLOAT * trained_weights(checkpoint, method, options)
-    model = trained if adapter else _FLOAT * checkpoint.parameters
-    return model + (options.keep_checkpoints + 2) * (model + 3 * trained)
-
-
 def _saving(checkpoint: Checkpoint, layout: Layout) -> int:
     """Returns the extra bytes that saving needs when training on the CPU.
 

@@ -11,7 +11,8 @@ from mpu_compat.messages import Message
 
 from ...checkpoints.record import Checkpoint
 from ...errors import ModelError, SettingError
-from ...loading.placement import CPU, Gpu, arithmetic_for, free_memory
+from ...loading.placement import CPU, Gpu, arithmetic_for
+from ...machine.memory import free_memory
 from ...networks.config import RECURRENT_CONTEXT, ConvConfig
 from ...networks.formats import BF16, FORMATS, FP16, FP32, INT4, INT8, WeightFormat
 from ..data.corpus import Corpus
@@ -66,13 +67,13 @@ class Planner:
         if layout := self._first_that_fits():
             return layout
         least = min(map(self.need, self._layouts()))
-        what = {"full": Message("Tuning every weight"), "lora": Message("A LoRA")}.get(
+        what = {"full": Message("Training every weight"), "lora": Message("A LoRA")}.get(
             self.options.method, Message("This run")
         )
-        where = Message("the GPU") if self.gpu else Message("the computer")
+        where = Message("VRAM") if self.gpu else Message("RAM")
         raise ModelError(
             Message(
-                "{} needs about {:.1f} GiB, and {:.1f} GiB of {}'s memory can be used. {}",
+                "{} needs about {:.1f} GiB, but only {:.1f} GiB of {} is available. {}",
                 what,
                 least / 2**30,
                 self.budget / 2**30,
@@ -102,7 +103,7 @@ class Planner:
                     f"{_as_flags(layout)} ({other.need(layout) / 2**30:.1f} GiB)"
                 )
         if offers:
-            return Message("This would fit: {}.", "; or ".join(offers.values()))
+            return Message("These options would fit: {}.", "; or ".join(offers.values()))
         on_cpu = replace(self, gpu=None)._first_that_fits() if self.gpu else None
         if on_cpu:
             return Message(
@@ -129,7 +130,9 @@ class Planner:
         if given and given > context:
             raise SettingError(
                 Message(
-                    "--block-size is {}, past the model's context. Give {} at most.", given, context
+                    "--block-size is {}, more than the model's context. Give {} at most.",
+                    given,
+                    context,
                 ),
                 "block_size",
             )
@@ -144,7 +147,9 @@ class Planner:
         options, weights = self.options, self.checkpoint.parameters
         quantised = options.precision in (INT8.name, INT4.name)
         if options.from_scratch and options.method == "lora":
-            raise SettingError("A new model has nothing to adapt. Leave out --method.", "method")
+            raise SettingError(
+                "A LoRA needs a trained model, and this one is new. Leave out --method.", "method"
+            )
         if options.from_scratch or options.method == "full":
             if quantised:
                 raise SettingError(

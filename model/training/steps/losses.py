@@ -20,11 +20,6 @@ class Loss:
     smoothing: float = 0.0
     cap: float | None = None  # a soft cap on the logits of a linear head
 
-    def __call__(
-        self, hidden: Tensor, targets: Tensor, gradient_scale: float | None = None
-    ) -> Tensor:
-        return self.of_each(hidden, targets, gradient_scale).sum()
-
     def of_each(
         self, hidden: Tensor, targets: Tensor, gradient_scale: float | None = None
     ) -> Tensor:

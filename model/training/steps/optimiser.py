@@ -26,7 +26,7 @@ def learning_rate(options: Options, peak: float, warmup: int, steps: int, done: 
             return peak
         case "inverse-sqrt":
             return peak * math.sqrt(max(1, warmup) / (done + 1))
-        case "exponential" if final:
+        case "exponential" if final and peak:
             return float(peak * (final / peak) ** share)
         case "cosine":
             return final + (peak - final) * (1 + math.cos(math.pi * share)) / 2
@@ -84,8 +84,8 @@ class Optimiser:
             if name not in state or state[name].shape != tensor.shape:
                 raise ModelError(
                     Message(
-                        "The latest checkpoint's {} does not fit this run. Remove that "
-                        "checkpoint to go on from the one before it.",
+                        "The latest checkpoint's {} does not fit this run. Remove that checkpoint "
+                        "to resume from the one before it.",
                         name,
                     )
                 )

@@ -27,6 +27,7 @@ from ...errors import ModelError
 from ...generation.request import Sample
 from ...settings import parse_settings
 from ..data.samples import Batch
+from ..storage.records import saved_by_a_newer_release
 
 FORMAT = 1
 _FILE = "replay.npz"
@@ -93,6 +94,8 @@ class Replay:
     def open(cls, folder: Path) -> Self:
         try:
             with (folder / _FILE).open("rb") as file, np.load(file, allow_pickle=False) as stored:
+                if stored["format"] > FORMAT:
+                    raise saved_by_a_newer_release(folder / _FILE)
                 return cls(*(torch.from_numpy(stored[key]).long() for key in ("inputs", "targets")))
         except (BadZipFile, EOFError, KeyError, ValueError):
             raise ModelError(

@@ -28,10 +28,6 @@ _STEPS_BEFORE_DOUBLING = 1000  # of the loss scale
 Result = TypeVar("Result")
 
 
-class Stopped(Exception):
-    """Someone asked for the run to stop. No weight is half updated."""
-
-
 class Update(NamedTuple):
     total_loss: float
     tokens: int
@@ -118,7 +114,7 @@ class Stepper:
     def _use_float32_or_fail(self) -> None:
         if self.layout.arithmetic != torch.float16:
             raise NotFinite("The loss or its gradient is no longer a number (NaN).")
-        report.notice("This model overflows in float16. Going on in float32, which is slower.")
+        report.notice("This model overflows in float16. Continuing in float32, which is slower.")
         self.layout = replace(self.layout, arithmetic=torch.float32)
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
@@ -142,7 +138,9 @@ class Stepper:
             self.layout = replace(self.layout, checkpointing=True)
         else:
             raise OutOfMemory("Memory ran out. Close other programs.")
-        report.notice("Memory ran short. Going on in smaller pieces; the result is not affected.")
+        report.notice(
+            "Memory ran short. Continuing with smaller micro-batches; the result is not affected."
+        )
 
     def _passes(
         self, batches: Iterator[Batch], check_stop: Callable[[], None], gradient_scale: float | None

@@ -11,12 +11,12 @@ from typing import Any
 from mpu_compat.messages import Message
 
 from ... import report
-from ...files import whole_files
+from ...files import run_names, whole_files
 from ...files.whole_files import json_line, retry_while_held, save_bytes
 from .written import Written
 
 VERSION = 1
-FILE = "log.jsonl"
+FILE = run_names.LOG
 Event = dict[str, Any]
 _CURVES = {
     "train": ("loss", "learning_rate", "grad_norm", "tokens_per_second"),
@@ -80,5 +80,5 @@ class Journal:
                 retry_while_held(self._write, whole_files.LAST_WAIT_SECONDS)
         except PermissionError:
             report.notice(
-                Message("Another program holds {}, so it lacks its last lines.", self._path)
+                Message("Another program has locked {}, so it lacks its last lines.", self._path)
             )

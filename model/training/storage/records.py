@@ -32,13 +32,17 @@ class Record(BaseModel):
     result_files: list[str] = []
 
 
+def saved_by_a_newer_release(path: Path) -> ModelError:
+    return ModelError(
+        Message("{} was saved by a newer Solotron. Update Solotron to resume it.", path)
+    )
+
+
 def read_versioned(path: Path, form: type[Stored], newest: int = FORMAT) -> Stored:
     try:
         stored = read_json(path)
         if stored["format"] > newest:
-            raise ModelError(
-                Message("{} was saved by a newer Solotron. Update to go on with it.", path)
-            )
+            raise saved_by_a_newer_release(path)
         return form.model_validate(stored)
     except (ValidationError, KeyError, TypeError):
         raise ModelError(

@@ -28,7 +28,8 @@ from ... import report
 from ...checkpoints.bases import OWN_BASE, OWN_BASE_NAME
 from ...checkpoints.options import read_json
 from ...errors import ModelError
-from ...files import whole_files
+from ...files import run_names, whole_files
+from ...files.paths import free_name
 from ...files.whole_files import put_in_place, retry_while_held, save_json, temporary_path
 from . import journal
 from .records import Record, read_versioned
@@ -42,11 +43,11 @@ _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._hidden = path, path / ".solotron"
+        self.path, self._hidden = path, path / run_names.HIDDEN
         self.data = self._hidden / "data"
         self.new_data = self._hidden / "new data"  # holds a new run's data until the run has begun
         self.staging = Staging(self._hidden)
-        self._record = path / "finetune.json"
+        self._record = path / run_names.RECORD
         self._new_record = self.new_data / self._record.name  # commits a new run's start
 
     @contextmanager
@@ -56,13 +57,13 @@ class RunFolder:
         if existed and not self._record.is_file() and not self._is_empty():
             raise ModelError(
                 Message(
-                    "{} exists already, and is no run of Solotron's, so it is never "
+                    "{} already exists and is not a Solotron training folder, so it will not be "
                     "overwritten. Give a new folder as --output.",
                     self.path,
                 )
             )
         self._hidden.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._hidden / "lock", timeout=0)
+        lock = FileLock(self.path / run_names.LOCK, timeout=0)
         try:
             lock.acquire()
         except Timeout:
@@ -182,8 +183,7 @@ class RunFolder:
         waiting = (save.name for save in self.staging.saves if OWN_BASE_NAME.fullmatch(save.name))
         if name := next(waiting, None) or ((base := self.base()) and base.name):
             return name
-        names = (f"{OWN_BASE}-{number}" if number > 1 else OWN_BASE for number in count(1))
-        return next(name for name in names if not (self.path / name).exists())
+        return free_name(OWN_BASE, lambda name: (self.path / name).exists(), "{}-{}")
 
     def deliver(self, record: Record) -> list[PermissionError]:
         """Moves staged saves into place. Returns the errors of those that a locked file blocks."""
@@ -268,7 +268,7 @@ def _move_aside(path: Path) -> None:
 def held_path(errors: Sequence[OSError]) -> str:
     """Returns the path to show for a failed move, preferring the one outside `.solotron`."""
     paths = [str(path) for path in (errors[0].filename2, errors[0].filename) if path]
-    return min(paths, key=lambda path: ".solotron" in Path(path).parts, default="a file")
+    return min(paths, key=lambda path: run_names.HIDDEN in Path(path).parts, default="a file")
 
 
 def _same_bytes(one: Path, other: Path) -> bool:

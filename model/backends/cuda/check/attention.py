@@ -44,7 +44,7 @@ def _attended(backend: Fused, layer: int, cache: Tensor, at: list[int], qkv: Ten
 def _check_overflow(backend: Fused, noise: Noise, layer: int, cache: Tensor) -> None:
     """Checks that inf and NaN reach the output, since that is how an overflow is detected."""
     config = backend.network.config
-    qkv = noise(1, config.query_width + 2 * config.kv_width)
+    qkv = noise(1, config.qkv_width)
     damaged = qkv.clone()
     damaged.view(torch.int32)[:, -config.kv_width :] = 0x7FFFFFFF  # the NaN that a GPU makes
     results = [_attended(backend, layer, cache, [1], damaged)]
@@ -58,7 +58,7 @@ def _check_overflow(backend: Fused, noise: Noise, layer: int, cache: Tensor) -> 
 def _check_rows(backend: Fused, noise: Noise, layer: int, cache: Tensor, at: list[int]) -> None:
     network, config, count = backend.network, backend.network.config, len(at)
     rows = min(rows for rows in ROW_COUNTS if rows >= count)
-    qkv = noise(rows, config.query_width + 2 * config.kv_width) + 0.5
+    qkv = noise(rows, config.qkv_width) + 0.5
     if config.attention_cap:  # make the scores large enough to be capped
         qkv[:, : config.query_width] *= config.attention_cap / 4
     ours = _attended(backend, layer, cache, at, qkv)

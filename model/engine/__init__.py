@@ -3,10 +3,7 @@
 `encode`, `decode`, `logits`, `generate`, `chat`, `stream` and `score` are public.
 """
 
-import secrets
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, cast, overload
@@ -16,29 +13,28 @@ from torch import Tensor
 
 from mpu_compat.messages import Message
 
-from . import inputs, report
-from .backends import Backend
-from .chat.format import ChatFormat
-from .chat.messages import checked
-from .errors import ModelError, SettingError
-from .generation import scoring
-from .generation.beams import BeamSearch
-from .generation.chatting import Question, Reply
-from .generation.request import Request, Sample, Update, Vocabulary
-from .generation.scheduler import Scheduler
-from .generation.task import Priority, Task, never
-from .generation.writing import Writing
-from .settings import CHAT_DEFAULTS, MAX_PROMPT_CHARACTERS, Settings, parse_settings
-from .tokenization import long_texts
-from .tokenization.base import Tokenizer, shared_prefix
-from .tokenization.chat_template import ChatTemplate
+from .. import inputs
+from ..backends import Backend
+from ..chat.format import ChatFormat
+from ..chat.messages import checked
+from ..errors import ModelError, SettingError
+from ..generation import scoring
+from ..generation.beams import BeamSearch
+from ..generation.chatting import Question, Reply
+from ..generation.request import Request, Sample, Update, Vocabulary
+from ..generation.scheduler import Scheduler
+from ..generation.task import Priority, Task, never
+from ..generation.writing import Writing
+from ..settings import CHAT_DEFAULTS, MAX_PROMPT_CHARACTERS, Settings, parse_settings
+from ..tokenization import long_texts
+from ..tokenization.base import Tokenizer
+from ..tokenization.chat_template import ChatTemplate
+from . import prompting
 
 if TYPE_CHECKING:
-    from .generation.story import Story
+    from ..generation.story import Story
 
-Prompt = str | list[int]
 Texts = str | Iterable[str]
-_MAX_SCORED_CHARACTERS = 32 << 20
 
 
 class Model:
@@ -56,7 +52,9 @@ class Model:
         self.files_digest = ""  # changes when the checkpoint's files change
 
     def encode(self, text: str) -> list[int]:
-        return long_texts.encode(self.tokenizer, self.checked_text(text, _MAX_SCORED_CHARACTERS))
+        return long_texts.encode(
+            self.tokenizer, self.checked_text(text, prompting.MAX_SCORED_CHARACTERS)
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(self.checked_ids(ids))
@@ -167,38 +165,9 @@ class Model:
         contexts: list[Any] = [context] * len(texts) if shared else inputs.as_list(context)
         if len(contexts) != len(texts):
             raise ModelError("Give one context, or as many as there are texts.")
-        prepared = [self._to_score(*pair) for pair in zip(texts, contexts)]
+        prepared = [prompting.to_score(self, *pair) for pair in zip(texts, contexts)]
         scores = [scoring.score(self.scheduler, ids, stride, *rest) for ids, *rest in prepared]
         return scores[0] if isinstance(text, str) else scores
-
-    def _to_score(self, text: str, context: str | None) -> tuple[list[int], int, int]:
-        """Returns the ids, the number of unscored leading ids, and the scored text's bytes."""
-        tokenizer, size = self.tokenizer, len(inputs.as_text(text, _MAX_SCORED_CHARACTERS).encode())
-        if context is None:
-            ids, given = tokenizer.with_one_start(self.encode(text)), 1
-            if ids and not tokenizer.encode(""):  # the first token is part of the text
-                size -= len(tokenizer.decode(ids[:1]).replace("\ufffd", "?").encode())
-        else:
-            before, ids = self.prompt_ids(context), self.encode(context + text)
-            ids = tokenizer.with_one_start(ids)
-            size += len(context) - len(context.rstrip(" ")) if tokenizer.spaces_lead else 0
-            if not (given := shared_prefix(before, ids)):
-                ids, given = [tokenizer.start_id, *ids], 1
-        if len(ids) <= given:
-            least = Message("two tokens") if context is None else Message("a token")
-            raise ModelError(
-                Message("The text is too short to score. Give one of {} or more.", least)
-            )
-        if tokenizer.unknown_id is not None and (lost := ids[given:].count(tokenizer.unknown_id)):
-            report.notice(
-                Message(
-                    "The tokenizer has no token for {} parts of the text. They are scored as "
-                    "its unknown token, so the score does not compare with another "
-                    "tokenizer's.",
-                    lost,
-                )
-            )
-        return ids, given, size
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         tokens = inputs.as_ids(ids.tolist() if torch.is_tensor(ids) else ids)
@@ -226,75 +195,14 @@ class Model:
     def requests(
         self, prompts: Sequence[Any], settings: Settings, alternatives: int | None = None
     ) -> Iterator[Request]:
-        """Validates the prompts and returns a request for each sample.
-
-        Sample i of a prompt uses seed + i. A duplicate prompt continues that count, so it gets
-        different samples.
-        """
-        for number, prompt in enumerate(prompts, 1):  # validate all before generating any
-            try:
-                if isinstance(prompt, list):
-                    self.checked_ids(prompt)
-                else:
-                    self.checked_text(prompt, MAX_PROMPT_CHARACTERS)
-            except ModelError as error:
-                placed = Message("Prompt {} of {}: {}", number, len(prompts), error)
-                raise SettingError(placed if len(prompts) > 1 else str(error), "prompt") from None
-        if any(token >= self.vocab for token, _ in settings.logit_bias):
-            raise SettingError(
-                Message("The ids in logit_bias must be below {}.", self.vocab), "logit_bias"
-            )
+        """Validates the prompts and the settings, and returns a request for each sample."""
+        prompting.check(self, prompts, settings)
         self._vocabulary.constraint(settings)  # refuses an unusable one before generating
-        memory = self._checked_memory(settings.memory)
-        remembered = self.prompt_ids(memory) if memory else []
-        seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
-        used: Counter[str] = Counter()
-        start = self.decode(self.encode("")) if memory else ""  # the BOS token precedes the memory
-        story = self.story(settings) if settings.has_story else None
-
-        def of(prompt: Prompt) -> Iterator[Request]:
-            if isinstance(prompt, str):
-                text, ids = prompt, self.prompt_ids(memory + prompt.removeprefix(start))
-            else:
-                text = self.decode(prompt).rstrip("\ufffd")
-                ids = remembered + prompt[shared_prefix(self.encode(""), remembered) :]
-            pinned = min(len(remembered), len(ids))
-            request = Request(text, ids, seed, settings, alternatives, pinned=pinned)
-            request = story.added_to(request) if story else request
-            for _ in range(settings.num_samples):
-                yield replace(request, seed=seed + used[text])
-                used[text] += 1
-
-        return (request for prompt in prompts for request in of(prompt))
+        return prompting.requests(self, prompts, settings, alternatives)
 
     def story(self, settings: Settings) -> "Story":
         """Checks the settings' world info and author's note, and returns what adds them."""
-        from .generation.story import Story
-
-        memory = self._checked_memory(settings.memory)
-        return Story(self.tokenizer, settings, self.context, len(self.prompt_ids(memory)))
-
-    def _checked_memory(self, memory: str) -> str:
-        """Validates the memory, and adds a line break if needed to separate it from the prompt."""
-        if not memory.strip():
-            return ""
-        parted = memory[-1].isspace() or self.tokenizer.unknown_characters("\n")
-        memory += "" if parted else "\n"
-        try:
-            tokens = len(self.prompt_ids(memory))
-        except ModelError as error:
-            raise SettingError(str(error), "memory") from None
-        if tokens > self.context // 2:
-            raise SettingError(
-                Message(
-                    "The memory has {} tokens, and may take {}: half of the model's context. "
-                    "Shorten it.",
-                    tokens,
-                    self.context // 2,
-                ),
-                "memory",
-            )
-        return memory
+        return prompting.story_of(self, settings)
 
     def follow(
         self,
