@@ -309,7 +309,6 @@ def test_a_character_model_sees_the_space_that_ends_a_prompt():
 
 
 def test_runs_of_spaces_with_equal_scores_are_converted_as_sentencepiece_splits_them():
-    """Llama's vocabulary has such pieces."""
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(LINES),
         model_writer=(file := io.BytesIO()),
@@ -319,7 +318,7 @@ def test_runs_of_spaces_with_equal_scores_are_converted_as_sentencepiece_splits_
         remove_extra_whitespaces=False,
     )
     proto = ModelProto.FromString(file.getvalue())
-    for length in (2, 4, 8, 5, 3, 6, 7):
+    for length in range(2, 9):
         proto.pieces.add(piece="\u2581" * length, score=-1e9)
     theirs = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
     ours = as_core(proto.SerializeToString())
