@@ -213,7 +213,9 @@ def test_verse_plays_and_code_keep_their_lines(kind):
     assert joins and f"{PARAGRAPHS[-1]}\n\n{KEPT[kind]}\n\n{PARAGRAPHS[0]}" in text
 
 
-@pytest.mark.parametrize("name", ["model/generation/scheduler.py", "model/validation.py", "start.py"])
+@pytest.mark.parametrize(
+    "name", ["model/generation/scheduler.py", "model/validation.py", "start.py"]
+)
 def test_source_code_saved_as_text_keeps_its_lines(name):
     assert unwrapped((ROOT / name).read_text(encoding="utf-8"))[1] == 0
 

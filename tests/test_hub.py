@@ -211,3 +211,14 @@ def test_a_converted_model_keeps_its_licence(hub, source, tmp_path):
     export.convert(NAME, tmp_path / "out")
     assert (tmp_path / "out/LICENSE").read_bytes() == b"Terms"
     assert not [*(tmp_path / "cache").rglob("NOTICE"), *(tmp_path / "cache").rglob("README.md")]
+
+
+def test_a_model_loads_though_its_licence_cannot_be_downloaded(hub, source, monkeypatch):
+    hub.repositories[NAME] = {"main": files_of(source) | {"LICENSE": b"Terms"}}
+
+    def download(repository, name, real=huggingface_hub.hf_hub_download, **options):
+        return real(repository, "absent" if name == "LICENSE" else name, **options)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert model.load(NAME, device="cpu").vocab == 320
+    assert any("absent" in str(request) for request in hub.requests)

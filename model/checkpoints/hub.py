@@ -226,7 +226,8 @@ def _download(reference: Reference, wanted: _Wanted) -> Path:
         raise ModelError(Message("{} contains no tokenizer. Give another.", repository))
     if wanted.weights and not has_gguf_ending(target):
         for name in parts.for_other_tools(files, files.place(needed[-1]).parent):
-            get(name)
+            with suppress(OSError):  # a mirror may serve only what loading needs
+                get(name)
     snapshots = [get(name).parents[name.count("/")] for name in needed]
     with suppress(OSError):  # a commit's files never change, so the hub need not be asked again
         listing = {"format": LISTING_FORMAT, "files": names}
