@@ -1,5 +1,6 @@
 """Entry points: `python -m app`, `solotron` and `generate`."""
 
+import gc
 import os
 import signal
 import sys
@@ -34,8 +35,11 @@ def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     try:
         _guard_path()
+        gc.disable()  # importing makes many objects and no garbage
         from app.cli import run
 
+        gc.freeze()
+        gc.enable()
         sys.exit(run(sys.argv[1:] if arguments is None else arguments))
     except KeyboardInterrupt:
         sys.exit(130)

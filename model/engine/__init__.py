@@ -19,7 +19,6 @@ from ..chat.format import ChatFormat
 from ..chat.messages import checked
 from ..errors import ModelError, SettingError
 from ..generation import scoring
-from ..generation.beams import BeamSearch
 from ..generation.chatting import Question, Reply
 from ..generation.request import Request, Sample, Update, Vocabulary
 from ..generation.scheduler import Scheduler
@@ -220,6 +219,8 @@ class Model:
             sequences = (Writing(index, request, *parts) for index, request in enumerate(requests))
             yield from self.scheduler.follow(Task(sequences, cancelled, priority))
             return
+        from ..generation.beams import BeamSearch
+
         index, notified = 0, set[str]()
         while not cancelled() and (results := list(islice(requests, settings.num_samples))):
             search = BeamSearch(results, self._vocabulary, self.scheduler, notified)

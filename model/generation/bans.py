@@ -19,10 +19,8 @@ from .characters import UNSPACED, begins_inside_a_character
 
 _WORD_START, _TOKEN_START = "\x01", "\x02"
 _LETTER = rf"[^\W{UNSPACED}]"
-_BEFORE_WORD, _ENDS_IN_WORD = (
-    re.compile(f"(?<!{_LETTER})(?={_LETTER})"),
-    re.compile(f"{_LETTER}\\Z"),
-)
+# These are slow to compile, so `re` does that when a ban first needs them.
+_BEFORE_WORD, _ENDS_IN_WORD = f"(?<!{_LETTER})(?={_LETTER})", f"{_LETTER}\\Z"
 _SPACES = {False: re.compile(r"\s+"), True: re.compile(r"[^\S\n]+")}
 _ALIKE = str.maketrans("ё’\x01\x02", "е'\ufffd\ufffd")
 _LOOK_BACK = 1000  # prompt tokens searched for the start of a ban; no ban is longer
@@ -30,7 +28,7 @@ _LOOK_BACK = 1000  # prompt tokens searched for the start of a ban; no ban is lo
 
 def _plain(text: str, in_word: bool, line_breaks: bool) -> str:
     """Normalises `text` for matching. `in_word` is whether a letter comes just before it."""
-    marked = _BEFORE_WORD.sub(_WORD_START, text.casefold().translate(_ALIKE))
+    marked = re.sub(_BEFORE_WORD, _WORD_START, text.casefold().translate(_ALIKE))
     return _SPACES[line_breaks].sub("", marked.removeprefix(_WORD_START) if in_word else marked)
 
 
@@ -68,7 +66,7 @@ class Phrases:
         for phrase in phrases:
             stem = re.sub(rf"^\*(?={_LETTER})|(?<={_LETTER})\*\Z", "", phrase.strip(" "))
             any_start = phrase.strip(" ").startswith("*") and not stem.startswith("*")
-            whole = _ENDS_IN_WORD.search(phrase.strip(" "))
+            whole = re.search(_ENDS_IN_WORD, phrase.strip(" "))
             plain = _plain(stem, any_start, self._line_breaks)
             for cut in range(len(plain)):
                 rest = re.escape(plain[cut:]) + (f"(?!{_LETTER})" if whole else "")
@@ -93,7 +91,7 @@ class Phrases:
         plain = state.begun + _plain(text, state.in_word, self._line_breaks)
         ends = (plain[at:] for at in range(max(0, len(plain) - self._longest), len(plain)))
         begun = next((end for end in ends if end in self._rests), "")
-        in_word = bool(_ENDS_IN_WORD.search(text[-1:])) if text else state.in_word
+        in_word = bool(re.search(_ENDS_IN_WORD, text[-1:])) if text else state.in_word
         return State(begun, in_word, (state.partial + piece)[used:])
 
     def banned(self, state: State) -> Ids:
