@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.draws import Ids
+from ..errors import SettingError
 from ..tokenization.base import Tokenizer
 from .characters import UNSPACED, begins_inside_a_character
 
@@ -136,3 +137,7 @@ def phrases_of(tokenizer: Tokenizer, bans: tuple[str, ...]) -> list[Phrases]:
     """Returns the matchers for these bans. Samples share them, and so their cached results."""
     kinds = (tuple(ban for ban in bans if ("\n" in ban) == breaks) for breaks in (False, True))
     return [Phrases(tokenizer, phrases) for phrases in kinds if phrases]
+
+
+def all_banned() -> SettingError:
+    return SettingError("Every token is banned here. Remove some of the bans.", "ban")

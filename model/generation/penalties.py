@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from ..backends.draws import NO_AMOUNTS, NO_IDS, Edits, Floats, Ids
-from ..errors import SettingError
-from .bans import phrases_of
+from .bans import all_banned, phrases_of
 from .dry import Dry
 from .request import Request, Vocabulary
 from .runs import repeated_runs
@@ -155,7 +154,7 @@ class Penalties:
         for banned in (np.concatenate([required, np.array(repeats, np.int64)]), required):
             if len(banned) < self._rows or len(np.unique(banned)) < self._rows:
                 return banned
-        raise SettingError("Every token is banned here. Remove some of the bans.", "ban")
+        raise all_banned()
 
     def _constrained(self, constraint: "Constraint", repeats: tuple[int, ...]) -> Edits:
         """The ban on repeats and the least length give way if the constraint leaves no choice."""

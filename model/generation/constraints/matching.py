@@ -13,6 +13,7 @@ from mpu_compat.messages import Message
 from ...backends.draws import Bitmask, Ids, bitmask_of, flags_of
 from ...errors import SettingError
 from ...tokenization.base import Tokenizer
+from ..bans import all_banned
 from .grammars import grammar_of, unusable, whole_grammar
 from .pieces import Pieces
 
@@ -77,7 +78,7 @@ class Constraint:
         for banned in bans:
             if (left := without(allowed, banned) if len(banned) else allowed).any():
                 return left
-        raise SettingError("Every token is banned here. Remove some of the bans.", "ban")
+        raise all_banned()
 
 
 class TrailingSpaceConstraint(Constraint):
