@@ -54,7 +54,7 @@ def _forgot(forgot: Forgot) -> str:
         Message("It forgot a lot.") if rise > _MUCH_FORGOTTEN else Message("It forgot a little.")
     )
     if rise <= max(forgot.margin, NEGLIGIBLE):
-        amount = Message("No forgetting was measured.")
+        amount = Message("No forgetting was found.")
     return Message(
         "{} On general text that the base itself wrote, the perplexity went from {} to {}.",
         amount,
